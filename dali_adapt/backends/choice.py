@@ -1,0 +1,107 @@
+"""From the ``backend`` and ``device`` arguments to a backend."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from ..errors import MissingExtraError, warn
+from .base import Backend
+from .torch_cpu import CpuBackend
+from .torch_cuda import CudaBackend
+
+_DALI_DEVICES = ("cpu", "cuda")
+
+
+def check_backend(backend: Any) -> str:
+    if backend not in ("auto", "dali", "torch"):
+        raise ValueError(f'backend must be "auto", "dali" or "torch", not {backend!r}')
+    if backend == "dali":
+        try:
+            import nvidia.dali  # noqa: F401
+        except ImportError as error:
+            raise MissingExtraError(
+                f'backend="dali" needs NVIDIA DALI, which cannot be imported ({error}). Install the '
+                'extra dali-adapt[dali] (for CUDA 13, [dali-cu13]), or use backend="torch".'
+            ) from error
+    return str(backend)
+
+
+def check_device(device: Any, backend: str) -> torch.device | None:
+    """None stands for auto. CUDA is not started, so the process may still fork."""
+    if isinstance(device, str) and device == "auto":
+        return None
+    if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
+        raise TypeError(
+            f'device must be "auto", a name such as "cuda:0" or a device, not {device!r}'
+        )
+    try:
+        wanted = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f'device must be "auto", "cpu", "cuda" or the like, not {device!r}'
+        ) from None
+    if wanted.type == "cuda" and (wanted.index or 0) >= torch.cuda.device_count():
+        seen = f"sees {torch.cuda.device_count()} GPU(s)"
+        raise ValueError(
+            f"device={device!r} was asked for, but torch {torch.__version__} "
+            f"{seen if torch.backends.cuda.is_built() else 'was built without CUDA'}. "  # type: ignore[no-untyped-call]
+            'Use device="auto" or "cpu", or check the driver and CUDA_VISIBLE_DEVICES.'
+        )
+    if wanted.type not in _DALI_DEVICES:
+        if backend == "dali":
+            raise ValueError(f'DALI cannot serve device {device!r}. Use backend="torch".')
+        try:
+            torch.empty(0, device=wanted)
+        except Exception as error:
+            raise ValueError(f'torch cannot use device {device!r} here. Use "auto".') from error
+    return wanted
+
+
+def choose(backend: str, device: torch.device | None) -> tuple[str, torch.device]:
+    if device is None:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu":
+        device = torch.device("cpu")
+    elif device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    if backend == "torch" or device.type not in _DALI_DEVICES:
+        return "torch", device
+    if backend == "auto" and not _dali_is_installed():
+        return "torch", device
+    try:
+        from .dali import check_serves
+
+        check_serves(device)
+    except Exception as error:
+        problem = (
+            f"DALI cannot serve {device} ({error}). Install the build that matches the driver: "
+            'dali-adapt[dali] for CUDA 12, [dali-cu13] for CUDA 13; or pass backend="torch".'
+        )
+        if backend == "dali":
+            raise ValueError(problem) from error
+        warn(f"The torch backend is used, because {problem}")
+        return "torch", device
+    return "dali", device
+
+
+def _dali_is_installed() -> bool:
+    try:
+        return importlib.util.find_spec("nvidia.dali") is not None
+    except ImportError:
+        return False
+
+
+def make_backend(name: str, device: torch.device, idle_limit: int, pin: bool) -> Backend:
+    backend: Backend
+    if device.type == "cuda":
+        backend = CudaBackend(device, idle_limit)
+    else:
+        backend = CpuBackend(device, idle_limit, pin)
+    if name == "dali":
+        from .dali import DaliFront
+
+        backend.front = DaliFront(device, backend.allocate)
+    return backend

@@ -1,0 +1,35 @@
+"""Getting a slab ready to cross the bus: as stored, with the order that the device gives it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ..buffers import Allocate
+from ..rows import Picked, storage_order
+
+# Smaller rows cost more to sort than to gather at random, so the host puts them in order.
+ROW_BYTES_SHUFFLED_ON_DEVICE = 2048
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def stage(picked: Picked, allocate: Allocate) -> Picked:
+    """The same rows over a contiguous base of their own, gathered in storage order if borrowed."""
+    if not picked.borrowed:
+        return picked
+    if picked.rows is None or picked.row_bytes < ROW_BYTES_SHUFFLED_ON_DEVICE:
+        return Picked(picked.gather(allocate))
+    distinct, restore = storage_order(picked.rows)
+    return Picked(picked._replace(rows=distinct).gather(allocate), restore)
+
+
+def shuffle_rows(slab: torch.Tensor, order: np.ndarray) -> torch.Tensor:
+    # As signed integers, because torch has no index_select for most unsigned types.
+    index = torch.from_numpy(order).to(slab.device, non_blocking=True)
+    return slab.view(_SIGNED[slab.element_size()]).index_select(0, index).view(slab.dtype)
+
+
+def own_batches(slab: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+    """Batches with allocations of their own, so that a caller's ``record_stream`` works on them."""
+    slab = slab.contiguous()
+    return [slab] if len(sizes) == 1 else list(torch.split_with_sizes_copy(slab, sizes))

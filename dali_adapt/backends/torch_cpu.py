@@ -1,0 +1,103 @@
+"""The torch backend on the host.
+
+The arithmetic is NumPy's, over the memory of the tensors to be: it stays on the calling thread,
+where torch would start a team of threads under each reader.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..buffers import BufferPool
+from ..rows import TILE_BYTES, Picked, take_rows
+from ..transforms import Cast, Normalize
+from ..transforms.base import Sample, Transform
+from ..values import BFLOAT16, as_array, as_tensor, numpy_type, torch_type
+from .base import Backend, Front
+from .folding import Folded, fold
+
+_FLOAT32 = np.dtype(np.float32)
+_ROW_BYTES_READ_IN_PLACE = 96 << 10
+_NUMPY_BUFFER_VALUES = 1024  # a ufunc casts through a buffer, best one within the first-level cache
+
+
+class CpuBackend(Backend):
+    """Also serves devices other than CUDA, by moving each finished batch there."""
+
+    def __init__(self, device: torch.device, idle_limit: int, pin: bool) -> None:
+        super().__init__(device, BufferPool(idle_limit))
+        self._moves = device.type != "cpu"
+        self._pin = pin and not self._moves and torch.cuda.is_available()
+        self._fold = lru_cache(maxsize=64)(fold)
+
+    def hand_over(self, values: list[Any]) -> list[Any]:
+        if not self._moves:
+            return values
+        return [(self.place(v[0]), v[1]) if type(v) is tuple else self.place(v) for v in values]
+
+    def _batches(
+        self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
+    ) -> list[torch.Tensor]:
+        if front is not None and (done := front.run(picked, steps)) is not None:
+            picked, steps = Picked(as_array(done[0])), done[1]
+        for step in steps:
+            picked = Picked(self._apply(step, picked))
+        slab = picked.gather(self.allocate)
+        batches = [as_tensor(slab[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+        return [batch.pin_memory() for batch in batches] if self._pin else batches
+
+    def _apply(self, step: Transform, picked: Picked) -> np.ndarray:
+        sample = Sample(torch_type(picked.dtype), picked.row_shape)
+        result = step._result(sample)
+        dtype = numpy_type(result.dtype)
+        assert dtype is not None  # other casts run late
+        out = self.allocate((picked.length, *result.shape), dtype)
+        if out.size == 0:
+            return out
+        if isinstance(step, Normalize) and picked.dtype != BFLOAT16:
+            with np.errstate(all="ignore"):  # as silent as torch and DALI
+                np.setbufsize(_NUMPY_BUFFER_VALUES)
+                normalize_rows(picked, self._fold(step, sample), out)
+            return out
+        rows = picked.gather(self.allocate)
+        if not isinstance(step, Cast):
+            as_tensor(out).copy_(step._apply(as_tensor(rows)))
+        elif rows.dtype.kind in "iu" and np.can_cast(rows.dtype, dtype):
+            out[...] = rows
+        else:
+            as_tensor(out).copy_(as_tensor(rows))
+        return out
+
+
+def normalize_rows(picked: Picked, folded: Folded, out: np.ndarray) -> None:
+    """Gather and normalize tile by tile, so that only the first pass goes to main memory."""
+    base, rows, _ = picked
+    mean, scale = folded.statistics.mean, folded.statistics.scale
+    view = (-1, *folded.view)
+    if mean.size == 1:
+        mean, scale, view = mean.reshape(()), scale.reshape(()), (-1,)
+    in_place = rows is None or picked.row_bytes >= _ROW_BYTES_READ_IN_PLACE
+    direct = picked.dtype == _FLOAT32 and not folded.statistics.wide
+    step = max(1, TILE_BYTES // (out[0].size * mean.itemsize + picked.row_bytes * (not direct)))
+    step = 1 if in_place and rows is not None else step
+    tile_shape = (min(step, len(out)), *picked.row_shape)
+    gathered = None if in_place or direct else np.empty(tile_shape, picked.dtype)
+    wide = np.empty(tile_shape, np.float64) if folded.statistics.wide else None
+    for start in range(0, len(out), step):
+        target = out[start : start + step]
+        if rows is None:
+            tile = base[start : start + step]
+        elif in_place:
+            tile = base[rows[start]]
+        else:
+            tile = target if gathered is None else gathered[: len(target)]
+            take_rows(base, rows[start : start + step], tile)
+        centred = (target if wide is None else wide[: len(target)]).reshape(view)
+        np.subtract(tile.reshape(view), mean, out=centred, dtype=mean.dtype)
+        np.multiply(centred, scale, out=target.reshape(view), casting="same_kind")

@@ -1,0 +1,60 @@
+"""The torch backend on CUDA: pinned buffers, and a side stream beside the caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..buffers import BufferPool
+from ..rows import Picked
+from ..transforms.base import Transform
+from ..values import as_tensor
+from .base import Backend, Front
+from .staging import own_batches, shuffle_rows, stage
+
+
+class CudaBackend(Backend):
+    def __init__(self, device: torch.device, idle_limit: int) -> None:
+        super().__init__(device, BufferPool(idle_limit, partial(_pinned, device), smallest=1))
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def _batches(
+        self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
+    ) -> list[torch.Tensor]:
+        # The current device and stream belong to the thread, and this is a reader thread.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            staged = stage(picked, self.allocate)
+            try:
+                done = front.run(staged, steps) if front is not None else None
+                slab, steps = done or (self._upload(staged), steps)
+                for step in steps:
+                    slab = step._apply(slab)
+                return own_batches(slab, sizes)
+            finally:
+                # Waiting here, off the caller's thread, keeps the pinned buffer leased until its
+                # copy has ended, and leaves batches that are ready for any stream.
+                finished = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+                finished.record(self._stream)
+                finished.synchronize()
+
+    def _upload(self, staged: Picked) -> torch.Tensor:
+        slab = as_tensor(staged.base).to(self.device, non_blocking=True)
+        return slab if staged.rows is None else shuffle_rows(slab, staged.rows)
+
+    def hand_over(self, values: list[Any]) -> list[Any]:
+        # Or the side stream would reuse a dropped batch while the caller's kernels still read it.
+        stream = torch.cuda.current_stream(self.device)
+        for value in values:
+            tensor = value[0] if type(value) is tuple else value
+            if isinstance(tensor, torch.Tensor):
+                tensor.record_stream(stream)
+        return values
+
+
+def _pinned(device: torch.device, size: int) -> np.ndarray:
+    with torch.cuda.device(device):  # or pinning would start a context on the first GPU
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -1,0 +1,71 @@
+"""The package's exceptions, and helpers that word their messages."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class DataError(ValueError):
+    """Something is wrong with the data. The message says where, why and what to do."""
+
+
+class RowError(DataError, IndexError):
+    """A row number outside the data. An IndexError too, as any Dataset would raise."""
+
+
+class MissingExtraError(ImportError, ValueError):
+    """An argument asks for something that an optional dependency provides."""
+
+
+class LoaderWarning(UserWarning):
+    """The loader works, but not as well as its user probably expects."""
+
+
+def warn(message: str) -> None:
+    """Issue a LoaderWarning that points at the user's line, however deep the caller is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LoaderWarning, stacklevel=level)
+
+
+def nearest_first(wanted: str, names: Iterable[str], *, most: int = 20) -> str:
+    """List ``names`` for a message, those most like ``wanted`` first."""
+    matcher = difflib.SequenceMatcher(b=wanted.lower())
+
+    def distance(name: str) -> float:
+        matcher.set_seq1(name.lower())
+        return -matcher.ratio()
+
+    ranked = sorted(names, key=distance)
+    listed = ", ".join(map(repr, ranked[:most])) or "nothing"
+    return listed if len(ranked) <= most else f"{listed} and {len(ranked) - most:,} more"
+
+
+def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
+    """Return the argument called ``name`` as an int, or say what is wrong with it."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def describe_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"

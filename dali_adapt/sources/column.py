@@ -1,0 +1,103 @@
+"""A column: the rows of one field, wherever and however they are stored."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from ..buffers import Allocate
+from ..errors import DataError
+from ..rows import Picked, range_of, storage_order
+from ..values import RowType
+from .watch import WatchedFile
+
+_OBJECT_OVERHEAD_BYTES = 112
+_ROWS_SAMPLED_FOR_SIZE = 16
+
+
+class Column(ABC):
+    """Stateless and thread-safe, so that any number of loaders can share one.
+
+    ``edges`` cut the rows into segments. Within segment ``s``, each *band* of ``heights[s]`` rows
+    shares its chunks: reading one row of a band costs about as much as reading all of it.
+    """
+
+    costly = False  # whether rows, once read, are worth keeping in memory
+    scratch_bytes = 0  # what one thread needs beside its output while it reads
+
+    def __init__(self, label: str, row_type: RowType, length: int) -> None:
+        self.label = label
+        self.row_type = row_type
+        self.length = length
+        self.edges = np.array([0, length])
+        self.heights = np.ones(1, np.int64)
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Write distinct, ascending ``rows`` to ``out``, decoding each chunk once."""
+
+    def in_place(self, rows: np.ndarray) -> Picked | None:
+        """Any rows without reading them, where the column is addressable as an array."""
+        return None
+
+    def files(self, rows: np.ndarray | None = None) -> Iterable[WatchedFile]:
+        """The files that these rows, or all rows, depend on."""
+        return ()
+
+    def check_files(self, rows: np.ndarray) -> None:
+        for file in self.files(rows):
+            file.check(self.label)
+
+    def read_checked(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """``read``, then a check of the files: h5py reads zeros from one that shrank meanwhile."""
+        try:
+            self.read(rows, out)
+        finally:
+            self.check_files(rows)
+
+    def pick(self, rows: np.ndarray, allocate: Allocate) -> Picked:
+        if (found := self.in_place(rows)) is not None:
+            return found
+        distinct, restore = storage_order(rows)
+        out = allocate((len(distinct), *self.row_type.shape), self.row_type.dtype)
+        self.read_checked(distinct, out)
+        return Picked(out, restore)
+
+    @property
+    def banded(self) -> bool:
+        return bool((self.heights > 1).any())
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The memory that a decoded row takes; for objects, judged from evenly spaced rows."""
+        dtype, shape, _ = self.row_type
+        fixed = math.prod(shape) * dtype.itemsize
+        if not dtype.hasobject or not self.length:
+            return fixed
+        sizes = []
+        for row in np.unique(np.linspace(0, self.length - 1, _ROWS_SAMPLED_FOR_SIZE, dtype=int)):
+            try:
+                self.check_files(row[None])
+                sizes.append(object_bytes(self.pick(row[None], np.empty).gather()))
+            except DataError:
+                continue  # reported with the batch that holds the row
+        return fixed + sum(sizes) // max(len(sizes), 1)
+
+
+def band_starts(edges: np.ndarray, heights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The first row of the band that each row lies in."""
+    segment = range_of(edges, rows) if len(heights) > 1 else 0
+    return np.asarray(rows - (rows - edges[segment]) % heights[segment])
+
+
+def object_bytes(values: np.ndarray) -> int:
+    if values.dtype.names:
+        return sum(object_bytes(values[name]) for name in values.dtype.names)
+    if not values.dtype.hasobject:
+        return 0
+    sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
+    return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES

@@ -1,0 +1,172 @@
+"""One dataset from each segment, joined into a column of delivered values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ...errors import DataError
+from ...rows import Picked, edges_of, range_of, runs_of
+from ...values import OBJECT, RowType, convert, decode_texts, delivered_type, objects
+from ..column import Column
+from ..watch import WatchedFile
+from .find import Member
+from .mapped import MappedRows
+from .stored import Description, StoredRows
+
+_FEW_PARTS = 16
+_SMALL_ROW_BYTES = 64 << 10
+_CONVERTED_BYTES = 4 << 20
+
+
+class HDF5Column(Column):
+    """With several ``members`` its rows are records, so that their chunks are decoded once."""
+
+    def __init__(
+        self, parts: Sequence[StoredRows], lengths: Sequence[int], members: Sequence[Member]
+    ) -> None:
+        self._members = members
+        self.member_types = [_common_type(parts, lengths, member) for member in members]
+        first = parts[0].about
+        if len(members) == 1:
+            row_type = self.member_types[0]
+        else:
+            axes = len(first.row_shape)
+            layout = [(str(n), t.dtype, t.shape[axes:]) for n, t in enumerate(self.member_types)]
+            row_type = RowType(np.dtype(layout), first.row_shape)
+        more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
+        super().__init__(first.label + more, row_type, sum(lengths))
+        self.edges = edges_of(lengths)
+        self.heights = np.clip([part.height for part in parts], 1, np.maximum(lengths, 1))
+        self._parts, self._part_edges = _joined(parts, lengths)
+        self.routes = sorted({part.route for part in self._parts})
+        # Python runs once for each part that a slab touches, which outweighs copying small rows.
+        scattered = len(self._parts) > _FEW_PARTS and first.row_bytes < _SMALL_ROW_BYTES
+        steady = not any(part.about.file.written_here for part in parts)
+        self.costly = steady and (scattered or any(part.costly for part in parts))
+        self.scratch_bytes = max(part.scratch_bytes for part in parts)
+        self._all_files = list(dict.fromkeys(file for part in parts for file in part.files))
+
+    def in_place(self, rows: np.ndarray) -> Picked | None:
+        part = self._parts[0] if len(self._parts) == 1 else None
+        if not isinstance(part, MappedRows) or not self._is_delivered_as_stored(part.about, "="):
+            return None
+        picked = part.pick(rows)
+        plain = self.row_type.dtype.newbyteorder(part.about.dtype.byteorder)
+        return picked._replace(base=picked.base.view(plain))
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        owners = range_of(self._part_edges, rows)
+        for start, stop in runs_of(owners):
+            part = self._parts[owners[start]]
+            own = rows[start:stop] - self._part_edges[owners[start]]
+            if self._is_delivered_as_stored(part.about, "|"):
+                part.read(own, out[start:stop])
+            else:
+                self._read_converting(part, own, out[start:stop])
+
+    def files(self, rows: np.ndarray | None = None) -> Iterable[WatchedFile]:
+        if rows is None or len(self._all_files) == 1:
+            return self._all_files
+        owners = np.flatnonzero(np.bincount(range_of(self._part_edges, rows))).tolist()
+        return dict.fromkeys(file for owner in owners for file in self._parts[owner].files)
+
+    def _is_delivered_as_stored(self, about: Description, byte_order: Any) -> bool:
+        dtype = about.dtype.newbyteorder(byte_order)
+        return dtype == self.row_type.dtype and not dtype.hasobject and not dtype.names
+
+    def _read_converting(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
+        about = part.about
+        bands_at_once = max(1, _CONVERTED_BYTES // max(1, part.height * about.row_bytes))
+        for start, stop in runs_of(rows // (part.height * bands_at_once)):
+            stored = np.empty((stop - start, *about.row_shape), about.dtype)
+            part.read(rows[start:stop], stored)
+            for number, member in enumerate(self._members):
+                target = (
+                    out[start:stop] if len(self._members) == 1 else out[start:stop][str(number)]
+                )
+                values = stored
+                for name in member:
+                    values = values[name]
+                _deliver(values, target, about.label, rows[start:stop])
+
+
+def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) -> None:
+    if out.ndim < stored.ndim:  # whole datasets of differing shapes, one to a row
+        whole = np.empty(stored.shape, delivered_type(stored.dtype, label))
+        convert(stored, whole, label, rows)
+        out[...] = objects(list(whole))
+    elif stored.dtype != OBJECT:
+        convert(stored, out, label, rows)
+    elif h5py.check_string_dtype(stored.dtype):
+        out[...] = decode_texts(stored)
+    else:
+        dtype = delivered_type(np.dtype(h5py.check_vlen_dtype(stored.dtype)), label)
+        out[...] = objects([np.asarray(row, dtype) for row in stored.flat]).reshape(stored.shape)
+
+
+def _member_type(about: Description, member: Member) -> tuple[RowType, np.dtype[Any]]:
+    """The type of a row, and of the numbers in it."""
+    dtype, shape = about.dtype, about.row_shape
+    for name in member:
+        dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
+    label = f"The {about.label}" + (f" (member {'/'.join(member)!r})" if member else "")
+    if dtype != OBJECT or h5py.check_string_dtype(dtype):
+        delivered = delivered_type(dtype, label)
+        return RowType(delivered, shape), delivered
+    element = h5py.check_vlen_dtype(dtype)
+    if element is None or np.dtype(element).kind not in "biufc":
+        held = "references" if element is None else f"variable-length lists of {element}"
+        raise DataError(f"{label} holds {held}, for which torch has no tensor. Leave it out.")
+    return RowType(OBJECT, shape, ragged=True), delivered_type(np.dtype(element), label)
+
+
+def _common_type(parts: Sequence[StoredRows], lengths: Sequence[int], member: Member) -> RowType:
+    # An empty dataset adds no rows, and writers often leave its type and shape at a default.
+    filled = [part.about for part, length in zip(parts, lengths, strict=True) if length]
+    first, *others = filled or [parts[0].about]
+    kind, numbers = _member_type(first, member)
+    common = kind
+    for about in others:
+        other, other_numbers = _member_type(about, member)
+        if (other, other_numbers) == (kind, numbers):
+            continue
+        alike = kind.dtype == other.dtype != OBJECT and len(kind.shape) == len(other.shape)
+        if about.axis is not None or not alike:
+            raise DataError(
+                f"The segments disagree: {first.label} has rows that are {_words(kind, numbers)}, "
+                f"but {about.label} has {_words(other, other_numbers)}. Narrow path= or group= to "
+                "data of one type and shape."
+            )
+        common = RowType(OBJECT, (), ragged=True)
+    return common
+
+
+def _words(kind: RowType, numbers: np.dtype[Any]) -> str:
+    return f"{kind} ({numbers})" if kind.ragged else str(kind)
+
+
+def _joined(
+    parts: Sequence[StoredRows], lengths: Sequence[int]
+) -> tuple[list[StoredRows], np.ndarray]:
+    """The parts that have rows, with mapped neighbours of one file and type made into one."""
+
+    def kind(entry: tuple[int, tuple[StoredRows, int]]) -> object:
+        place, (part, _) = entry
+        about = part.about
+        joinable = isinstance(part, MappedRows) and about.dtype.kind not in "Mm"
+        return (part.files, about.dtype, about.row_shape) if joinable else place
+
+    joined: list[StoredRows] = []
+    joined_lengths = []
+    filled = [(part, length) for part, length in zip(parts, lengths, strict=True) if length]
+    for _, entries in itertools.groupby(enumerate(filled), kind):
+        run, run_lengths = zip(*(entry for _, entry in entries), strict=True)
+        joined.append(run[0] if len(run) == 1 else MappedRows.join(run, run_lengths))
+        joined[-1].files = run[0].files
+        joined_lengths.append(sum(run_lengths))
+    return joined, edges_of(joined_lengths)

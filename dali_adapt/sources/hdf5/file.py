@@ -1,0 +1,150 @@
+"""One HDF5 file, and the three ways into it: h5py, a mapping and a plain descriptor."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ...errors import DataError, nearest_first
+from ..watch import WatchedFile
+from .mapping import map_file
+
+_MOST_OPEN_HANDLES = 32
+_handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()
+
+
+class HDF5File(WatchedFile):
+    """Holds no descriptor between reads, except a few recently used h5py handles."""
+
+    def __init__(self, path: str) -> None:
+        handle = _open(path)
+        # A writer in this process shares its unflushed changes with h5py, but not with the disk.
+        self.written_here = handle.mode != "r"
+        self.swmr = bool(handle.swmr_mode)
+        self.plain = handle.driver == "sec2"
+        status = os.fstat(handle.id.get_vfd_handle()) if self.plain and os.name == "posix" else None
+        super().__init__(path, status, live=self.written_here or self.swmr)
+        self._mapping: np.ndarray | None = None
+        self._handle: h5py.File | None = None
+        self._hold(handle)
+
+    def handle(self) -> h5py.File:
+        handle = self._handle
+        if handle is None:
+            handle = _open(self.path)
+            self.check("it")
+            self._hold(handle)
+        return handle
+
+    def mapping(self, label: str) -> np.ndarray:
+        mapping = self._mapping
+        if mapping is None or len(mapping) < self.size:
+            with self.descriptor(label) as descriptor:
+                mapping = self._mapping = map_file(descriptor, self.size)
+        return mapping
+
+    @contextlib.contextmanager
+    def descriptor(self, label: str) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        except FileNotFoundError:
+            self.check(label)
+            raise
+        try:
+            self.check(label, descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def drop_handle(self) -> None:
+        """Unlock the file. h5py closes it once the reads under way have ended."""
+        self._handle = None
+        _handle_holders.pop(id(self), None)
+
+    def release(self) -> None:
+        self.drop_handle()
+        self._mapping = None
+
+    def _hold(self, handle: h5py.File) -> None:
+        self._handle = handle
+        _handle_holders[id(self)] = weakref.ref(self)
+        _drop_handles(keep=_MOST_OPEN_HANDLES)
+
+
+def _drop_handles(keep: int = 0) -> None:
+    with contextlib.suppress(KeyError):  # another thread has emptied it
+        while len(_handle_holders) > keep:
+            if (holder := _handle_holders.popitem(last=False)[1]()) is not None:
+                holder.drop_handle()
+
+
+if hasattr(os, "register_at_fork"):
+    # After h5py's own hook, which frees its lock. An inherited handle would keep the file locked.
+    os.register_at_fork(after_in_child=_drop_handles)
+
+
+def _open(path: str) -> h5py.File:
+    if not os.path.exists(path):
+        raise missing_file(path)
+    if os.path.isdir(path):
+        pattern = os.path.join(path, "*.h5")
+        raise DataError(f"{path!r} is a folder. Name a file, or a pattern such as {pattern!r}.")
+    options: dict[str, Any] = {}
+    lockings = [False, True]
+    while True:
+        try:
+            return h5py.File(path, "r", **options)
+        except PermissionError:
+            raise
+        except OSError as error:
+            # Only on these words: under SWMR, HDF5 would open a file that is cut short.
+            if "swmr" not in options and ("SWMR" in str(error) or "for write" in str(error)):
+                options["swmr"] = True
+            elif lockings and "flag values don't match" in str(error):
+                options["locking"] = lockings.pop(0)  # as another handle in this process has it
+            else:
+                raise DataError(f"Cannot open {path!r}: {_cause(error)} ({error})") from error
+
+
+def _cause(error: OSError) -> str:
+    for sign, cause in (
+        ("signature not found", "it is not an HDF5 file. Check the path, and that it is whole."),
+        ("truncated file", "it is cut short. Copy or write it again."),
+        ("unable to lock", "another program is writing it. Let it finish, or have it use SWMR."),
+        ("for write", "it is open for writing, or its writer crashed. Close it, or run h5clear."),
+    ):
+        if sign in str(error):
+            return cause
+    return "HDF5 cannot read it, so it may be damaged. Try a fresh copy."
+
+
+def missing_file(path: str, what: str = "No such file") -> FileNotFoundError:
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        what += f" (its folder has {nearest_first(name, os.listdir(folder)[:10_000], most=5)})"
+    return FileNotFoundError(errno.ENOENT, what, path)
+
+
+class OpenFiles:
+    """The files met while one source is made, each opened once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, HDF5File] = {}
+
+    def __getitem__(self, path: str) -> HDF5File:
+        path = os.path.abspath(path)
+        if path not in self._files:
+            self._files[path] = HDF5File(path)
+        return self._files[path]
+
+    def drop_handles(self) -> None:
+        for file in self._files.values():
+            file.drop_handle()

@@ -1,0 +1,190 @@
+"""Choosing how a dataset is read. Whatever is in doubt goes through h5py."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+
+import h5py
+import numpy as np
+
+from ...errors import DataError, describe_bytes
+from ..watch import WatchedFile
+from .chunk_index import ChunkIndex, index_chunks
+from .chunked import ChunkedRows
+from .codecs import Filter, can_decode
+from .elsewhere import external_files, virtual_sources
+from .file import HDF5File, OpenFiles
+from .library import LibraryRows
+from .mapped import MappedRows, TransposedRows
+from .stored import Description, StoredRows
+
+MOST_CHUNK_BYTES = 1 << 30
+_MOST_VIRTUAL_DEPTH = 16
+
+
+def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Description:
+    label = f"dataset {dataset.name!r} of {file.path!r}"
+    shape = dataset.shape
+    if shape is None:
+        raise DataError(f"The {label} is empty, without even a shape. Leave it out.")
+    if axis is not None and not shape:
+        raise DataError(
+            f"The {label} is a scalar, so it has no rows. To give every row its value, list it in "
+            "constants=; to make each group one sample, pass axis=None."
+        )
+    if axis is not None and not -len(shape) <= axis < len(shape):
+        raise DataError(f"The {label} has shape {shape}, so it has no axis {axis}. Change axis=.")
+    dtype = dataset.dtype
+    axis = None if axis is None else axis % len(shape)
+    return Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
+
+
+def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> StoredRows:
+    creation = dataset.id.get_create_plist()
+    layout = creation.get_layout()
+    if layout == h5py.h5d.VIRTUAL:
+        needs, height = _virtual_needs(dataset, about, files, depth=0)
+        return LibraryRows(about, "virtual dataset", height, needs)
+    if creation.get_external_count():
+        return LibraryRows(about, "external storage", 1, list(external_files(dataset, about.label)))
+    if layout == h5py.h5d.CHUNKED:
+        return _chunked(dataset, about)
+    if reason := _why_not_direct(dataset, about):
+        return LibraryRows(about, reason)
+    offset = dataset.id.get_offset()
+    size = about.length * about.row_bytes
+    # The size too: with a user block, data that was never written reports a false offset.
+    if layout != h5py.h5d.CONTIGUOUS or offset is None or dataset.id.get_storage_size() != size:
+        return LibraryRows(about, "compact or never written")
+    _require_within_file(offset + size, about)
+    if not _can_map(about):
+        return LibraryRows(about, "the file cannot be mapped")
+    if about.axis and math.prod(about.shape[: about.axis]) > 1:
+        return TransposedRows(about, about.axis, offset)
+    return MappedRows(about, np.zeros(1, np.int64), np.array([offset]))
+
+
+def _why_not_direct(dataset: h5py.Dataset, about: Description) -> str | None:
+    if about.file.written_here or not about.file.plain:
+        return "the file is open for writing" if about.file.plain else "another file driver"
+    if about.dtype.hasobject:
+        return "variable-length values"
+    if about.length * about.row_bytes == 0:
+        return "empty"
+    # h5py's dtype is what it converts to: 12-bit integers, say, are not stored that way.
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        return "the stored type needs converting"
+    return None
+
+
+def _chunked(dataset: h5py.Dataset, about: Description) -> StoredRows:
+    chunk_shape = (*dataset.chunks, *dataset.dtype.shape)
+    height, *tile_shape = about.rows_first(chunk_shape, 1)
+    filters = _filters(dataset)
+    _require_readable_chunks(dataset, filters, about.label)
+    reason = _why_not_direct(dataset, about)
+    if not reason and filters and about.file.swmr:
+        reason = "compressed chunks move under a SWMR writer"
+    if not reason and not can_decode(filters):
+        reason = f"filters {', '.join(one.name for one in filters)}"
+    index = None if reason else index_chunks(dataset, about)
+    if index is None or (about.file.swmr and not index.sizes.all()):
+        _require_filters(dataset, filters, about.label)
+        banded = filters or tuple(tile_shape) != about.row_shape
+        reason = reason or "the chunk index is in doubt"
+        return LibraryRows(about, reason, height if banded else 1)
+    _require_within_file(int((index.addresses + index.sizes).max()), about)
+    if not filters and _holds_whole_rows(index, about, chunk_shape) and _can_map(about):
+        return MappedRows(about, np.arange(len(index.addresses)) * height, index.addresses[:, 0])
+    return ChunkedRows(LibraryRows(about, "single chunks"), chunk_shape, index, filters)
+
+
+def _holds_whole_rows(index: ChunkIndex, about: Description, chunk_shape: tuple[int, ...]) -> bool:
+    height, *tile_shape = about.rows_first(chunk_shape, 1)
+    rows_are_runs = not about.axis or height == 1 or math.prod(chunk_shape[: about.axis]) == 1
+    whole = tuple(tile_shape) == about.row_shape
+    return rows_are_runs and whole and bool((index.sizes == height * about.row_bytes).all())
+
+
+def _filters(dataset: h5py.Dataset) -> list[Filter]:
+    """All of them, in order. ``dataset.compression`` leaves some out."""
+    creation = dataset.id.get_create_plist()
+    listed = map(creation.get_filter, range(creation.get_nfilters()))
+    filters = [
+        Filter(number, values, name.decode(errors="replace").split(";")[0] or str(number))
+        for number, _, values, name in listed
+    ]
+    if _unavailable(filters):
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401  (importing registers its filters)
+    return filters
+
+
+def _unavailable(filters: list[Filter]) -> list[Filter]:
+    return [one for one in filters if not h5py.h5z.filter_avail(one.number)]
+
+
+def _require_filters(dataset: h5py.Dataset, filters: list[Filter], label: str) -> None:
+    missing = _unavailable(filters)
+    if missing and dataset.id.get_storage_size():
+        raise DataError(
+            f"The {label} is compressed with filter {missing[0].number} ({missing[0].name!r}), "
+            "which is not installed. The extra dali-adapt[plugins] has the common ones (pip install "
+            "hdf5plugin); for any other, set HDF5_PLUGIN_PATH."
+        )
+
+
+def _require_readable_chunks(dataset: h5py.Dataset, filters: list[Filter], label: str) -> None:
+    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
+    if filters and size > MOST_CHUNK_BYTES:
+        raise DataError(
+            f"A chunk of the {label} holds {describe_bytes(size)} and must be decoded whole; the "
+            f"limit is {describe_bytes(MOST_CHUNK_BYTES)}. Rewrite it with smaller chunks, for "
+            "example with h5repack -l CHUNK=..."
+        )
+
+
+def _require_within_file(end: int, about: Description) -> None:
+    file = about.file
+    if file.swmr and end > file.size:
+        file.size = max(file.size, os.path.getsize(file.path))
+    if end > file.size:
+        raise DataError(
+            f"The {about.label} ends at byte {end:,}, but the file has {file.size:,}: it is cut "
+            "short. Copy or write it again."
+        )
+
+
+def _can_map(about: Description) -> bool:
+    try:
+        about.file.mapping(about.label)
+    except OSError:
+        return False
+    return True
+
+
+def _virtual_needs(
+    dataset: h5py.Dataset, about: Description, files: OpenFiles, depth: int
+) -> tuple[list[WatchedFile], int]:
+    """The files behind a virtual dataset, and the height of their tallest compressed chunk."""
+    if depth > _MOST_VIRTUAL_DEPTH:
+        raise DataError(f"The virtual {about.label} refers to itself. Make it again.")
+    needs: list[WatchedFile] = []
+    height = 1
+    for file, source in virtual_sources(dataset, about.file, files, about.label):
+        same_axes = source.ndim == dataset.ndim
+        inner = describe(source, file, about.axis if same_axes else None)
+        needs.append(file)
+        if source.is_virtual:
+            deeper, inner_height = _virtual_needs(source, inner, files, depth + 1)
+            needs += deeper
+            height = max(height, inner_height)
+        elif source.external:
+            needs += external_files(source, inner.label)
+        elif filters := _filters(source):
+            _require_readable_chunks(source, filters, inner.label)
+            _require_filters(source, filters, inner.label)
+            height = max(height, inner.rows_first(source.chunks, 1)[0])
+    return list(dict.fromkeys(needs)), height

@@ -1,0 +1,216 @@
+"""A reader: an unchanging view of a dataset, as the loader reads it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..buffers import Allocate
+from ..errors import DataError
+from ..order import Draw
+from ..rows import Picked, range_of
+from ..values import BFLOAT16, OBJECT, RowType
+from .column import Column, band_starts
+from .fields import Fields
+from .watch import WatchedFile
+
+# From columns that share their rows, the height of a block in each segment; None for "any".
+# The integer is the fewest rows that a block should have.
+BlockHeights = Callable[[Sequence[Column], int], np.ndarray | None]
+
+
+class Keeper(Protocol):
+    def pick(self, column: Column, rows: np.ndarray) -> Picked | None:
+        """The rows from memory, or None if they are not kept."""
+
+
+@dataclass
+class ReadContext:
+    """What one slab is read with."""
+
+    allocate: Allocate = np.empty
+    draw: Draw = field(default_factory=Draw)
+    keeper: Keeper | None = None
+    _checked: set[WatchedFile] = field(default_factory=set)
+
+    def pick(self, column: Column, rows: np.ndarray) -> Picked:
+        for file in column.files(rows):
+            if file not in self._checked:
+                file.check(column.label)
+                self._checked.add(file)
+        if self.keeper is not None and (kept := self.keeper.pick(column, rows)) is not None:
+            return kept
+        return column.pick(rows, self.allocate)
+
+
+class Reader(ABC):
+    """Thread-safe. An epoch keeps the reader that it started with, whatever happens to the dataset."""
+
+    reads_ahead = True  # False where users expect changes made between epochs to show
+
+    def __init__(self, fields: Fields, edges: np.ndarray, types: Sequence[RowType | None]) -> None:
+        self.fields = fields
+        self.edges = edges  # of its own parts: files, groups or datasets
+        self.length = int(edges[-1])
+        self.types = list(types)  # of each slot; None where only reading tells
+        self.constant_slots: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
+        """The rows of each slot. They are in range, but in any order and perhaps repeated."""
+
+    def stored_rows(
+        self, rows: np.ndarray, slots: Sequence[int], draw: Draw | None
+    ) -> Iterator[tuple[Column, np.ndarray]]:
+        """The rows of columns that ``fetch`` would read: in one epoch, or with no draw in any."""
+        return iter(())
+
+    def block_keys(self, rows: np.ndarray, heights: BlockHeights, least: int = 1) -> np.ndarray:
+        """Numbers from 0 up to ``key_limit``, equal for rows that are best decoded together."""
+        return rows
+
+    @property
+    def key_limit(self) -> int:
+        return self.length
+
+    def segment_edges(self) -> np.ndarray:
+        """Where one run of related rows ends and the next begins."""
+        return self.edges
+
+    def columns(self) -> list[Column]:
+        return []
+
+    def is_current(self) -> bool:
+        """Whether the dataset is still as it was when this reader was made."""
+        return True
+
+    def label(self, slot: int) -> str:
+        return self.fields.label(slot)
+
+    def release(self) -> None:
+        """Close files and connections. They are opened again when needed."""
+        for column in self.columns():
+            for file in column.files():
+                file.release()
+
+    @property
+    def slots(self) -> range:
+        return range(len(self.fields))
+
+
+class Located(NamedTuple):
+    """Where a field is: in a column, or in one member of a column of records."""
+
+    column: Column
+    row_type: RowType
+    label: str
+    member: str | None = None
+    per_segment: bool = False  # the column has one row for each segment
+
+    @classmethod
+    def whole(cls, column: Column) -> Located:
+        return cls(column, column.row_type, column.label)
+
+
+class ColumnReader(Reader):
+    """Reads fields that are stored as columns."""
+
+    def __init__(self, fields: Fields, located: Mapping[str, Located], edges: np.ndarray) -> None:
+        self._located = located
+        types = [
+            slot_type(entry, {name: located[name].row_type for name in fields.names([slot])})
+            for slot, entry in enumerate(fields.entries)
+        ]
+        super().__init__(fields, edges, types)
+        self.constant_slots = frozenset(
+            slot for slot in self.slots if all(located[n].per_segment for n in fields.names([slot]))
+        )
+
+    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
+        named = self.fetch_named(rows, self.fields.names(slots), context)
+        return fill_slots(self.fields, slots, named, context.allocate)
+
+    def fetch_named(
+        self, rows: np.ndarray, names: Sequence[str], context: ReadContext
+    ) -> dict[str, Picked]:
+        picked = {column: context.pick(column, at) for column, at in self._stored(rows, names)}
+        named = {}
+        for name in names:
+            column, _, _, member, _ = self._located[name]
+            found = picked[column]
+            named[name] = found if member is None else Picked(found.base[member], found.rows, True)
+            picked[column] = found._replace(borrowed=True)  # a second user has to copy
+        return named
+
+    def stored_rows(
+        self, rows: np.ndarray, slots: Sequence[int], draw: Draw | None
+    ) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._stored(rows, self.fields.names(slots))
+
+    def block_keys(self, rows: np.ndarray, heights: BlockHeights, least: int = 1) -> np.ndarray:
+        by_row = [found.column for found in self._located.values() if not found.per_segment]
+        chosen = heights(list(dict.fromkeys(by_row)), least)
+        return rows if chosen is None else band_starts(self.edges, chosen, rows)
+
+    def columns(self) -> list[Column]:
+        return list(dict.fromkeys(found.column for found in self._located.values()))
+
+    def label(self, slot: int) -> str:
+        entry = self.fields.entries[slot]
+        return self._located[entry].label if isinstance(entry, str) else super().label(slot)
+
+    def _stored(
+        self, rows: np.ndarray, names: Sequence[str]
+    ) -> Iterator[tuple[Column, np.ndarray]]:
+        wanted = {self._located[name].column: self._located[name].per_segment for name in names}
+        for column, per_segment in wanted.items():
+            yield column, range_of(self.edges, rows) if per_segment else rows
+
+
+def slot_type(entry: str | tuple[str, ...], types: Mapping[str, RowType]) -> RowType:
+    if isinstance(entry, str):
+        return types[entry]
+    first = types[entry[0]]
+    for name in entry:
+        if types[name].dtype in (OBJECT, BFLOAT16) or types[name].shape != first.shape:
+            raise DataError(
+                f"The fields {list(entry)} cannot be stacked: {entry[0]!r} is {first} and {name!r} "
+                f"is {types[name]}. A stack takes numbers of one shape; list the others apart."
+            )
+    return RowType(np.result_type(*(types[n].dtype for n in entry)), (*first.shape, len(entry)))
+
+
+def fill_slots(
+    fields: Fields, slots: Sequence[int], named: dict[str, Picked], allocate: Allocate
+) -> list[Picked]:
+    """Named rows as the slots of a batch. No two slots share memory."""
+    filled = []
+    for slot in slots:
+        entry = fields.entries[slot]
+        if isinstance(entry, str):
+            filled.append(named[entry])
+            named[entry] = named[entry]._replace(borrowed=True)
+            continue
+        parts = {name: named[name] for name in entry}
+        dtype, shape, _ = slot_type(
+            entry, {n: RowType(p.dtype, p.row_shape) for n, p in parts.items()}
+        )
+        stack = allocate((parts[entry[0]].length, *shape), dtype)
+        for place, name in enumerate(entry):
+            parts[name].gather_into(stack[..., place])
+        filled.append(Picked(stack))
+    return filled
+
+
+def require_equal_lengths(lengths: Mapping[str, int], place: str) -> int:
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
+        raise DataError(
+            f"The fields of {place} differ in their number of rows: {listed}. "
+            "Rows are matched by position, so choose fields of one length."
+        )
+    return next(iter(lengths.values()))

@@ -1,0 +1,53 @@
+"""Changes of type and of axis order."""
+
+from __future__ import annotations
+
+import torch
+
+from ..errors import whole_number
+from .base import Sample, Transform
+
+
+class Cast(Transform):
+    """Convert to a torch dtype, exactly as ``Tensor.to`` does."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"Cast takes a torch dtype, such as torch.float32, not {dtype!r}")
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"Cast({self.dtype})"
+
+    def _result(self, sample: Sample) -> Sample:
+        return sample._replace(dtype=self.dtype)
+
+    def _apply(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch.to(self.dtype)
+
+
+class Permute(Transform):
+    """Reorder a sample's axes: ``Permute(2, 0, 1)`` puts the channels of an HWC image first."""
+
+    def __init__(self, *axes: int) -> None:
+        numbers = [whole_number("each axis of Permute", axis) for axis in axes]
+        self.axes = tuple(axis + len(axes) if axis < 0 else axis for axis in numbers)
+        if not axes or sorted(self.axes) != list(range(len(axes))):
+            raise ValueError(
+                f"Permute must name each axis of a sample once, counting from 0 without the batch "
+                f"axis, as in Permute(2, 0, 1); it got {axes}"
+            )
+
+    def __repr__(self) -> str:
+        return f"Permute({', '.join(map(str, self.axes))})"
+
+    def _result(self, sample: Sample) -> Sample:
+        if len(sample.shape) != len(self.axes):
+            raise ValueError(
+                f"{self!r} names {len(self.axes)} axes, but a sample has shape {sample.shape}. "
+                "Leave the batch axis out."
+            )
+        return sample._replace(shape=tuple(sample.shape[axis] for axis in self.axes))
+
+    def _apply(self, batch: torch.Tensor) -> torch.Tensor:
+        return batch.permute(0, *(axis + 1 for axis in self.axes))

@@ -1,0 +1,176 @@
+"""Normalization: what it means, and the arithmetic that every backend agrees on."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import whole_number
+from ..sources.wrappers import require_reader
+from .base import Sample, Transform
+from .moments import field_moments
+
+Axis = int | Literal["auto"] | None
+
+FLOAT32_HOLDS = (
+    *(torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16),
+    *(torch.float16, torch.bfloat16, torch.float32),
+)
+# Rounding the mean to float32 shifts a result by up to 6e-8 * mean / std.
+_MOST_MEAN_PER_STD = 32
+_NARROW_STD_RANGE = (1e-15, 1e15)  # DALI's GPU kernel squares it
+
+
+class Statistics(NamedTuple):
+    """Of one shape, with as many axes as a sample. Their type is the one to compute in."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.asarray(1 / self.std)
+
+    @property
+    def wide(self) -> bool:
+        return self.mean.dtype == np.float64
+
+
+class Normalize(Transform):
+    """``(x - mean) / std`` as float32.
+
+    ``mean`` and ``std`` are scalars, vectors along ``axis``, or arrays that broadcast to a sample's
+    shape. Auto is -3 (channels) for samples of three or more axes, else -1.
+    """
+
+    def __init__(self, mean: Any, std: Any, *, axis: Axis = "auto") -> None:
+        self._mean = _statistic("mean", mean)
+        self._std = _statistic("std", std)
+        self.axis = _checked_axis(axis)
+        unusable = np.abs(self._std) < np.finfo(np.float64).tiny
+        if unusable.any():
+            where = f" at index {np.argwhere(unusable)[0].tolist()}" if self._std.ndim else ""
+            raise ValueError(
+                f"Normalize's std is zero{where}, and nothing can be divided by it. "
+                "Use 1 for a constant feature, as Normalize.fit does."
+            )
+        if self._mean.ndim == self._std.ndim == 1 and len({self._mean.size, self._std.size, 1}) > 2:
+            raise ValueError(
+                f"Normalize's mean has {self._mean.size} values but its std has {self._std.size}"
+            )
+        self._on_device: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._mean.copy()
+
+    @property
+    def std(self) -> np.ndarray:
+        return self._std.copy()
+
+    @classmethod
+    def fit(cls, source: Any, field: str | int, *, axis: Axis = "auto") -> Normalize:
+        """Measure a field's mean and population std in one float64 pass that ignores NaN.
+
+        ``axis=None`` gives scalars. A constant feature gets std 1.
+        """
+        reader = require_reader(source, "Normalize.fit")
+        slot = reader.fields.slots(field, "Normalize.fit")[0]
+        axis = _checked_axis(axis)
+        mean, std = field_moments(reader, slot, lambda shape: _resolved_axis(axis, shape))
+        return cls(mean, std, axis=axis)
+
+    def __repr__(self) -> str:
+        mean, std = (
+            repr(value.tolist()) if value.size <= 4 else f"<shape {value.shape}>"
+            for value in (self._mean, self._std)
+        )
+        return f"Normalize({mean}, {std}{'' if self.axis == 'auto' else f', axis={self.axis}'})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_on_device": {}}
+
+    def _statistics(self, sample: Sample) -> Statistics:
+        mean, std = np.broadcast_arrays(
+            self._laid_out("mean", self._mean, sample.shape),
+            self._laid_out("std", self._std, sample.shape),
+        )
+        low, high = _NARROW_STD_RANGE
+        tame = (low < std) & (std < high) & (np.abs(mean) <= _MOST_MEAN_PER_STD * std)
+        dtype = np.float32 if sample.dtype in FLOAT32_HOLDS and tame.all() else np.float64
+        return Statistics(np.array(mean, dtype, order="C"), np.array(std, dtype, order="C"))
+
+    def _laid_out(self, name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        laid_out = [1] * len(shape)
+        if value.size == 1:
+            return value.reshape(laid_out)
+        if value.ndim == 1 and (axis := _resolved_axis(self.axis, shape)) is not None:
+            if value.size != shape[axis]:
+                fitting = [n for n, size in enumerate(shape) if size == value.size]
+                cure = (
+                    f"Pass axis={fitting[-1]}" if fitting else "Give one for each, or one for all"
+                )
+                raise ValueError(
+                    f"Normalize's {name} has {value.size} values, but a sample of shape {shape} has "
+                    f"{shape[axis]} along axis {axis}. {cure}."
+                )
+            laid_out[axis] = value.size
+            return value.reshape(laid_out)
+        extra = value.ndim - len(shape)  # leading axes of one, as keepdims=True leaves them
+        sizes = (1,) * -extra + value.shape[max(extra, 0) :]
+        fits = all(size in (1, full) for size, full in zip(sizes, shape, strict=True))
+        if not fits or np.prod(sizes) != value.size:
+            raise ValueError(
+                f"Normalize's {name} has shape {value.shape}, which does not fit a sample of shape "
+                f"{shape}. Give a scalar, a vector along axis, or an array of the sample's shape."
+            )
+        return value.reshape(sizes)
+
+    def _result(self, sample: Sample) -> Sample:
+        if sample.dtype.is_complex:
+            raise ValueError(f"Normalize takes real numbers, not {sample.dtype}.")
+        self._laid_out("mean", self._mean, sample.shape)
+        self._laid_out("std", self._std, sample.shape)
+        return sample._replace(dtype=torch.float32)
+
+    def _apply(self, batch: torch.Tensor) -> torch.Tensor:
+        sample = Sample.of(batch)
+        shapes = [self._laid_out("", v, sample.shape).shape for v in (self._mean, self._std)]
+        key = (batch.device, batch.dtype, self.axis, *shapes)
+        if key not in self._on_device:
+            statistics = self._statistics(sample)
+            # A blocking copy, so that the tensors are ready for any stream.
+            self._on_device[key] = (
+                torch.from_numpy(statistics.mean).to(batch.device),
+                torch.from_numpy(statistics.scale).to(batch.device),
+            )
+        mean, scale = self._on_device[key]
+        return batch.to(mean.dtype, copy=True).sub_(mean).mul_(scale).float()
+
+
+def _statistic(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, (list, tuple)) and any(isinstance(v, torch.Tensor) for v in value):
+        value = [_statistic(name, item) for item in value]
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().double()
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"Normalize's {name} must be a number or an array of them, not {value!r}")
+    if array.size == 0 or not np.isfinite(array).all():
+        raise ValueError(f"Normalize's {name} must be finite numbers, not {array}")
+    return array.astype(np.float64)
+
+
+def _checked_axis(axis: Axis) -> Axis:
+    return axis if axis is None or axis == "auto" else whole_number('axis, unless "auto",', axis)
+
+
+def _resolved_axis(axis: Axis, shape: tuple[int, ...]) -> int | None:
+    if axis is None or (axis == "auto" and not shape):
+        return None
+    number = (-3 if len(shape) >= 3 else -1) if axis == "auto" else axis
+    if not -len(shape) <= number < len(shape):
+        raise ValueError(f"Normalize's axis is {axis}, but a sample has shape {shape}.")
+    return number % len(shape)

@@ -1,0 +1,156 @@
+"""The reader threads."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.2
+_JOIN_SECONDS = 5.0  # a read that never returns must not keep close() or exit from returning
+_running: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+class Job(Generic[Result]):
+    """Work for a reader thread. Lighter than a Future, whose lock the collector could re-enter."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work: Callable[[], Result] | None = work
+        self._outcome: list[Result] = []
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        try:
+            if work is not None:
+                self._outcome.append(work())
+        except BaseException as error:  # raised again by result()
+            self._error = error
+        self._unfinished.release()
+
+    def cancel(self) -> None:
+        self._work = None
+
+    def wait(self, seconds: float) -> bool:
+        if not self._outcome and self._error is None:
+            self._unfinished.acquire(timeout=seconds)
+        return bool(self._outcome) or self._error is not None
+
+    def result(self) -> Result:
+        if self._error is not None:
+            raise self._error
+        return self._outcome[0]
+
+
+class Workers:
+    """Threads that run jobs in order, and chores whenever no job is waiting.
+
+    The garbage collector may call ``close`` on any thread, so nothing here takes a lock.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.closed = False
+        self._pid = os.getpid()
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._chores: deque[Callable[[], None]] = deque()
+        self._tickets: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"dali_adapt-reader-{n}", daemon=True)
+            for n in range(count)
+        ]
+        _running.add(self)
+        # Exit hooks run newest first, and these threads must stop before DALI's hook runs.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Job[Result]) -> None:
+        self._jobs.append(job.run)
+        self._tickets.put(None)
+
+    def when_idle(self, chore: Callable[[], bool]) -> None:
+        """Call ``chore`` in spare moments until it returns False.
+
+        Chores only do early what a job would do anyway, so their errors are left for that job.
+        """
+
+        def step() -> None:
+            try:
+                again = chore()
+            except Exception:
+                again = False
+            if again and not self.closed:
+                self._chores.appendleft(Job(step).run)
+                self._tickets.put(None)
+
+        self._chores.append(Job(step).run)
+        self._tickets.put(None)
+
+    def wait_for(self, job: Job[Result], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not job.wait(min(_POLL_SECONDS, timeout or _POLL_SECONDS)):
+            if self.closed:
+                raise RuntimeError("The loader was closed while it was being iterated.")
+            if timeout and time.monotonic() >= deadline:
+                raise RuntimeError(f"DaliLoader timed out after {timeout} seconds")
+
+    def close(self) -> None:
+        self.stop()
+        if self._pid != os.getpid() or threading.current_thread() in self._threads:
+            return
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread.ident is not None:
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def stop(self) -> None:
+        self.closed = True
+        self._jobs.clear()
+        self._chores.clear()
+        for _ in self._threads:
+            self._tickets.put(None)
+
+    def _serve(self) -> None:
+        while not self.closed:
+            self._tickets.get()
+            self._run_one()
+
+    def _run_one(self) -> None:
+        for waiting in (self._jobs, self._chores):
+            try:
+                work = waiting.popleft()
+            except IndexError:
+                continue
+            work()
+            return
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as limits:
+            quota, period = map(int, limits.read().split())
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return cores or 1
+    return min(cores or 1, -(-quota // period))
+
+
+def _close_all() -> None:
+    running = list(_running)
+    for workers in running:
+        workers.stop()
+    for workers in running:
+        workers.close()

@@ -18,7 +18,7 @@ _SIZE = re.compile(
 
 
 def byte_count(name: str, value: Any) -> int:
-    """Bytes from a number, or from a string such as "200MB" (powers of 1000) or "2GiB" (of 1024)."""
+    """Bytes from a number, or a string such as "200MB" (powers of 1000) or "2GiB" (of 1024)."""
     if isinstance(value, str):
         if not (match := _SIZE.fullmatch(value)):
             raise ValueError(f'{name} must be a size such as "500MB" or "2GiB", not {value!r}')

@@ -19,7 +19,7 @@ from .sources.column import Column
 from .sources.reader import Reader
 from .sources.sweep import find_blocks, rows_in_use
 
-FEWEST_BLOCKS_TO_MIX = 64  # fewer cost over 4% of a full shuffle's batch entropy
+FEWEST_BLOCKS_TO_MIX = 64  # fewer can leave a batch with only some of the classes
 _SHARE_FOR_SMALL_COLUMNS = 0.1
 _SHARE_WITHOUT_SLABS = 0.75
 _MOST_WINDOW_SHARE = 0.45  # two windows are held at once

@@ -15,6 +15,7 @@ from .backends.choice import check_backend, check_device, choose, make_backend
 from .budget import divide_memory
 from .errors import whole_number
 from .iteration import BatchIterator
+from .machine import usable_cores
 from .order import Draw
 from .plans import Batched
 from .prefetch import Feed, Prefetcher, Schedule
@@ -22,7 +23,6 @@ from .programs import Program, steps_by_slot
 from .samplers import BatchingFacts, OwnSampler, batch_count
 from .sources.reader import Reader
 from .sources.wrappers import require_reader
-from .workers import usable_cores
 
 _MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
 
@@ -150,7 +150,11 @@ class DaliLoader:
         self._epoch = whole_number("epoch", epoch, least=0)
         if self._prefetcher is not None:
             self._prefetcher.expect(self._epoch)
-        told = [self._sampler, self._batch_sampler, getattr(self._batch_sampler, "sampler", None)]
+        told: list[Any] = [
+            self._sampler,
+            self._batch_sampler,
+            getattr(self._batch_sampler, "sampler", None),
+        ]
         for sampler in [s for s in told if hasattr(s, "set_epoch")][:1]:
             sampler.set_epoch(self._epoch)
 

@@ -15,6 +15,7 @@ import numpy as np
 from .rows import compact_type, edges_of, run_edges
 
 _PIECE = 1 << 16
+_ONE = np.uint64(1)
 _ROWS, _BLOCKS, _WINDOW, _SAMPLES = range(4)  # independent random streams
 
 
@@ -42,14 +43,35 @@ def permutation(count: int, entropy: np.random.SeedSequence) -> np.ndarray:
     return keys.astype(compact_type(count))
 
 
+def spread_permutation(count: int, entropy: np.random.SeedSequence) -> np.ndarray:
+    """A random permutation in which every stretch samples the whole range evenly.
+
+    Neighbours go to opposite halves, neighbouring pairs to different quarters and so on, a coin
+    deciding each time. On sorted data, a window then holds every class in its true proportion.
+    """
+    items = np.arange(count, dtype=np.uint64)
+    places = np.zeros(count, np.uint64)
+    for level, key in enumerate(entropy.generate_state(max(count - 1, 1).bit_length(), np.uint64)):
+        above = items >> np.uint64(level)
+        coins = _mixed((above >> _ONE << np.uint64(level)) | places, key)
+        places = (places << _ONE) | ((above ^ coins) & _ONE)
+    return np.argsort(places)
+
+
 def uniform_per_sample(draw: Draw, stream: int, samples: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each sample, whichever other samples are drawn with it."""
     (key,) = draw.entropy(_SAMPLES, stream).generate_state(1, np.uint64)
-    mixed = samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key  # SplitMix64
+    return np.asarray((_mixed(samples.astype(np.uint64), key) >> np.uint64(11)) * 2.0**-53)
+
+
+def _mixed(numbers: np.ndarray, key: np.uint64) -> np.ndarray:
+    """SplitMix64: random-looking bits for each number."""
+    mixed: np.ndarray = numbers * np.uint64(0x9E3779B97F4A7C15) + key
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
-    return np.asarray((mixed >> np.uint64(11)) * 2.0**-53)
+    return mixed
 
 
 @dataclass(frozen=True)
@@ -77,7 +99,7 @@ class Blocks:
         starts = self.edges[blocks]
         sizes = self.edges[blocks + 1] - starts
         places = np.repeat(starts - edges_of(sizes)[:-1], sizes) + np.arange(sizes.sum())
-        return places if self.members is None else self.members[places]
+        return np.asarray(places if self.members is None else self.members[places])
 
 
 def equal_windows(sizes: np.ndarray, count: int) -> np.ndarray:
@@ -126,5 +148,7 @@ class Order:
 
     def _deal(self, blocks: Blocks, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
         count = len(blocks)
-        dealt = permutation(count, draw.entropy(_BLOCKS)) if self.shuffle else np.arange(count)
+        dealt = np.arange(count)
+        if self.shuffle:
+            dealt = spread_permutation(count, draw.entropy(_BLOCKS))
         return dealt, equal_windows(blocks.sizes[dealt], self.window_count)

@@ -23,7 +23,7 @@ from .sources.reader import Reader
 from .sources.sweep import rows_in_use
 from .workers import Job, Workers
 
-_SLAB_BYTES = 12 << 20
+_SLAB_BYTES = 32 << 20  # smaller slabs spend their time handing the GIL from thread to thread
 _MOST_BATCHES_IN_A_SLAB = 64
 _SLAB_READ_SECONDS = 0.05
 _MOST_WINDOWS = 2

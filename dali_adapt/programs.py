@@ -52,7 +52,7 @@ class Program:
             return list(itertools.accumulate(steps, lambda s, step: step._result(s), initial=first))
 
     def joined(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """One batch of rows, ragged or not, as a new array; and their lengths if Pad returns them."""
+        """One batch of rows, ragged or not, as a new array; and the lengths that Pad returns."""
         if self.pad is None:
             return stack_ragged(rows, self.label), None
         outer = rows.shape if rows.dtype.hasobject else rows.shape[:1]

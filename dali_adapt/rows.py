@@ -14,7 +14,7 @@ import torch
 from .buffers import Allocate
 from .errors import RowError
 
-TILE_BYTES = 768 << 10  # what stays in a core's own cache between two passes
+TILE_BYTES = 3 << 20  # stays in the cache between two passes, and is worth releasing the GIL for
 _ROW_BYTES_WORTH_A_CALL = 32 << 10
 
 
@@ -77,12 +77,12 @@ class RowSet:
         return 0 if self._rows is None else self._rows.nbytes
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        return places + self._first if self._rows is None else self._rows[places]
+        return np.asarray(places + self._first if self._rows is None else self._rows[places])
 
     def places(self, rows: np.ndarray) -> np.ndarray:
         """Where members are. For any other row, where a neighbour is."""
         found = rows - self._first if self._rows is None else np.searchsorted(self._rows, rows)
-        return np.clip(found, 0, self._count - 1)
+        return np.asarray(np.clip(found, 0, self._count - 1))
 
 
 def concatenate(pieces: Sequence[Picked], allocate: Allocate) -> np.ndarray:

@@ -137,17 +137,6 @@ class Workers:
             return
 
 
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as limits:
-            quota, period = map(int, limits.read().split())
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return cores or 1
-    return min(cores or 1, -(-quota // period))
-
-
 def _close_all() -> None:
     running = list(_running)
     for workers in running:

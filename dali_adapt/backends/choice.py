@@ -23,8 +23,8 @@ def check_backend(backend: Any) -> str:
             import nvidia.dali  # noqa: F401
         except ImportError as error:
             raise MissingExtraError(
-                f'backend="dali" needs NVIDIA DALI, which cannot be imported ({error}). Install the '
-                'extra dali-adapt[dali] (for CUDA 13, [dali-cu13]), or use backend="torch".'
+                f'backend="dali" needs NVIDIA DALI, which cannot be imported ({error}). Install '
+                'the extra dali-adapt[dali] (for CUDA 13, [dali-cu13]), or use backend="torch".'
             ) from error
     return str(backend)
 

@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ..values import as_tensor, torch_type
 from .dali_graph import Graph, GraphSpec, build_graph, leading_steps, takes_type
 from .staging import ROW_BYTES_SHUFFLED_ON_DEVICE
 
-_ROW_BYTES_FED_IN_PLACE = 16 << 10
+_ROW_BYTES_FED_IN_PLACE = 96 << 10
 _MOST_ROWS_FED_IN_PLACE = 512
 _MOST_SPECS = 16  # a source whose shapes keep changing is left to torch
 _RUNS_AT_ONCE_ON_A_GPU = 2
@@ -131,7 +132,7 @@ def _abandon_inherited_pipelines() -> None:
     _graph_lock = threading.Lock()
     for pipeline in list(_pipelines):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))
-        pipeline._shutdown = lambda key=weakref.ref(pipeline): Pipeline._pipes.discard(key)
+        pipeline._shutdown = partial(Pipeline._pipes.discard, weakref.ref(pipeline))
     _pipelines.clear()
 
 

@@ -35,7 +35,7 @@ class Graph(NamedTuple):
 
 
 def leading_steps(steps: Sequence[Transform]) -> tuple[Transform, ...]:
-    """The steps that DALI computes as torch would. Its casts round and saturate, so they stop it."""
+    """The steps that DALI computes as torch would. Its casts round and saturate, unlike ours."""
     count = next((n for n, s in enumerate(steps) if not isinstance(s, (Normalize, Permute))), None)
     return tuple(steps[:count])
 

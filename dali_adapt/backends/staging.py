@@ -32,4 +32,4 @@ def shuffle_rows(slab: torch.Tensor, order: np.ndarray) -> torch.Tensor:
 def own_batches(slab: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
     """Batches with allocations of their own, so that a caller's ``record_stream`` works on them."""
     slab = slab.contiguous()
-    return [slab] if len(sizes) == 1 else list(torch.split_with_sizes_copy(slab, sizes))
+    return [slab] if len(sizes) == 1 else list(torch.ops.aten.split_with_sizes_copy(slab, sizes))

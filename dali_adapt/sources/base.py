@@ -109,7 +109,7 @@ class BuiltInSource(Source):
         return self._own_reader().length
 
     def read(self, rows: Any, names: Sequence[str]) -> dict[str, Any]:
-        """Return the named fields of any rows, as arrays; text and variable-length rows as lists."""
+        """Return named fields of any rows, as arrays; text and variable-length rows as lists."""
         reader = self._own_reader()
         rows = checked_rows(rows, reader.length, "read()")
         for name in set(names).difference(reader.fields.names()):
@@ -129,7 +129,8 @@ class BuiltInSource(Source):
         return SubclassReader(self)
 
     def _segment_edges(self) -> np.ndarray:
-        edges = np.minimum(self._own_reader().edges, len(self))  # a subclass may change the length
+        # A subclass may change the length.
+        edges: np.ndarray = np.minimum(self._own_reader().edges, len(self))
         edges[-1] = len(self)
         return edges
 

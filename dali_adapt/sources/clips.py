@@ -70,7 +70,7 @@ def _offsets_by_slot(inner: Reader, window: int | Mapping[Any, Any]) -> list[Off
     for field, offsets in window.items():
         name = f"an offset of window[{field!r}]"
         parsed: Offsets
-        if isinstance(offsets, (range, list, tuple)) or getattr(offsets, "ndim", 0):
+        if isinstance(offsets, (range, list, tuple)) or np.ndim(offsets):
             parsed = tuple(whole_number(name, offset) for offset in offsets)
             if not parsed:
                 raise ValueError(f"window[{field!r}] is empty: give at least one row offset")
@@ -101,9 +101,9 @@ class _ClipReader(ReaderView):
         self._choices = np.maximum(0, (lengths - self._span) // step + 1)
         if inner.length and not self._choices.any():
             raise DataError(
-                f"A clip spans {self._span:,} rows, but the longest segment of {inner.label(0)} has "
-                f"{lengths.max():,}. Use a shorter window. A gap in a Subset ends a segment, so "
-                "split by whole segments, or split the Clips."
+                f"A clip spans {self._span:,} rows, but the longest segment of {inner.label(0)} "
+                f"has {lengths.max():,}. Use a shorter window. A gap in a Subset ends a segment, "
+                "so split by whole segments, or split the Clips."
             )
         counts = self._choices if per_segment is None else (self._choices > 0) * per_segment
         super().__init__(inner, edges_of(counts))

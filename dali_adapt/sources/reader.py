@@ -48,7 +48,7 @@ class ReadContext:
 
 
 class Reader(ABC):
-    """Thread-safe. An epoch keeps the reader that it started with, whatever happens to the dataset."""
+    """Thread-safe. An epoch keeps its first reader, whatever happens to the dataset."""
 
     reads_ahead = True  # False where users expect changes made between epochs to show
 

@@ -1,4 +1,4 @@
-"""Seeing through torch's Subset, ConcatDataset and TensorDataset, so they stay on the batch path."""
+"""Seeing through torch's Subset, ConcatDataset and TensorDataset, to stay on the batch path."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ class _SubsetReader(ReaderView):
         return np.concatenate([[0], np.flatnonzero(ends) + 1, [self.length]])
 
     def inner_rows(self, rows: np.ndarray) -> np.ndarray:
-        return self._rows[rows].astype(np.int64)
+        return np.asarray(self._rows[rows], np.int64)
 
     def is_current(self) -> bool:
         if self._subset.dataset is not self._dataset or not self.inner.is_current():
@@ -231,7 +231,8 @@ class _ConcatReader(Reader):
         holders = {kind: number for number, kind in types.items() if kind is not None}
         if len(holders) > 1:
             described = " but ".join(
-                f"{self._parts[number].label(self._slots[number][slot])} in dataset {number} is {kind}"
+                f"{self._parts[number].label(self._slots[number][slot])} "
+                f"in dataset {number} is {kind}"
                 for kind, number in list(holders.items())[:2]
             )
             raise DataError(

@@ -27,15 +27,16 @@ def field_moments(
         moments = moments or _Moments(width)
         if width != len(moments.mean):
             raise DataError(
-                f"Rows of {label} differ in length along axis {axis}. Pass axis=None or another axis."
+                f"Rows of {label} differ in length along axis {axis}. "
+                "Pass axis=None or another axis."
             )
         if values.size == 0:
             continue
         infinite = np.isinf(values).reshape(len(values), -1).any(axis=1)
         if infinite.any():
             raise DataError(
-                f"Row {rows[infinite.argmax()]} of {label} holds an infinite value, so the field has "
-                "no mean. Fit on a Subset without such rows."
+                f"Row {rows[infinite.argmax()]} of {label} holds an infinite value, so the field "
+                "has no mean. Fit on a Subset without such rows."
             )
         by_feature = values if axis is None else np.moveaxis(values, axis + 1, -1)
         moments.add(by_feature.reshape(-1, width).T.astype(np.float64, order="C"))

@@ -113,8 +113,8 @@ class Normalize(Transform):
                     f"Pass axis={fitting[-1]}" if fitting else "Give one for each, or one for all"
                 )
                 raise ValueError(
-                    f"Normalize's {name} has {value.size} values, but a sample of shape {shape} has "
-                    f"{shape[axis]} along axis {axis}. {cure}."
+                    f"Normalize's {name} has {value.size} values, but a sample of shape {shape} "
+                    f"has {shape[axis]} along axis {axis}. {cure}."
                 )
             laid_out[axis] = value.size
             return value.reshape(laid_out)

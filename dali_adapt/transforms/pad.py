@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +22,10 @@ class Pad:
     def __init__(
         self, length: int | None = None, *, value: float = 0, return_lengths: bool = False
     ) -> None:
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, (int, float, np.integer, np.floating)):
             raise TypeError(f"Pad's value must be a number, not {value!r}")
         self.length = None if length is None else whole_number("length", length, least=0)
-        self.value = value
+        self.value: float = value
         self.return_lengths = bool(return_lengths)
 
     def __repr__(self) -> str:
@@ -71,8 +70,8 @@ class Pad:
         longest = int(lengths.max(initial=0))
         if self.length is not None and longest > self.length:
             raise DataError(
-                f"{self!r} got a row of length {longest}, at place {lengths.argmax()} of its batch. "
-                "Raise length, or leave it out to pad to each batch's longest row."
+                f"{self!r} got a row of length {longest}, at place {lengths.argmax()} of its "
+                "batch. Raise length, or leave it out to pad to each batch's longest row."
             )
         return longest if self.length is None else self.length
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ Bytes = Any  # any contiguous buffer of single bytes
 
 GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
 LZF, BLOSC, LZ4, ZSTD = 32000, 32001, 32004, 32015
-_IMAGECODECS_NAMES = {LZF: "lzf", BLOSC: "blosc", LZ4: "lz4h5", ZSTD: "zstd"}
+_IMAGECODECS_NAMES = {LZF: "lzf", BLOSC: "blosc", LZ4: "lz4", ZSTD: "zstd"}
 _CHECKSUM_BYTES = 4
 _CHECKSUM_STRIDE = 256
 
@@ -60,6 +61,8 @@ def _undo(one: Filter, most: int) -> Callable[[Bytes], Bytes]:
     if one.number == FLETCHER32:
         return verify_checksum
     decode = _imagecodec(one.number)
+    if one.number == LZ4:
+        return partial(_unframe_lz4, decode=decode, most=most)
     options = {"numthreads": 1} if one.number == BLOSC else {}
     return lambda data: decode(data, out=np.empty(most, np.uint8), **options)
 
@@ -74,6 +77,24 @@ def _imagecodec(number: int) -> Any:
     if not getattr(getattr(imagecodecs, name.upper(), None), "available", False):
         return None
     return getattr(imagecodecs, f"{name}_decode")
+
+
+def _unframe_lz4(data: Bytes, decode: Any, most: int) -> np.ndarray:
+    """imagecodecs reads this framing too, but fails on a short last block that was stored as is."""
+    size, block_size = struct.unpack_from(">QI", data)
+    if size > most or not block_size:
+        raise ValueError(f"it claims to hold {size:,} bytes in blocks of {block_size:,}")
+    out, at = np.empty(size, np.uint8), 12
+    for start in range(0, size, block_size):
+        block = out[start : start + block_size]
+        (stored_size,) = struct.unpack_from(">I", data, at)
+        stored = np.frombuffer(data, np.uint8, stored_size, at + 4)
+        at += 4 + stored_size
+        if stored_size == len(block):
+            block[...] = stored
+        elif len(decode(stored, out=block)) != len(block):
+            raise ValueError("one of its blocks is too short")
+    return out
 
 
 def unshuffle(data: Bytes, size: int) -> np.ndarray:

@@ -61,8 +61,9 @@ def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
         names = [name for parent in parents for name in _subgroups(file[parent], level, path)]
         if not names:
             first = file[parents[0]]
+            matching = "matching " if _WILDCARD.search(level) else ""
             raise DataError(
-                f"{path!r} has no group {'matching ' if _WILDCARD.search(level) else ''}{pattern!r}. "
+                f"{path!r} has no group {matching}{pattern!r}. "
                 f"Group {first.name!r} has {nearest_first(level, _listing(first))}. "
                 "Give groups as group= and datasets as fields."
             )
@@ -122,20 +123,25 @@ def find_dataset(group: h5py.Group, field: str, path: str) -> tuple[h5py.Dataset
         raise DataError(
             f"Field {field!r} in {place} has a type that h5py cannot read ({error}). Leave it out."
         ) from error
-    for level in levels:
-        if level not in (dtype.names or ()):
+    member: list[str] = []
+    rest = "/".join(levels)
+    while rest:
+        # A member's own name may hold a slash.
+        fitting = [name for name in dtype.names or () if f"{rest}/".startswith(f"{name}/")]
+        if not fitting:
             raise DataError(
                 f"There is no field {field!r} in {place}. The members there are "
-                f"{nearest_first(level, dtype.names or ())}."
+                f"{nearest_first(rest, dtype.names or ())}."
             )
-        dtype = dtype[level].base
+        member.append(max(fitting, key=len))
+        dtype, rest = dtype[member[-1]].base, rest[len(member[-1]) + 1 :]
     if dtype.names:
         listed = ", ".join(repr(f"{field}/{name}") for name in dtype.names)
         raise DataError(
             f"Field {field!r} in {place} has a compound type, for which torch has no tensor. "
             f"Name its members: {listed}."
         )
-    return node, tuple(levels)
+    return node, tuple(member)
 
 
 def find_attribute(group: h5py.Group, field: str, path: str) -> Any:

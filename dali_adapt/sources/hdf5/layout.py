@@ -131,7 +131,7 @@ def _require_filters(dataset: h5py.Dataset, filters: list[Filter], label: str) -
     if missing and dataset.id.get_storage_size():
         raise DataError(
             f"The {label} is compressed with filter {missing[0].number} ({missing[0].name!r}), "
-            "which is not installed. The extra dali-adapt[plugins] has the common ones (pip install "
+            "which is not installed. The extra dali-adapt[plugins] has the common ones (from "
             "hdf5plugin); for any other, set HDF5_PLUGIN_PATH."
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...rows import Picked, edges_of, range_of
-from .readahead import storage_is_cold, will_need
+from .readahead import Sweep, storage_is_cold
 from .stored import Description, StoredRows
 
 _PAGE_BYTES = 4096
@@ -26,6 +26,7 @@ class MappedRows(StoredRows):
     def __init__(self, about: Description, starts: np.ndarray, offsets: np.ndarray) -> None:
         super().__init__(about)
         self._row_bytes = about.row_bytes
+        self._sweep = Sweep()
         follows = np.diff(offsets) == np.diff(starts) * self._row_bytes
         begins_run = np.concatenate([[True], ~follows])
         self._starts, self._offsets = starts[begins_run], offsets[begins_run]
@@ -53,7 +54,7 @@ class MappedRows(StoredRows):
         if len(rows) and storage_is_cold():
             addresses = np.sort(self._addresses(rows))
             with about.file.descriptor(about.label) as descriptor:
-                will_need(descriptor, addresses, addresses + self._row_bytes)
+                self._sweep.will_need(descriptor, addresses, addresses + self._row_bytes)
         if len(self._starts) == 1:
             shape = (about.length, *about.row_shape)
             return Picked(np.ndarray(shape, about.dtype, mapping, self._offsets[0]), rows, True)

@@ -1,0 +1,111 @@
+"""Shuffled, normalized batches from one HDF5 file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dali_adapt import DaliLoader, HDF5Source
+from dali_adapt import transforms as T
+
+from . import baselines, datasets
+from .limit import Limit
+from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload
+
+_RAW = ", no transform"
+
+
+@dataclass
+class HDF5Workload(Workload):
+    name: str
+    data: datasets.Data
+    batch_size: int
+    target: float
+    memory_limit: str = "2GiB"
+    cold: bool = False
+
+    def make(self, folder: Path) -> None:
+        self.path = self.data.write(folder)
+
+    def contenders(self) -> list[Contender]:
+        given = (self.path, self.data, self.batch_size)
+        found = []
+        for workers in WORKER_COUNTS:
+            variant = f"{workers} workers"
+            by_row = partial(baselines.by_row, *given, workers)
+            by_batch = partial(baselines.by_batch, *given, workers)
+            recipe = partial(by_row, True)
+            found.append(Contender("Recipe", f"by row, {variant}", recipe, also_counts_as="Tuned"))
+            found.append(Contender("Tuned", f"by batch, {variant}", partial(by_batch, True)))
+            if self.cold:
+                continue
+            for way, build in (("by row", by_row), ("by batch", by_batch)):
+                raw = partial(build, False)
+                found.append(Contender("Tuned" + _RAW, f"{way}, {variant}", raw, "Tuned" + _RAW))
+            plain = partial(baselines.PlainDali, *given, workers)
+            found.append(Contender("Plain DALI", variant, plain))
+        for backend in BACKENDS:
+            build = partial(self._ours, backend, True)
+            found.append(Contender(f"DaliLoader, {backend}", "", build, target=self.target))
+        if not self.cold:
+            raw = partial(self._ours, "auto", False)
+            found.append(Contender("DaliLoader" + _RAW, "", raw, "Tuned" + _RAW))
+            found.append(Contender("Limit", "", partial(Limit, *given)))
+        return found
+
+    def check(self, contender: Contender, batch: Any) -> None:
+        if contender.name == "Limit":
+            return
+        x, y = (field.cpu().numpy() for field in batch)
+        rows, restore = np.unique(y, return_inverse=True)
+        np.testing.assert_equal(len(rows), self.batch_size)
+        with h5py.File(self.path, "r") as file:
+            expected = file["x"][rows][restore]
+        if not contender.name.endswith(_RAW):
+            mean, std = self.data.statistics()
+            expected = (expected - mean) / std
+        if x.dtype != expected.dtype or not np.allclose(x, expected, rtol=1e-5, atol=1e-5):
+            raise AssertionError(f"{contender.name} differs from h5py on {self.name}")
+
+    def drop_page_cache(self) -> None:
+        with open(self.path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _ours(self, backend: Any, normalize: bool, device: str) -> DaliLoader:
+        return DaliLoader(
+            HDF5Source(self.path, ["x", "y"]),
+            self.batch_size,
+            shuffle=True,
+            transform=T.Normalize(*self.data.statistics()) if normalize else None,
+            device=device,
+            backend=backend,
+            memory_limit=self.memory_limit,
+        )
+
+
+class Growth(HDF5Workload):
+    """Our loader alone, on one size of a compressed file, for comparing with another size."""
+
+    def contenders(self) -> list[Contender]:
+        ours = (c for c in super().contenders() if c.target)
+        return [contender._replace(target=None) for contender in ours]
+
+
+WORKLOADS: list[Workload] = [
+    HDF5Workload("scans", datasets.SCANS, 64, 5),
+    HDF5Workload("features", datasets.FEATURES, 128, 2),
+    HDF5Workload("thumbnails", datasets.THUMBNAILS, 256, 5),
+    HDF5Workload("tabular", datasets.TABULAR, 1024, 35),
+    HDF5Workload("scans-gzip", datasets.SCANS_GZIP, 64, 3.5, "200MB"),
+    HDF5Workload("scans-auto", datasets.SCANS_AUTO, 64, 30, "200MB"),
+    HDF5Workload("cold", datasets.FEATURES, 128, 3, cold=True),
+    Growth("gzip-150MB", datasets.thumbnails_gzip(50_000), 256, 1, "100MB"),
+    Growth("gzip-1500MB", datasets.thumbnails_gzip(500_000), 256, 1, "100MB"),
+]

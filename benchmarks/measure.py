@@ -1,0 +1,116 @@
+"""One contender, in a process of its own: checked, warmed up and timed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import resource
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from .workload import Contender, Workload
+
+_FEWEST_BATCHES = 4
+_MEMORY_INTERVAL = 0.05
+
+
+class Measurement(NamedTuple):
+    rows_per_second: float
+    cpu_seconds_per_row: float
+    peak_bytes: float
+    first_batch_seconds: float
+    epoch_start_wait: float | None  # the mean wait for an epoch's first batch
+    other_wait: float | None
+
+
+def measure(workload: Workload, contender: Contender, device: str, seconds: float) -> Measurement:
+    before = private_bytes()
+    started = time.perf_counter()
+    loader = contender.build(device)
+    batches = _endless(loader)
+    batch, _ = next(batches)
+    first_batch_seconds = time.perf_counter() - started
+    workload.check(contender, batch)
+    del batch
+    peak = _warm_up(batches, workload, seconds / 3) - before
+    if workload.cold:
+        del loader, batches
+        gc.collect()  # pages that are still mapped would stay in the cache
+        workload.drop_page_cache()
+        batches, seconds = ((batch, False) for batch in contender.build(device)), float("inf")
+    rows, elapsed, cpu, waits = _time(batches, workload, device, seconds)
+    means = [sum(kind) / len(kind) if kind else None for kind in (waits[True], waits[False])]
+    return Measurement(rows / elapsed, cpu / rows, peak, first_batch_seconds, *means)
+
+
+def _endless(loader: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+    """Batches, each with whether it is the first of an epoch."""
+    while True:
+        for number, batch in enumerate(loader):
+            yield batch, number == 0
+
+
+def _warm_up(batches: Iterator[tuple[Any, bool]], workload: Workload, seconds: float) -> int:
+    """Stops at an epoch's start if one comes soon. Memory is sampled here, as that takes time."""
+    started = sampled = time.perf_counter()
+    peak = private_bytes()
+    for _, starts_epoch in batches:
+        now = time.perf_counter()
+        if now - sampled > _MEMORY_INTERVAL:
+            peak, sampled = max(peak, private_bytes()), time.perf_counter()
+        if workload.step_seconds:
+            time.sleep(workload.step_seconds)
+        if now - started > seconds * (1 if starts_epoch else 2):
+            break
+    return peak
+
+
+def _time(
+    batches: Iterator[tuple[Any, bool]], workload: Workload, device: str, seconds: float
+) -> tuple[int, float, float, dict[bool, list[float]]]:
+    """Whole epochs where they are short, so that work done ahead neither helps nor hurts."""
+    waits: dict[bool, list[float]] = {True: [], False: []}
+    rows, cpu = 0, _cpu_seconds()
+    started = asked = time.perf_counter()
+    for count, (batch, starts_epoch) in enumerate(batches, 1):
+        now = time.perf_counter()
+        waits[starts_epoch].append(now - asked)
+        rows += len(batch[-1])
+        if workload.step_seconds:
+            time.sleep(workload.step_seconds)
+        overtime = now - started > seconds * (1 if starts_epoch else 1.5)
+        if overtime and count >= _FEWEST_BATCHES and (starts_epoch or count % 2 == 0):
+            break  # two workers deliver in pairs
+        asked = time.perf_counter()
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+    return rows, time.perf_counter() - started, _cpu_seconds() - cpu, waits
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _cpu_seconds() -> float:
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    total = ended.ru_utime + ended.ru_stime
+    for process in _family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def private_bytes() -> int:
+    """Anonymous and shared memory of this process and its workers. The page cache is left out."""
+    kibibytes = 0
+    for process in _family():
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines():
+                if line.startswith(("Pss_Anon:", "Pss_Shmem:")):
+                    kibibytes += int(line.split()[1])
+    return kibibytes * 1024

@@ -1,0 +1,61 @@
+"""What the harness asks of a workload."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+BACKENDS = ("dali", "torch")
+WORKER_COUNTS = (0, 2)
+
+
+class Contender(NamedTuple):
+    """Variants share a ``name``, and the fastest of them stands for it."""
+
+    name: str
+    variant: str
+    build: Callable[[str], Iterable[Any]]  # from a device to something that yields an epoch
+    baseline: str = "Tuned"  # whose speed this one's is divided by
+    target: float | None = None
+    also_counts_as: str | None = None
+
+
+class Workload(ABC):
+    name: str
+    step_seconds = 0.0  # how long the pretended training step sleeps
+    cold = False
+
+    @abstractmethod
+    def make(self, folder: Path) -> None:
+        """Write the data, unless it is there, and remember where."""
+
+    @contextmanager
+    def prepared(self, folder: Path) -> Iterator[None]:
+        self.make(folder)
+        yield
+
+    @abstractmethod
+    def contenders(self) -> list[Contender]: ...
+
+    @abstractmethod
+    def check(self, contender: Contender, batch: Any) -> None:
+        """Raise unless the batch equals what an independent reader gives."""
+
+    def drop_page_cache(self) -> None:
+        raise NotImplementedError(f"{self.name} has no cold variant")
+
+
+def worker_options(workers: int) -> dict[str, Any]:
+    return {"num_workers": workers, "persistent_workers": workers > 0}
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A name to write to, so that an interrupted run leaves no file that looks finished."""
+    partial = path.with_suffix(".partial")
+    partial.unlink(missing_ok=True)
+    yield partial
+    partial.rename(path)

@@ -1,0 +1,39 @@
+import gc
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from .helpers import CORPUS, require
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without the corpus its tests do not exist, so that only GPU tests ever skip."""
+    if not CORPUS.exists():
+        items[:] = [item for item in items if not item.get_closest_marker("corpus")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that the many tests which collect garbage need not walk through torch
+
+
+@pytest.fixture(params=["torch", "dali"])
+def backend(request):
+    if request.param == "dali":
+        require("nvidia.dali")
+    return request.param

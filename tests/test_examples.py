@@ -1,0 +1,63 @@
+"""The examples, and the code in the README and the docs, run as they are written."""
+
+import json
+import re
+
+import pytest
+
+from .helpers import ROOT, require, run_python
+
+EXAMPLES = {"scans": 256, "features": 1024, "videos": 2000, "robot_episodes": 2000}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+RUN_SCRIPT = """
+    import os, runpy, sys
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+
+
+def test_every_example_is_listed():
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, "common"}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_trains_and_reports_its_speed(name):
+    script = ROOT / "examples" / f"{name}.py"
+    printed = run_python(RUN_SCRIPT, script, "--rows", EXAMPLES[name], "--seconds", 0.01)
+    losses = list(map(float, re.findall(r"epoch \d+: loss (\S+)", printed)))
+    assert losses[-1] < 0.9 * losses[0]
+    assert re.search(r"DataLoader.* rows/s\n +DaliLoader.* rows/s", printed)
+
+
+@pytest.mark.parametrize("page", [*filter(code_in, PAGES)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_in(page), str(page), "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_benchmark_checks_and_reports_every_contender(tmp_path):
+    require("nvidia.dali")
+    code = """
+        from benchmarks import __main__ as command, datasets, hdf5
+        tiny = datasets.Data("tiny", 64, (3, 8, 8), "uint8")
+        command.WORKLOADS["tiny"] = hdf5.HDF5Workload("tiny", tiny, 8, 1)
+        command.main()
+    """
+    folders = ("--data", tmp_path, "--out", tmp_path)
+    printed = run_python(code, "tiny", "--seconds", 0.01, "--rounds", 1, *folders)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    names = {"Recipe", "Tuned", "Plain DALI", "Limit", "DaliLoader, dali", "DaliLoader, torch"}
+    assert names < {line["contender"] for line in results}
+    assert all(f"| {name}" in printed for name in names)

@@ -76,6 +76,8 @@ class Assembler:
         for picked, program in zip(fetched, self._programs, strict=True):
             by_slot.append(self._batches(picked, program, slab.sizes))
             row_bytes += self._row_bytes(picked, program)
+            if program.pad or picked.dtype.hasobject:  # only the result tells how large it is
+                row_bytes += sum(map(_tensor_bytes, by_slot[-1])) // max(1, len(rows))
         batches = list(map(list, zip(*by_slot, strict=True)))
         return Assembled(batches, row_bytes * max(slab.sizes), read_seconds / len(slab.sizes))
 
@@ -106,3 +108,8 @@ class Assembler:
             return object_bytes(some) // max(1, len(some))
         samples = program.samples(program.early, Sample(torch_type(picked.dtype), picked.row_shape))
         return sum(math.prod(sample.shape) * sample.dtype.itemsize for sample in samples)
+
+
+def _tensor_bytes(value: Any) -> int:
+    tensor = value[0] if type(value) is tuple else value
+    return int(tensor.nbytes) if isinstance(tensor, torch.Tensor) else 0

@@ -74,7 +74,7 @@ class Prefetcher:
         self._assembler: Assembler | None = Assembler(reader, programs, backend, self._resident)
         self.finish = Assembler(reader, programs, backend, None).finish
         self._workers = Workers(schedule.threads)
-        self._stop = weakref.finalize(self, _stop, self._workers, backend, self.pid)
+        self._stop = weakref.finalize(self, _stop, self._workers, backend, reader, self.pid)
         self._stop.atexit = False
         self._next_epoch: Feed | None = None
         self._batches_per_slab = 1
@@ -184,7 +184,8 @@ def _window(reader: Reader, budget: Budget, draw: Draw, rows: Callable[[], np.nd
     return Window(lambda: rows_in_use(reader, rows(), draw, budget.windowed))
 
 
-def _stop(workers: Workers, backend: Backend, pid: int) -> None:
+def _stop(workers: Workers, backend: Backend, reader: Reader, pid: int) -> None:
     workers.close()
+    reader.release()
     if os.getpid() == pid:
         backend.close()

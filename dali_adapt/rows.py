@@ -35,7 +35,8 @@ class Picked(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.base.dtype.newbyteorder("=")
+        stored = self.base.dtype
+        return stored if stored.isnative else stored.newbyteorder("=")
 
     @property
     def row_shape(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import torch
 
-from dali_adapt import ArraySource, HDF5Source, Source
+from dali_adapt import ArraySource, Clips, HDF5Source, Source
 from dali_adapt import transforms as T
 from dali_adapt.buffers import BufferPool
 
@@ -85,3 +85,28 @@ def test_memory_threads_and_descriptors_level_off(tmp_path, backend):
 
     warm = use_after(30)
     assert (use_after(200) - warm <= [300, 0, 1]).all()
+
+
+def test_long_clips_of_small_rows_keep_to_the_limit(tmp_path):
+    x = np.arange(40_000, dtype="f4")
+    path = write(tmp_path / "a.h5", x=x, options={"chunks": (4096,), "compression": 1})
+    loader = load(Clips(HDF5Source(path, "x"), 2048), 100, shuffle=True, memory_limit="16MB")
+    tracemalloc.start()
+    assert all(torch.equal(b[:, ::89], b[:, :1] + torch.arange(0, 2048, 89)) for b in loader)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16e6
+
+
+def test_padding_counts_against_the_limit():
+    class Short(Megabytes):
+        def read(self, rows, names):
+            self.rows_read += len(rows)
+            return {"x": [np.ones(1 + row % 2, np.uint8) for row in rows]}
+
+    source = Short("x")
+    batches = iter(load(source, 2, num_workers=8, transform=T.Pad(10**6), memory_limit="12MB"))
+    for taken in range(1, 30):
+        next(batches)
+        time.sleep(0.005)
+        assert source.rows_read - 2 * (taken - 1) <= 12

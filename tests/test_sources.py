@@ -2,6 +2,7 @@
 
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset, random_split
 
 from dali_adapt import ArraySource, DataError, Source
 
-from .helpers import Numbers, assert_same, epoch, ids, joined, load
+from .helpers import Numbers, assert_same, epoch, ids, joined, load, write
 
 COLUMNS = {"a": np.arange(4, dtype="i2"), "b": np.arange(4, dtype="f4") / 2, "t": list("wxyz")}
 
@@ -137,3 +138,10 @@ def test_a_memmap_pickles_by_name_and_is_watched(tmp_path):
     (tmp_path / "x.npy").write_bytes(b"")
     with pytest.raises(DataError, match="shrunk"):
         list(load(source, 9999))
+
+
+def test_text_in_numpys_string_type_and_in_an_h5py_dataset(tmp_path):
+    words = ["é", "", "b"]
+    with h5py.File(write(tmp_path / "a.h5", x=words)) as file:
+        source = ArraySource([np.array(words, np.dtypes.StringDType()), file["x"]])
+        assert next(iter(load(source, 3))) == [words, words]

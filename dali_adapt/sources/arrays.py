@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 
@@ -20,6 +21,7 @@ from ..values import (
     RowType,
     as_array,
     convert,
+    decode_texts,
     delivered_type,
     holds_arrays,
 )
@@ -148,6 +150,7 @@ class SlicedColumn(Column):
             stored = as_array(array[:0], label).dtype
         else:
             stored = np.dtype(array.dtype)
+        self._encoded = h5py.check_string_dtype(stored) is not None and stored == OBJECT
         if stored == OBJECT and length and not isinstance(array[0:1].flat[0], (str, bytes)):
             raise DataError(f"{label} holds objects other than text. Pass them as a list.")
         super().__init__(label, RowType(delivered_type(stored, label), tuple(shape)), length)
@@ -167,4 +170,6 @@ class SlicedColumn(Column):
                     f"Rows {first} to {last} of {self.label} came back with shape {span.shape}. "
                     "If the array has changed its shape, make the source again."
                 )
-            convert(span[rows[start:stop] - first], out[start:stop], self.label, rows[start:stop])
+            wanted = span[rows[start:stop] - first]
+            wanted = decode_texts(wanted) if self._encoded else wanted
+            convert(wanted, out[start:stop], self.label, rows[start:stop])

@@ -18,6 +18,7 @@ from .wrappers import ReaderView, require_reader
 Offsets = int | tuple[int, ...]  # an integer drops the time axis
 
 _SPANS_PER_BLOCK = 4  # so that few clips reach into the next block, which is then decoded twice
+_FRAMES_AT_ONCE = 1 << 17  # their row numbers can outweigh the frames themselves
 _ROTATION, _JITTER = range(2)
 
 
@@ -86,6 +87,14 @@ def _offsets_by_slot(inner: Reader, window: int | Mapping[Any, Any]) -> list[Off
     return [chosen[slot] for slot in inner.slots]
 
 
+def _frames(anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
+    """The rows of these clips, a bounded number at a time."""
+    added = np.asarray(offsets)
+    step = max(1, _FRAMES_AT_ONCE // added.size)
+    for start in range(0, len(anchors), step):
+        yield np.add.outer(anchors[start : start + step], added).ravel()
+
+
 class _ClipReader(ReaderView):
     def __init__(
         self, inner: Reader, offsets: list[Offsets], step: int, per_segment: int | None
@@ -116,20 +125,34 @@ class _ClipReader(ReaderView):
         anchors = self._anchors(rows, context.draw)
         found = {}
         for offsets, sharing in self._by_offsets(slots).items():
-            frames = np.add.outer(anchors, offsets)
-            picked = self.inner.fetch(frames.ravel(), sharing, context)
-            for slot, flat in zip(sharing, picked, strict=True):
-                clips = flat.gather(context.allocate).reshape(*frames.shape, *flat.row_shape)
-                found[slot] = Picked(clips)
+            shape = (len(anchors), *np.shape(offsets))
+            for slot, frames in self._read_frames(anchors, offsets, sharing, context).items():
+                found[slot] = Picked(frames.reshape(*shape, *frames.shape[1:]))
         return [found[slot] for slot in slots]
+
+    def _read_frames(
+        self, anchors: np.ndarray, offsets: Offsets, slots: list[int], context: ReadContext
+    ) -> dict[int, np.ndarray]:
+        count = len(anchors) * np.size(offsets)
+        kinds = {slot: kind for slot in slots if (kind := self.inner.types[slot])}
+        if count <= _FRAMES_AT_ONCE or len(kinds) < len(slots):
+            picked = self.inner.fetch(np.add.outer(anchors, offsets).ravel(), slots, context)
+            return {s: p.gather(context.allocate) for s, p in zip(slots, picked, strict=True)}
+        read = {s: context.allocate((count, *kind.shape), kind.dtype) for s, kind in kinds.items()}
+        filled = 0
+        for frames in _frames(anchors, offsets):
+            for slot, piece in zip(slots, self.inner.fetch(frames, slots, context), strict=True):
+                piece.gather_into(read[slot][filled : filled + len(frames)])
+            filled += len(frames)
+        return read
 
     def stored_rows(
         self, rows: np.ndarray, slots: Sequence[int], draw: Draw | None
     ) -> Iterator[tuple[Column, np.ndarray]]:
         for anchors in self._possible_anchors(rows, draw):
             for offsets, sharing in self._by_offsets(slots).items():
-                frames = np.add.outer(anchors, offsets).ravel()
-                yield from self.inner.stored_rows(frames, sharing, draw)
+                for frames in _frames(anchors, offsets):
+                    yield from self.inner.stored_rows(frames, sharing, draw)
 
     def block_keys(self, rows: np.ndarray, heights: BlockHeights, least: int = 1) -> np.ndarray:
         if self._per_segment is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 
 from ..errors import DataError
 
@@ -27,6 +28,14 @@ class WatchedFile:
                 "rows cannot be trusted. Make the source again, or call an HDF5Source's refresh()."
             )
 
+    def stamp(self) -> WatchedFile:
+        """The identity alone, which pickles. It means nothing on another machine."""
+        stamp = _Stamp.__new__(_Stamp)
+        for name in ("path", "live", "size", "_identity", "_written_at"):
+            setattr(stamp, name, getattr(self, name))
+        stamp.machine = platform.node()
+        return stamp
+
     def release(self) -> None:
         """Let go of what holds the file open. It is opened again when needed."""
 
@@ -44,3 +53,23 @@ class WatchedFile:
         if not self.live and (status.st_mtime_ns, status.st_size) != (self._written_at, self.size):
             return "has been written to"
         return None
+
+
+class _Stamp(WatchedFile):
+    machine: str
+
+    def _change(self, descriptor: int | None) -> str | None:
+        return super()._change(descriptor) if self.machine == platform.node() else None
+
+
+class RelativeFile(WatchedFile):
+    """A file that a library looks up in the working folder each time that it reads."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(os.path.abspath(name), live=True)
+        self._name = name
+
+    def _change(self, descriptor: int | None) -> str | None:
+        if os.path.abspath(self._name) != self.path:
+            return "is looked up in the working folder, which has changed"
+        return super()._change(descriptor)

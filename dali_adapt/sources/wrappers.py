@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from ..errors import DataError
+from ..errors import DataError, warn
 from ..order import Draw
 from ..rows import Picked, checked_rows, compact_type, concatenate, edges_of, range_of, runs_of
 from ..values import RowType
@@ -151,8 +151,32 @@ class _SubsetReader(ReaderView):
         return np.array_equal(checked_rows(indices, self.inner.length, "The Subset"), self._rows)
 
 
+class _FirstRows(ReaderView):
+    def segment_edges(self) -> np.ndarray:
+        return np.asarray(np.minimum(self.inner.segment_edges(), self.length))
+
+
+def _as_counted(part: Reader, counted: int, number: int) -> Reader:
+    """A ConcatDataset numbers its rows by the lengths that its parts had when it was made."""
+    if part.length == counted:
+        return part
+    change = (
+        f"Dataset {number} of the ConcatDataset has {part.length:,} rows, but had {counted:,} when "
+        "the ConcatDataset was made. Make that again"
+    )
+    if part.length < counted:
+        raise DataError(f"{change}.")
+    warn(f"{change} to take in the new rows.")
+    return _FirstRows(part, np.array([0, counted]))
+
+
 class _ConcatReader(Reader):
     def __init__(self, dataset: ConcatDataset[Any], parts: list[Reader]) -> None:
+        self._ends = list(dataset.cumulative_sizes)
+        counted = np.diff([0, *self._ends]).tolist()
+        if len(counted) != len(parts):
+            raise DataError("The ConcatDataset has gained or lost datasets. Make it again.")
+        parts = list(map(_as_counted, parts, counted, range(len(parts))))
         self._dataset = dataset
         self._datasets = list(dataset.datasets)
         self._parts = parts
@@ -212,6 +236,7 @@ class _ConcatReader(Reader):
 
     def is_current(self) -> bool:
         same = list(map(id, self._dataset.datasets)) == list(map(id, self._datasets))
+        same = same and self._dataset.cumulative_sizes == self._ends
         return same and all(part.is_current() for part in self._parts)
 
     def release(self) -> None:

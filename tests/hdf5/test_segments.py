@@ -1,5 +1,6 @@
 """Many files and groups, constants, attributes and variable-length rows."""
 
+import gc
 import pickle
 import resource
 
@@ -7,8 +8,9 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from dali_adapt import DataError, HDF5Source
+from dali_adapt import DataError, HDF5Source, LoaderWarning
 from dali_adapt import transforms as T
 
 from ..helpers import assert_same, epoch, ids, load, run_python, write
@@ -104,3 +106,43 @@ def test_a_source_travels_to_spawned_and_forked_workers(tmp_path):
             print(*(f"{x.sum()}{''.join(name)}" for x, name in loader))
     """
     assert run_python(code, cwd=tmp_path).split() == ["10abcde", "26fghi"] * 2
+
+
+def test_a_group_past_an_external_link_is_the_other_files(tmp_path):
+    write(tmp_path / "b.h5", **{"data/run1/x": [1, 2]})
+    with h5py.File(write(tmp_path / "a.h5", **{"data/run1/x": [8, 9]}), "a") as file:
+        file["linked"] = h5py.ExternalLink("b.h5", "/data")
+    for group in ("linked/run1", "linked/run*"):
+        assert ids(load(HDF5Source(tmp_path / "a.h5", "x", group=group))) == [1, 2]
+
+
+def test_a_pickle_notices_a_replaced_file(tmp_path):
+    pickled = pickle.dumps(HDF5Source(write(tmp_path / "a.h5", x=[1, 2]), "x"))
+    write(tmp_path / "b.h5", x=[3, 4]).replace(tmp_path / "a.h5")
+    source = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    with pytest.raises(DataError, match="has been replaced"):
+        source[0]
+    source.refresh()
+    assert source[0] == 3
+
+
+def test_a_concat_dataset_keeps_its_numbering_after_refresh(tmp_path):
+    write(tmp_path / "1.h5", x=[1, 2])
+    growing = HDF5Source(tmp_path / "?.h5", "x")
+    both = ConcatDataset([growing, HDF5Source(write(tmp_path / "other.h5", x=[7, 8]), "x")])
+    loader = load(Subset(both, [1, 2, 3]))
+    write(tmp_path / "2.h5", x=[3])
+    growing.refresh()
+    with pytest.warns(LoaderWarning, match="has 3 rows, but had 2"):
+        assert ids(loader) == ids(DataLoader(loader.dataset)) == [2, 7, 8]
+    (tmp_path / "1.h5").unlink()
+    growing.refresh()
+    with pytest.raises(DataError, match="has 1 rows, but had 2"):
+        list(loader)
+
+
+def test_a_collected_loader_lets_go_of_its_file(tmp_path):
+    source = HDF5Source(write(tmp_path / "a.h5", name=["a", "b"]), "name")
+    assert list(load(source, 2)) == [["a", "b"]]
+    gc.collect()
+    h5py.File(tmp_path / "a.h5", "r+").close()  # raises while the file is open for reading

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import h5py
 
 from ...errors import DataError
-from ..watch import WatchedFile
+from ..watch import RelativeFile, WatchedFile
 from .file import HDF5File, OpenFiles
 
 
 def virtual_sources(
     dataset: h5py.Dataset, file: HDF5File, files: OpenFiles, label: str
-) -> Iterator[tuple[HDF5File, h5py.Dataset]]:
-    """The datasets that a virtual one is made of, each checked to hold what is taken from it."""
+) -> Iterator[tuple[str, h5py.Dataset]]:
+    """The paths and datasets that a virtual one is made of, checked to hold what is taken."""
     creation = dataset.id.get_create_plist()
     for mapping in range(creation.get_virtual_count()):
         names = (creation.get_virtual_filename(mapping), creation.get_virtual_dsetname(mapping))
@@ -35,7 +35,7 @@ def virtual_sources(
                     f"The virtual {label} takes more from {name!r} in {path!r} than its shape "
                     f"{source.shape} holds. Restore that file, or make the virtual dataset again."
                 )
-            yield files[path], source
+            yield path, source
 
 
 def _numbered(names: tuple[str, str], file: HDF5File) -> Iterator[tuple[str, str]]:
@@ -63,7 +63,7 @@ def _locate(name: str, beside: HDF5File) -> str | None:
         name = os.path.basename(name)
     origin = os.path.dirname(beside.path)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", origin).split(os.pathsep)
-    folders = [*filter(None, prefixes), origin, os.getcwd()]
+    folders = [*filter(None, prefixes), origin, ""]
     folders.append(os.path.dirname(os.path.realpath(beside.path)))
     candidates += [os.path.join(folder, name) for folder in folders]
     return next(filter(os.path.exists, candidates), None)
@@ -91,11 +91,16 @@ def external_files(dataset: h5py.Dataset, label: str) -> Iterator[WatchedFile]:
     for name, offset, size in dataset.external:
         used = min(size, left)
         left -= used
-        path = os.path.abspath(os.path.join(folder, name))
+        given = os.path.join(folder, name)
+        path = os.path.abspath(given)
         if used and (not os.path.exists(path) or os.path.getsize(path) < offset + used):
             raise DataError(
                 f"The {label} keeps its data in {path!r}, which is missing or cut short. Restore "
                 "that file; a relative name is looked up in the working folder."
             )
         if used:
-            yield WatchedFile(path)
+            yield from (WatchedFile(path), *if_relative(given))
+
+
+def if_relative(path: str) -> list[WatchedFile]:
+    return [] if os.path.isabs(path) else [RelativeFile(path)]

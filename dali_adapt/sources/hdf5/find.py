@@ -58,7 +58,10 @@ def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
     names = ["/"]
     for level in filter(None, pattern.split("/")):
         parents = names
-        names = [name for parent in parents for name in _subgroups(file[parent], level, path)]
+        # By the way that was walked: past an external link, a group's own name is another file's.
+        names = [
+            posixpath.join(p, name) for p in parents for name in _subgroups(file[p], level, path)
+        ]
         if not names:
             first = file[parents[0]]
             matching = "matching " if _WILDCARD.search(level) else ""
@@ -78,8 +81,7 @@ def _subgroups(parent: h5py.Group, level: str, path: str) -> list[str]:
         matches = sorted((n for n in names if fnmatch.fnmatchcase(n, level)), key=natural_key)
     else:
         matches = []
-    groups = [name for name in matches if isinstance(_follow(parent, name, path), h5py.Group)]
-    return [posixpath.join(parent.name, name) for name in groups]
+    return [name for name in matches if isinstance(_follow(parent, name, path), h5py.Group)]
 
 
 def _follow(group: h5py.Group, name: str, path: str) -> Any:

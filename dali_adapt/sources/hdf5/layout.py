@@ -14,9 +14,9 @@ from ..watch import WatchedFile
 from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
 from .codecs import Filter, can_decode
-from .elsewhere import external_files, virtual_sources
+from .elsewhere import external_files, if_relative, virtual_sources
 from .file import HDF5File, OpenFiles
-from .library import LibraryRows
+from .library import LibraryRows, VirtualRows
 from .mapped import MappedRows, TransposedRows
 from .stored import Description, StoredRows
 
@@ -46,7 +46,7 @@ def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> 
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
         needs, height = _virtual_needs(dataset, about, files, depth=0)
-        return LibraryRows(about, "virtual dataset", height, needs)
+        return VirtualRows(about, "virtual dataset", height, needs)
     if creation.get_external_count():
         return LibraryRows(about, "external storage", 1, list(external_files(dataset, about.label)))
     if layout == h5py.h5d.CHUNKED:
@@ -173,10 +173,11 @@ def _virtual_needs(
         raise DataError(f"The virtual {about.label} refers to itself. Make it again.")
     needs: list[WatchedFile] = []
     height = 1
-    for file, source in virtual_sources(dataset, about.file, files, about.label):
+    for path, source in virtual_sources(dataset, about.file, files, about.label):
+        file = files[path]
         same_axes = source.ndim == dataset.ndim
         inner = describe(source, file, about.axis if same_axes else None)
-        needs.append(file)
+        needs += [file, *if_relative(path)]
         if source.is_virtual:
             deeper, inner_height = _virtual_needs(source, inner, files, depth + 1)
             needs += deeper

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil as h5py_lock
 
 from ...errors import DataError
+from ...rows import runs_of
 from ..slicing import spans
 from ..watch import WatchedFile
 from .stored import Description, StoredRows, describe_rows
@@ -17,6 +20,8 @@ from .stored import Description, StoredRows, describe_rows
 # Variable-length values are fetched one by one, so skipped ones cost far more than their size.
 _OBJECT_COST_BYTES = 2048
 _MOST_ROWS_LISTED = 128  # HDF5 takes quadratic time over a list of rows
+_SOURCES_OPEN_AT_ONCE = 32
+_SPARE_DESCRIPTORS = 8
 
 
 class LibraryRows(StoredRows):
@@ -90,7 +95,37 @@ class LibraryRows(StoredRows):
                 )
             yield dataset
         except (OSError, KeyError, RuntimeError) as error:
+            if "flag values don't match" in str(error):
+                raise DataError(
+                    f"Cannot read {about.label}: this process has a file that it refers to open "
+                    f"with another locking= ({error}). Close that file, or leave locking= out."
+                ) from error
             raise DataError(
                 f"Cannot read {describe_rows(rows)} of {about.label}: it may be damaged ({error}). "
                 "Restore the file from a good copy, or leave these rows out with a Subset."
             ) from error
+
+
+class VirtualRows(LibraryRows):
+    """HDF5 keeps each source open until the dataset is closed. Once descriptors run out, it takes
+    further sources for missing, and reads them as fill."""
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        rows_at_once = _SOURCES_OPEN_AT_ONCE * self.about.length // len(self.files)
+        bands_at_once = max(1, rows_at_once // self.height)
+        for start, stop in runs_of(rows // (bands_at_once * self.height)):
+            with h5py_lock:  # or threads would keep the dataset open for one another
+                super().read(rows[start:stop], out[start:stop])
+
+    def _select(self, dataset: h5py.Dataset, rows: Any, region: Sequence[slice]) -> np.ndarray:
+        values = super()._select(dataset, rows, region)
+        with contextlib.ExitStack() as spare:
+            try:
+                for _ in range(_SPARE_DESCRIPTORS):
+                    spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            except OSError as error:
+                raise DataError(
+                    f"Cannot read the virtual {self.about.label}: the process cannot open all of "
+                    f"its sources ({error.strerror}). Raise the limit with ulimit -n."
+                ) from error
+        return values

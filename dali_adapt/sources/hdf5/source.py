@@ -10,6 +10,7 @@ from ...errors import nearest_first, whole_number
 from ..base import BuiltInSource
 from ..fields import FieldsArgument
 from ..reader import Reader
+from ..watch import WatchedFile
 from .find import PathArgument, absolute_patterns
 from .scan import Request, Segment, scan
 
@@ -56,6 +57,7 @@ class HDF5Source(BuiltInSource):
         )
         self._columns: Reader | None = None
         self._segments: list[Segment] = []
+        self._stamps: list[WatchedFile] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -66,11 +68,16 @@ class HDF5Source(BuiltInSource):
 
     def _own_reader(self) -> Reader:
         if self._columns is None:
+            for stamp in self._stamps:
+                stamp.check("the unpickled source")
             self._columns, _ = scan(self._request, self._segments)
         return self._columns
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_columns": None}
+        if self._columns is None:
+            return self.__dict__
+        files = {file for column in self._columns.columns() for file in column.files()}
+        return {**self.__dict__, "_columns": None, "_stamps": [file.stamp() for file in files]}
 
     def __repr__(self) -> str:
         request = self._request

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 import numbers
+import os
 import re
+import warnings
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from .errors import whole_number
+from .samplers import is_distributed
+from .settings import Settings
 
 _SIZE = re.compile(
     r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A
@@ -30,13 +36,35 @@ def byte_count(name: str, value: Any) -> int:
     return whole_number(name, value, least=1)
 
 
-def checked_seed(seed: Any, generator: Any) -> int:
+def checked_seed(seed: Any, generator: Any, shard: bool, shuffle: bool) -> int:
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
     if seed is not None:
         return whole_number("seed", seed) % 2**64
-    device = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    if shard:  # ranks must agree, and their global generators need not
+        return 0 if generator is None else int(generator.initial_seed()) % 2**64
+    generator = generator or torch.default_generator
+    if not shuffle:  # the program's other random numbers stay what they were with a DataLoader
+        generator = torch.Generator(generator.device).set_state(generator.get_state())
+    drawn = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+    return int(drawn)
+
+
+def checked_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, (str, type(None))) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def checked_cache_dir(folder: Any, cache: str | None) -> str | None:
+    if folder is None:
+        return None
+    if cache != "disk":
+        raise ValueError(f'cache_dir is for cache="disk", but cache is {cache!r}')
+    path = os.path.abspath(os.path.expanduser(os.fsdecode(folder)))
+    if not os.path.isdir(path):
+        raise FileNotFoundError(errno.ENOENT, "cache_dir must be a folder that exists", path)
+    return path
 
 
 def checked_timeout(timeout: Any) -> float:
@@ -66,6 +94,10 @@ def check_sampling(
             "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, "
             "and drop_last"
         )
+    if batch_size is None and drop_last:
+        raise ValueError(
+            "batch_size=None option disables auto-batching and is mutually exclusive with drop_last"
+        )
     for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
         if (
             given is not None
@@ -73,3 +105,33 @@ def check_sampling(
             and not hasattr(given, "__getitem__")
         ):
             raise TypeError(f"{name} must be iterable, not {given!r}")
+
+
+def check_combination(dataset: Any, settings: Settings) -> None:
+    """The rules of our own arguments."""
+    if isinstance(dataset, IterableDataset) and (settings.shard or settings.cache):
+        raise ValueError(
+            f"{'shard' if settings.shard else 'cache'} needs rows that have numbers, and an "
+            "IterableDataset has none. Leave it out, or use a map-style Dataset."
+        )
+    if settings.shard and is_distributed(settings.user_sampler):
+        raise ValueError(
+            "A DistributedSampler splits the epoch over the ranks, and shard would split it again. "
+            "Use shard=True with shuffle=True in its place, or leave shard out."
+        )
+    if settings.cache == "device" and (settings.collate_fn or not settings.collates):
+        raise ValueError(
+            'cache="device" makes batches on the device, so there are no samples for a collate_fn '
+            'or for batch_size=None. Use cache="host", or T.Pad for variable-length rows.'
+        )
+
+
+def check_as_data_loader(dataset: Any, settings: Settings) -> None:
+    """DataLoader's own checks of its workers' arguments, and of those for an IterableDataset."""
+    names = ["num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context"]
+    if isinstance(dataset, IterableDataset):
+        names += ["sampler", "batch_sampler", "shuffle"]
+    given = {name: value for name in names if (value := getattr(settings, name)) is not False}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the one that does the work will give them
+        DataLoader(dataset, **given)

@@ -21,12 +21,28 @@ class RowError(DataError, IndexError):
     """A row number outside the data. An IndexError too, as any Dataset would raise."""
 
 
+class SampleError(DataError):
+    """A sample does not fit a transform. ``wrong`` marks values; its first axis counts samples."""
+
+    def __init__(self, message: str, wrong: Any = None) -> None:
+        super().__init__(message)
+        self.place = 0 if wrong is None else int(wrong.reshape(len(wrong), -1).any(1).argmax())
+
+
 class MissingExtraError(ImportError, ValueError):
     """An argument asks for something that an optional dependency provides."""
 
 
+class TimedOut(RuntimeError):
+    """No batch came within ``timeout``. Nothing is lost, and the caller may try again."""
+
+
 class LoaderWarning(UserWarning):
     """The loader works, but not as well as its user probably expects."""
+
+
+def closed_error() -> RuntimeError:
+    return RuntimeError("The loader was closed while it was being iterated.")
 
 
 def warn(message: str) -> None:

@@ -8,21 +8,30 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .errors import warn
-from .plans import Failure
-from .prefetch import Feed, Prefetcher
+from .epochs import Progress, Tracker
+from .errors import TimedOut
+from .supply import Failure, Supply
+
+Begin = Callable[[], tuple[Supply, Progress, Tracker]]
+
+_NOTHING = object()
 
 
 class BatchIterator:
     """Costs nothing until its first ``next()``, which fixes its epoch."""
 
-    def __init__(self, begin: Callable[[], tuple[Prefetcher, Feed]], count: Callable[[], int]):
-        self._begin: Callable[[], tuple[Prefetcher, Feed]] | None = begin
+    _finish: Callable[[Any], Any]
+    _progress: Progress
+    _tracker: Tracker
+
+    def __init__(self, begin: Begin, count: Callable[[], int]) -> None:
+        self._begin: Begin | None = begin
         self._count = count
-        self._running: tuple[Prefetcher, Feed] | None = None
-        self._finish: Callable[[list[Any]], Any] = list
+        self._supply: Supply | None = None
+        self._pid = os.getpid()
         self._ready: deque[Any] = deque()
         self._lock = threading.Lock()
+        self._interrupted = False
 
     def __iter__(self) -> BatchIterator:
         return self
@@ -32,39 +41,70 @@ class BatchIterator:
 
     def __next__(self) -> Any:
         try:
-            values = self._ready.popleft()
+            unfinished = self._ready.popleft()
         except IndexError:
-            values = None
-        if values is None:
-            values = self._refill()
+            unfinished = _NOTHING
+        if unfinished is _NOTHING:
+            unfinished = self._refill()
+        progress = self._tracker.latest = self._progress
+        progress.steps += 1
         try:
-            if type(values) is Failure:
-                raise values.error
-            return self._finish(values)
+            if type(unfinished) is Failure:
+                raise unfinished.error
+            return self._finish(unfinished)
         except StopIteration as error:  # it would end the epoch without a word
-            raise RuntimeError("A source or a transform raised StopIteration") from error
+            raise RuntimeError("A dataset or a transform raised StopIteration") from error
+        except KeyboardInterrupt:
+            progress.steps -= 1
+            self._break_off(interrupted=True)
+            raise
         finally:
-            del values  # an error that its own traceback refers to would keep the loader alive
+            del unfinished  # an error that its own traceback refers to would keep the loader alive
+
+    def __del__(self) -> None:
+        if self._begin is None:
+            self._progress.dropped = True
 
     def __reduce__(self) -> Any:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
 
     def _refill(self) -> Any:
-        if self._running is not None and self._running[0].pid != os.getpid():
+        if self._supply is not None and self._pid != os.getpid():
             raise RuntimeError(
                 "This iterator was started before the process forked, and its threads did not come "
                 "along. Call iter(loader) again in this process."
             )
         with self._lock:
             if self._begin is not None:
-                self._running, self._begin = self._begin(), None
-                self._finish = self._running[0].finish
+                self._supply, self._progress, self._tracker = self._begin()
+                self._finish, self._pid, self._begin = self._supply.finish, os.getpid(), None
             while not self._ready:
-                slab = self._running[0].next_slab(self._running[1]) if self._running else None
-                if slab is None:
-                    self._running = None
+                if self._interrupted:
+                    self._interrupted = False
+                    raise RuntimeError(
+                        "This iterator was interrupted while it was making a batch, and cannot go "
+                        "on. To finish the epoch, call loader.load_state_dict(loader.state_dict()) "
+                        "and iterate again."
+                    )
+                if self._supply is None:
                     raise StopIteration
-                self._ready.extend(slab.batches)
-                if slab.passing_error is not None:
-                    warn(f"A read failed, and succeeded when tried again: {slab.passing_error!r}")
+                self._take(self._supply)
             return self._ready.popleft()
+
+    def _take(self, supply: Supply) -> None:
+        supply.wait()
+        try:
+            if (taken := supply.take()) is None:
+                self._progress.ended = True
+                self._break_off(interrupted=False)
+            else:
+                self._ready.extend(taken)
+        except TimedOut:
+            raise
+        except BaseException as error:
+            self._break_off(interrupted=not isinstance(error, Exception))
+            raise
+
+    def _break_off(self, interrupted: bool) -> None:
+        self._ready.clear()
+        self._supply, self._finish, self._interrupted = None, list, interrupted

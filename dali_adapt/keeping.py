@@ -5,34 +5,16 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from .buffers import Allocate, allocate_unpooled
 from .rows import Picked, RowSet, concatenate, range_of, storage_order
 from .sources.column import Column, band_starts
-from .workers import Workers
-
-Value = TypeVar("Value")
+from .workers import Once, Workers
 
 _PART_BYTES = 1 << 20
 _WAITING, _BUSY, _DONE, _FAILED = range(4)
-
-
-class Once(Generic[Value]):
-    """A value that is computed by whichever thread needs it first."""
-
-    def __init__(self, compute: Callable[[], Value]) -> None:
-        self._compute: Callable[[], Value] | None = compute
-        self._lock = threading.Lock()
-
-    def __call__(self) -> Value:
-        with self._lock:
-            if self._compute is not None:
-                self._value = self._compute()
-                self._compute = None
-        return self._value
 
 
 class Store:

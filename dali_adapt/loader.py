@@ -4,34 +4,43 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import GenericAlias
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from . import arguments
-from .backends.choice import check_backend, check_device, choose, make_backend
-from .budget import divide_memory
-from .errors import whole_number
+from .backends.choice import BackendChoice, check_backend, check_device
+from .cache.filling import known_bytes, place_for
+from .cache.store import stored_part
+from .engines import checked_programs
+from .epochs import Epoch, Position, Progress, Tracker
+from .errors import warn, whole_number
 from .iteration import BatchIterator
-from .machine import usable_cores
-from .order import Draw
-from .plans import Batched
-from .prefetch import Feed, Prefetcher, Schedule
-from .programs import Program, steps_by_slot
-from .samplers import BatchingFacts, OwnSampler, batch_count
-from .sources.reader import Reader
-from .sources.wrappers import require_reader
+from .programs import steps_by_key
+from .samplers import BatchingFacts, OwnSampler, nested, sampled_steps
+from .settings import Settings
+from .sharding import REMAINDERS, Share, checked_shard, current_share, ranks_problem
+from .state import State
+from .supply import Engine, Supply
+from .view import DataView
 
-_MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
+# DataLoader's other attributes, which programs read.
+_AS_GIVEN = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers", "in_order"),
+)
+# Collecting one in a forked child would tell its parent's workers to stop.
+_inherited_engines: list[Engine] = []
 
 
 class DaliLoader:
     """Batches of torch tensors on the device, in place of ``torch.utils.data.DataLoader``.
 
-    The positional arguments are DataLoader's. ``num_workers`` counts reader threads, and 0 chooses
-    their number from the usable cores.
+    It takes a source or any other Dataset, and DataLoader's arguments. On a source,
+    ``num_workers`` counts reader threads, and 0 chooses their number from the usable cores.
 
     Args:
         transform: A dict from a field (position, key or name) to a transform or a list of them.
@@ -39,8 +48,16 @@ class DaliLoader:
         device: Where batches are. Auto is the current CUDA device, else the CPU.
         backend: ``"dali"`` or ``"torch"``. Auto is DALI where it can serve the device.
         seed: Fixes the order. Unset, it is drawn from ``generator`` or torch's global generator.
+        cache: Read rows once, and keep them on the ``"device"``, the ``"host"`` or a ``"disk"``.
+        cache_dir: The folder for a cache on disk.
         memory_limit: The bound on the loader's host buffers: bytes, or a string such as "500MB".
+        shard: True splits each epoch over the torch.distributed group; ``(rank, world_size)`` says
+            it outright; False gives every rank everything.
+        remainder: Under ``shard``: ``"pad"`` or ``"drop"`` the fewest rows that give all ranks
+            equal counts, or ``"keep"`` each row exactly once.
     """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,
@@ -66,44 +83,61 @@ class DaliLoader:
         device: str | int | torch.device = "auto",
         backend: Literal["auto", "dali", "torch"] = "auto",
         seed: int | None = None,
+        cache: Literal["device", "host", "disk"] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         memory_limit: int | str = "2GiB",
+        shard: bool | tuple[int, int] | None = None,
+        remainder: Literal["pad", "drop", "keep"] = "pad",
     ) -> None:
-        self._shuffle = arguments.checked_flag("shuffle", shuffle)
+        shuffle = arguments.checked_flag("shuffle", shuffle)
         drop_last = arguments.checked_flag("drop_last", drop_last)
-        arguments.check_sampling(batch_size, self._shuffle, sampler, batch_sampler, drop_last)
-        if collate_fn is not None:
-            raise ValueError(
-                "DaliLoader reads whole batches, so there are no samples for a collate_fn. Use "
-                "transform=: T.Pad for variable-length rows, or a callable on a field's batch."
-            )
-        batch_size = whole_number("batch_size", batch_size, least=1)
-        reader = require_reader(dataset, "DaliLoader")
+        arguments.check_sampling(batch_size, shuffle, sampler, batch_sampler, drop_last)
+        if batch_size is not None:
+            batch_size = whole_number("batch_size", batch_size, least=1)
+        if prefetch_factor is not None:
+            prefetch_factor = whole_number("prefetch_factor", prefetch_factor, least=1)
+        collates = batch_size is not None
         self._dataset = dataset
-        self._sampler = sampler
-        self._batch_sampler = batch_sampler
-        self._steps = steps_by_slot(transform, reader.fields)
-        self._programs(reader)
-        self._reader: Reader | None = reader
-        self._memory_limit = arguments.byte_count("memory_limit", memory_limit)
-        self._pin_memory = bool(pin_memory)
-        self._wanted = (check_backend(backend), check_device(device, backend))
-        self._chosen: tuple[str, torch.device] | None = None
-        self._schedule = Schedule(
-            batch_size=batch_size,
+        self._is_stream = isinstance(dataset, IterableDataset)
+        self._settings = settings = Settings(
+            batch_size=batch_size if batch_sampler is None else None,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=whole_number("num_workers", num_workers, least=0),
+            collate_fn=None if collates and collate_fn is default_collate else collate_fn,
+            pin_memory=bool(pin_memory),
             drop_last=drop_last,
-            sampled=batch_sampler if sampler is None else Batched(sampler, batch_size, drop_last),
-            sampled_by="The batch_sampler" if sampler is None else "The sampler",
-            threads=whole_number("num_workers", num_workers, least=0),
-            slabs_per_thread=whole_number(
-                "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, least=1
-            ),
-            persistent=bool(persistent_workers),
             timeout=arguments.checked_timeout(timeout),
-            seed=arguments.checked_seed(seed, generator),
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=bool(persistent_workers),
+            in_order=bool(in_order),
+            transform=steps_by_key(transform),
+            backend=check_backend(backend),
+            device=check_device(device, backend),
+            seeded=seed is not None or bool(shard),
+            cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
+            cache_dir=arguments.checked_cache_dir(cache_dir, cache),
+            memory_limit=arguments.byte_count("memory_limit", memory_limit),
+            shard=checked_shard(shard),
+            remainder=arguments.checked_choice("remainder", remainder, REMAINDERS),
         )
-        self._epoch = 0
-        self._prefetcher: Prefetcher | None = None
-        self._started: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        arguments.check_combination(dataset, settings)
+        self._tracker = Tracker()
+        self._sampler_epoch: int | None = None
+        self._warned_of_ranks = False
+        self._start_afresh()
+        if (reader := self._view().reader) is None:
+            arguments.check_as_data_loader(dataset, settings)
+        else:
+            checked_programs(reader, settings)
+            if cache in ("host", "disk"):
+                place = place_for(settings, torch.device("cpu"))
+                place.require_room(known_bytes(stored_part(reader)))
+        self._seed = arguments.checked_seed(seed, generator, bool(shard), shuffle)
 
     @property
     def dataset(self) -> Any:
@@ -111,60 +145,92 @@ class DaliLoader:
 
     @property
     def batch_size(self) -> int | None:
-        return self._schedule.batch_size if self._batch_sampler is None else None
+        return self._settings.batch_size
 
     @property
     def drop_last(self) -> bool:
-        return self._schedule.drop_last
+        return self._settings.drop_last
 
     @property
     def sampler(self) -> Any:
-        return OwnSampler(self) if self._sampler is None else self._sampler
+        return OwnSampler(self) if self._settings.sampler is None else self._settings.sampler
 
     @property
     def batch_sampler(self) -> Any:
-        if self._batch_sampler is not None:
-            return self._batch_sampler
-        return BatchingFacts(self.sampler, self._schedule.batch_size, self.drop_last)
+        if self.batch_size is None:
+            return self._settings.batch_sampler
+        return BatchingFacts(self.sampler, self.batch_size, self.drop_last, self.__len__)
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        default = default_collate if self._settings.collates else default_convert
+        return self._settings.collate_fn or default
 
     @property
     def backend(self) -> str:
         """``"dali"`` or ``"torch"``."""
-        return self._choice()[0]
+        return self._choice.name
 
     @property
     def device(self) -> torch.device:
-        return self._choice()[1]
+        return self._choice.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _AS_GIVEN:
+            return getattr(self._settings, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __len__(self) -> int:
-        if self._batch_sampler is not None:
-            return len(self._batch_sampler)  # type: ignore[arg-type]
-        rows = self._current_reader().length if self._sampler is None else len(self.sampler)
-        return batch_count(rows, self._schedule.batch_size, self.drop_last)
+        """This rank's batches in a whole epoch."""
+        return self._settings.steps(self._rows_per_epoch())
 
     def __iter__(self) -> BatchIterator:
         return BatchIterator(self._begin_epoch, self.__len__)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration epoch ``epoch``, and tell a sampler that wants to know."""
-        self._epoch = whole_number("epoch", epoch, least=0)
-        if self._prefetcher is not None:
-            self._prefetcher.expect(self._epoch)
-        told: list[Any] = [
-            self._sampler,
-            self._batch_sampler,
-            getattr(self._batch_sampler, "sampler", None),
-        ]
-        for sampler in [s for s in told if hasattr(s, "set_epoch")][:1]:
-            sampler.set_epoch(self._epoch)
+        epoch = whole_number("epoch", epoch, least=0)
+        self._tracker.set_epoch(epoch)
+        if self._running is not None:
+            self._running[1].expect(epoch)
+        self._tell_sampler(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader is, as a little JSON data. It is the same on every rank."""
+        view, position = self._view(), self._tracker.now()
+        order = view.order_name(position.deals[-1].world_size) if position.deals else ""
+        return State(self._seed, position, *view.identity(), order, self._sampler_epoch).as_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on where ``state`` was saved."""
+        if isinstance(state, Mapping) and not state:
+            return
+        saved, view = State.parse(state), self._view()
+        saved.require_data(*view.identity())
+        position = saved.position
+        order = view.order_name(self._share().world_size) if position.deals else ""
+        if position.finished and (order != saved.order or not view.keeps_position):
+            position = Position(position.epoch + 1)
+        elif position.deals:
+            saved.require_order(order)
+            if not view.keeps_position:
+                warn(
+                    f"Epoch {position.epoch} starts again from its beginning: with an "
+                    "IterableDataset or in_order=False, a state keeps only the epoch."
+                )
+                position = Position(position.epoch)
+        self._seed, self._tracker = saved.seed, Tracker(position)
+        if saved.sampler_epoch is not None:
+            self._tell_sampler(saved.sampler_epoch)
 
     def close(self) -> None:
-        """Stop the threads, and free memory and files. A new iteration starts them again."""
-        self._prefetcher = None
-        for prefetcher in list(self._started):
-            prefetcher.close()
-        if self._reader is not None:
-            self._reader.release()
+        """Stop threads and workers, and free memory and files. Iterating starts them again."""
+        self._drop_engine()
+        for engine in list(self._engines):
+            if engine.pid == os.getpid():
+                engine.close()
+        if self._seen is not None and self._seen.reader is not None:
+            self._seen.reader.release()
 
     def __enter__(self) -> DaliLoader:
         return self
@@ -173,55 +239,94 @@ class DaliLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, **dict.fromkeys(["_reader", "_chosen", "_prefetcher", "_started"])}
+        local = ("_seen", "_choice", "_running", "_engines")
+        return {name: value for name, value in self.__dict__.items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _started=weakref.WeakSet())
+        self.__dict__.update(state)
+        self._start_afresh()
 
     def __repr__(self) -> str:
-        return (
-            f"DaliLoader({self._dataset!r}, batch_size={self.batch_size}, shuffle={self._shuffle})"
+        shuffle = self._settings.shuffle
+        return f"DaliLoader({self._dataset!r}, batch_size={self.batch_size}, shuffle={shuffle})"
+
+    def _start_afresh(self) -> None:
+        self._seen: DataView | None = None
+        self._choice = BackendChoice(self._settings.backend, self._settings.device)
+        self._running: tuple[DataView, Engine] | None = None
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+    def _view(self) -> DataView:
+        if self._seen is None or not self._seen.is_current():
+            self._seen = DataView(self._dataset, self._settings)
+        return self._seen
+
+    def _share(self) -> Share:
+        """Looked up each time, since a loader is often made and measured before its group is up."""
+        return current_share(self._settings.shard, self._settings.remainder)
+
+    def _tell_sampler(self, epoch: int) -> None:
+        told = nested(self._settings.user_sampler)
+        told += [self._dataset] if self._is_stream else []
+        for listener in [one for one in told if hasattr(one, "set_epoch")][:1]:
+            listener.set_epoch(epoch)
+            self._sampler_epoch = epoch
+
+    def _rows_per_epoch(self) -> int:
+        sampler: Any = self._settings.user_sampler
+        return self._share().count(self._view().length if sampler is None else len(sampler))
+
+    def _begin_epoch(self) -> tuple[Supply, Progress, Tracker]:
+        view, settings = self._view(), self._settings
+        if not self._warned_of_ranks and (
+            problem := ranks_problem(settings.shard, own_order=view.has_own_order)
+        ):
+            warn(problem)
+            self._warned_of_ranks = True
+        if (
+            self._running is None
+            or self._running[0] is not view
+            or self._running[1].pid != os.getpid()
+        ):
+            self._drop_engine()  # free the old buffers before taking new ones
+            self._running = view, view.start(self._choice)
+            self._engines.add(self._running[1])
+        position = self._tracker.coming()
+        epoch = self._epoch_at(position, view)
+        progress = Progress(
+            epoch, settings.step_size, self._steps_left(epoch), bool(settings.shard)
+        )
+        sampled = None
+        if settings.user_sampler is not None:
+            sampled = sampled_steps(settings, progress, position.opening)
+        supply = self._running[1].begin(epoch, sampled)
+        self._tracker.begin(progress)
+        return supply, progress, self._tracker
+
+    def _drop_engine(self) -> None:
+        running, self._running = self._running, None
+        if running is not None and running[1].pid != os.getpid():
+            _inherited_engines.append(running[1])
+
+    def _epoch_at(self, position: Position, view: DataView) -> Epoch:
+        return Epoch.at(
+            position, self._seed, self._share(), view.length if view.has_own_order else 0
         )
 
-    def _choice(self) -> tuple[str, torch.device]:
-        if self._chosen is None:
-            self._chosen = choose(*self._wanted)
-        return self._chosen
+    def _steps_left(self, epoch: Epoch) -> int | None:
+        """For the first rank, which never has fewer than another."""
+        settings, first = self._settings, epoch.share._replace(rank=0)
+        sampler: Any = settings.user_sampler
+        if sampler is None:
+            spans = first.spans(epoch.length, epoch.deals)
+            return None if self._is_stream else settings.steps(sum(map(len, spans)))
+        try:
+            return settings.steps(max(0, first.count(len(sampler)) - epoch.deals[-1].delivered))
+        except (TypeError, NotImplementedError):
+            return None
 
-    def _current_reader(self) -> Reader:
-        if self._reader is None or not self._reader.is_current():
-            self._reader = require_reader(self._dataset, "DaliLoader")
-        return self._reader
-
-    def _programs(self, reader: Reader) -> list[Program]:
-        programs = [Program(reader.label(slot), self._steps[slot]) for slot in reader.slots]
-        for program, kind in zip(programs, reader.types, strict=True):
-            if kind is not None:
-                program.check(kind)
-        return programs
-
-    def _begin_epoch(self) -> tuple[Prefetcher, Feed]:
-        reader, prefetcher = self._current_reader(), self._prefetcher
-        if prefetcher is None or prefetcher.reader is not reader or prefetcher.pid != os.getpid():
-            self._prefetcher = prefetcher = None  # free the old buffers before taking new ones
-            self._prefetcher = prefetcher = self._start(reader)
-            self._started.add(prefetcher)
-        feed = prefetcher.begin(self._epoch)
-        self._epoch += 1
-        return prefetcher, feed
-
-    def _start(self, reader: Reader) -> Prefetcher:
-        budget = divide_memory(reader, self._memory_limit, self._shuffle)
-        threads = self._schedule.threads
-        if not threads:
-            scratch = max([1, *(column.scratch_bytes for column in reader.columns())])
-            affordable = self._memory_limit // 4 // scratch
-            threads = max(1, min(max(2, usable_cores()), _MOST_CHOSEN_THREADS, affordable))
-        backend = make_backend(*self._choice(), self._memory_limit, self._pin_memory)
-        schedule = replace(self._schedule, threads=threads)
-        return Prefetcher(reader, self._programs(reader), backend, budget, schedule)
-
-    def _coming_rows(self) -> Iterable[Any]:
-        order = divide_memory(self._current_reader(), self._memory_limit, self._shuffle).order
-        rows = order.rows(Draw(self._schedule.seed, self._epoch))
-        return range(order.length) if rows is None else rows
+    def _coming_rows(self) -> Iterator[int]:
+        view = self._view()
+        epoch = self._epoch_at(self._tracker.coming(), view)
+        for stretch in epoch.ordered(view.order).stretches(epoch.spans(1, False)):
+            yield from stretch.rows(0, stretch.length).tolist()

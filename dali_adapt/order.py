@@ -1,22 +1,25 @@
 """The order of an epoch: pure functions of the seed, the epoch and the layout. No I/O.
 
-Only PCG64's raw output is used, which NumPy keeps the same in every version. Its shuffling
-methods carry no such guarantee.
+An epoch gives each *position* from 0 to its length a row. Ranks and saved states deal in positions.
 """
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from .rows import compact_type, edges_of, run_edges
+from .permutation import Permutation, high_bits, scrambled, spread_permutation
+from .rows import compact_type, consecutive, edges_of, range_of, run_edges
+from .workers import Once
 
-_PIECE = 1 << 16
-_ONE = np.uint64(1)
-_ROWS, _BLOCKS, _WINDOW, _SAMPLES = range(4)  # independent random streams
+_ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS = range(6)  # independent random streams
 
 
 class Draw(NamedTuple):
@@ -25,53 +28,16 @@ class Draw(NamedTuple):
     seed: int = 0
     epoch: int = 0
 
-    def entropy(self, *stream: int) -> np.random.SeedSequence:
-        return np.random.SeedSequence(self.seed, spawn_key=(self.epoch, *stream))
-
-
-def permutation(count: int, entropy: np.random.SeedSequence) -> np.ndarray:
-    """A uniform permutation, by sorting random keys that carry their position in the low bits."""
-    position_mask = np.uint64((1 << max(count - 1, 1).bit_length()) - 1)
-    keys = np.asarray(np.random.PCG64(entropy).random_raw(count), np.uint64)
-    keys &= ~position_mask
-    for start in range(0, count, _PIECE):
-        keys[start : start + _PIECE] |= np.arange(
-            start, min(start + _PIECE, count), dtype=np.uint64
-        )
-    keys.sort()
-    keys &= position_mask
-    return keys.astype(compact_type(count))
-
-
-def spread_permutation(count: int, entropy: np.random.SeedSequence) -> np.ndarray:
-    """A random permutation in which every stretch samples the whole range evenly.
-
-    Neighbours go to opposite halves, neighbouring pairs to different quarters and so on, a coin
-    deciding each time. On sorted data, a window then holds every class in its true proportion.
-    """
-    items = np.arange(count, dtype=np.uint64)
-    places = np.zeros(count, np.uint64)
-    for level, key in enumerate(entropy.generate_state(max(count - 1, 1).bit_length(), np.uint64)):
-        above = items >> np.uint64(level)
-        coins = _mixed((above >> _ONE << np.uint64(level)) | places, key)
-        places = (places << _ONE) | ((above ^ coins) & _ONE)
-    return np.argsort(places)
+    def key(self, *stream: int) -> int:
+        """64 random bits."""
+        text = " ".join(map(str, (self.seed, self.epoch, *stream)))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def uniform_per_sample(draw: Draw, stream: int, samples: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each sample, whichever other samples are drawn with it."""
-    (key,) = draw.entropy(_SAMPLES, stream).generate_state(1, np.uint64)
-    return np.asarray((_mixed(samples.astype(np.uint64), key) >> np.uint64(11)) * 2.0**-53)
-
-
-def _mixed(numbers: np.ndarray, key: np.uint64) -> np.ndarray:
-    """SplitMix64: random-looking bits for each number."""
-    mixed: np.ndarray = numbers * np.uint64(0x9E3779B97F4A7C15) + key
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
+    bits = scrambled(samples.astype(np.int64), draw.key(_SAMPLES, stream))
+    return np.asarray(high_bits(bits, 11) * 2.0**-53)
 
 
 @dataclass(frozen=True)
@@ -97,25 +63,16 @@ class Blocks:
 
     def rows_of(self, blocks: np.ndarray) -> np.ndarray:
         starts = self.edges[blocks]
-        sizes = self.edges[blocks + 1] - starts
-        places = np.repeat(starts - edges_of(sizes)[:-1], sizes) + np.arange(sizes.sum())
+        places = consecutive(starts, self.edges[blocks + 1] - starts)
         return np.asarray(places if self.members is None else self.members[places])
-
-
-def equal_windows(sizes: np.ndarray, count: int) -> np.ndarray:
-    """Edges, in blocks, that cut blocks of these sizes into windows of nearly equal rows."""
-    ends = edges_of(sizes)
-    middles = (ends[:-1] + ends[1:]) / 2
-    inner = np.searchsorted(middles, np.arange(1, count) * (ends[-1] / count))
-    return np.unique(np.concatenate([[0], inner, [len(sizes)]]))
 
 
 @dataclass(frozen=True)
 class Order:
     """How a loader orders ``length`` rows.
 
-    With ``blocks``, an epoch deals them at random into ``window_count`` windows and shuffles the
-    rows within each. Unshuffled, the windows only say what is decoded together.
+    With ``blocks``, an epoch deals them at random into about ``window_count`` windows and shuffles
+    the rows within each. Unshuffled, the windows only say what is decoded together.
     """
 
     length: int
@@ -123,32 +80,69 @@ class Order:
     blocks: Blocks | None = None
     window_count: int = 1
 
-    def rows(self, draw: Draw) -> np.ndarray | None:
-        """The epoch's rows, or None for 0, 1, 2 and so on."""
-        if not self.shuffle:
-            return None
-        if self.blocks is None:
-            return permutation(self.length, draw.entropy(_ROWS))
-        dealt, edges = self._deal(self.blocks, draw)
-        rows = np.empty(self.length, compact_type(self.length))
-        filled = 0
-        for window, (first, last) in enumerate(pairwise(edges.tolist())):
-            members = self.blocks.rows_of(dealt[first:last])
-            mixed = members[permutation(len(members), draw.entropy(_WINDOW, window))]
-            rows[filled : filled + len(mixed)] = mixed
-            filled += len(mixed)
-        return rows
 
-    def window_edges(self, draw: Draw) -> np.ndarray:
-        """The positions in the epoch at which one window ends and the next begins."""
-        if self.blocks is None:
-            return np.arange(self.window_count + 1) * self.length // self.window_count
-        dealt, edges = self._deal(self.blocks, draw)
-        return np.asarray(edges_of(self.blocks.sizes[dealt])[edges])
+class Stretch(NamedTuple):
+    """Consecutive positions within one window."""
 
-    def _deal(self, blocks: Blocks, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
-        count = len(blocks)
-        dealt = np.arange(count)
-        if self.shuffle:
-            dealt = spread_permutation(count, draw.entropy(_BLOCKS))
-        return dealt, equal_windows(blocks.sizes[dealt], self.window_count)
+    first: int
+    length: int
+    window_rows: Callable[..., Any]
+
+    def rows(self, start: int, stop: int, device: torch.device | None = None) -> Any:
+        """An int64 array, or a tensor that is computed on ``device``. Not to be written to."""
+        return self.window_rows(self.first + start, self.first + stop, device)
+
+
+class EpochOrder:
+    """``runs`` are the edges of the ranks' first shares, which no window crosses."""
+
+    def __init__(self, order: Order, draw: Draw, runs: np.ndarray | None = None) -> None:
+        self._order = order
+        self._draw = draw
+        self._uniform: dict[torch.device | None, Once[Permutation]] = {}
+        runs = np.array([0, order.length]) if runs is None else runs
+        self._edges = np.array([0, order.length])
+        if order.blocks is None and order.window_count == 1:
+            return
+        shares = np.diff(runs)
+        counts = np.ceil(shares / max(1, order.length) * order.window_count).astype(np.int64)
+        numbers = consecutive(np.zeros_like(counts), counts)
+        steps = (shares / np.maximum(1, counts)).repeat(counts)
+        inner = (runs[:-1].repeat(counts) + numbers * steps)[numbers > 0]
+        if order.blocks is not None:
+            self._dealt = np.arange(len(order.blocks))
+            if order.shuffle:
+                self._dealt = spread_permutation(len(order.blocks), draw.key(_BLOCKS))
+            ends = self._block_edges = edges_of(order.blocks.sizes[self._dealt])
+            inner = ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, inner)]
+        self._edges = np.unique(np.concatenate([runs, inner.astype(np.int64)]))
+
+    def stretches(self, spans: Iterable[range]) -> Iterator[Stretch]:
+        """These positions, cut where one window ends and the next begins."""
+        for span in filter(None, spans):
+            first, last = range_of(self._edges, np.array([span[0], span[-1]]))
+            for start, stop in pairwise(self._edges[first : last + 2].tolist()):
+                begin, end = max(start, span.start), min(stop, span.stop)
+                yield Stretch(begin, end - begin, self._window_rows(start, stop))
+
+    def _window_rows(self, start: int, stop: int) -> Callable[..., Any]:
+        if not self._order.shuffle:
+            return _in_order
+        if self._order.blocks is None:
+            return self._uniform_rows
+        mixed = Once(partial(self._mixed, self._order.blocks, start, stop))
+        return lambda first, last, _: mixed()[first - start : last - start].astype(np.int64)
+
+    def _uniform_rows(self, start: int, stop: int, device: torch.device | None) -> Any:
+        make = partial(Permutation, self._order.length, self._draw.key(_ROWS), device)
+        return self._uniform.setdefault(device, Once(make))().between(start, stop)
+
+    def _mixed(self, blocks: Blocks, start: int, stop: int) -> np.ndarray:
+        first, last = range_of(self._block_edges, np.array([start, stop - 1]))
+        members = blocks.rows_of(self._dealt[first : last + 1])[start - self._block_edges[first] :]
+        mix = Permutation(stop - start, self._draw.key(_WINDOW, start)).between(0, stop - start)
+        return np.asarray(members[mix], compact_type(self._order.length))
+
+
+def _in_order(start: int, stop: int, device: torch.device | None) -> Any:
+    return np.arange(start, stop) if device is None else torch.arange(start, stop, device=device)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
-from .keeping import Once, Window
-from .order import Draw, Order
+from .keeping import Window
+from .order import EpochOrder, Stretch
 from .rows import checked_rows
+from .supply import Failure
 
 # From a way to get a stretch of the epoch's rows to the window that will keep them.
 MakeWindow = Callable[[Callable[[], np.ndarray]], Window]
@@ -19,16 +22,11 @@ MakeWindow = Callable[[Callable[[], np.ndarray]], Window]
 _MOST_SAMPLED_AHEAD = 1 << 20
 
 
-class Failure(NamedTuple):
-    """Takes the place of a batch."""
-
-    error: BaseException
-
-
 class Slab(NamedTuple):
     sizes: list[int]  # of its batches
     rows: Callable[[], np.ndarray]  # for a reader thread to call: it may have to shuffle first
     windows: tuple[Window, ...] = ()
+    rows_on: Callable[[torch.device], torch.Tensor] | None = None  # the same, computed there
 
 
 class Plan(Protocol):
@@ -40,59 +38,57 @@ class Plan(Protocol):
 
 
 class OwnPlan:
-    """The loader's own order."""
+    """The loader's own order, at these positions."""
 
     def __init__(
         self,
-        order: Order,
-        draw: Draw,
+        order: EpochOrder,
+        spans: list[range],
         batch_size: int,
-        drop_last: bool,
-        make_window: MakeWindow | None,
+        make_window: MakeWindow | None = None,
     ) -> None:
-        self.shuffled = Once(lambda: order.rows(draw))
+        self._stretches = order.stretches(spans)
+        self._left = sum(map(len, spans))
         self._batch_size = batch_size
-        self._position = 0
-        self._stop = order.length - order.length % batch_size * drop_last
         self._make_window = make_window
-        edges = order.window_edges(draw).tolist() if make_window else []
-        self._stretches = (pair for pair in itertools.pairwise(edges) if pair[0] < pair[1])
-        self._windows: deque[tuple[int, Window]] = deque()  # with the position where each ends
+        self._ahead: deque[tuple[Stretch, Window | None]] = deque()
+        self._used = 0  # of the first stretch ahead
 
     def take(self, most_batches: int) -> Slab | None:
-        start, size = self._position, self._batch_size
-        if start >= self._stop:
+        if not self._left:
             return None
+        size = self._batch_size
         if self.upcoming_windows():  # go no further than the first batch that leaves the window
-            most_batches = min(most_batches, -(-(self._windows[0][0] - start) // size))
-        stop = min(start + most_batches * size, self._stop)
-        windows = []
-        while self.upcoming_windows():
-            end, window = self._windows[0]
-            windows.append(window)
-            if end <= stop:
-                self._windows.popleft()
-            if end >= stop:
-                break
-        self._position = stop
-        whole, rest = divmod(stop - start, size)
-        return Slab([size] * whole + [rest] * (rest > 0), self._rows(start, stop), tuple(windows))
+            most_batches = min(most_batches, -(-(self._ahead[0][0].length - self._used) // size))
+        wanted = min(most_batches * size, self._left)
+        self._left -= wanted
+        whole, rest = divmod(wanted, size)
+        pieces, windows = [], []
+        while wanted:
+            self._look_ahead(1)
+            stretch, window = self._ahead[0]
+            stop = min(self._used + wanted, stretch.length)
+            pieces.append(partial(stretch.rows, self._used, stop))
+            windows += [window] if window else []
+            wanted -= stop - self._used
+            self._used = stop % stretch.length
+            if not self._used:
+                self._ahead.popleft()
+        return Slab(
+            [size] * whole + [rest] * (rest > 0),
+            lambda: np.concatenate([piece() for piece in pieces]),
+            tuple(windows),
+            lambda device: torch.cat([piece(device) for piece in pieces]),
+        )
 
     def upcoming_windows(self) -> list[Window]:
-        if self._make_window is None or self._position >= self._stop:
-            return []
-        for start, stop in itertools.islice(self._stretches, 2 - len(self._windows)):
-            self._windows.append((stop, self._make_window(self._rows(start, stop))))
-        return [window for _, window in self._windows]
+        self._look_ahead(2)
+        return [window for _, window in self._ahead if window]
 
-    def _rows(self, start: int, stop: int) -> Callable[[], np.ndarray]:
-        shuffled = self.shuffled
-
-        def rows() -> np.ndarray:
-            order = shuffled()
-            return np.arange(start, stop) if order is None else order[start:stop].astype(np.int64)
-
-        return rows
+    def _look_ahead(self, count: int) -> None:
+        make = self._make_window
+        for stretch in itertools.islice(self._stretches, max(0, count - len(self._ahead))):
+            self._ahead.append((stretch, make and make(partial(stretch.rows, 0, stretch.length))))
 
 
 class SampledPlan:
@@ -150,21 +146,6 @@ class SampledPlan:
         make = self._make_window
         self._groups.append((group, (make(lambda: np.concatenate(good)),) if make else ()))
         return True
-
-
-class Batched:
-    """A sampler's indices in lists. Faster than torch's BatchSampler, and it takes any iterable."""
-
-    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
-        self._sampler = sampler
-        self._batch_size = batch_size
-        self._drop_last = drop_last
-
-    def __iter__(self) -> Iterator[Any]:
-        indices = iter(self._sampler)
-        while batch := list(itertools.islice(indices, self._batch_size)):
-            if len(batch) == self._batch_size or not self._drop_last:
-                yield batch
 
 
 def _checked_batches(

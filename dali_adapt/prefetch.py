@@ -15,120 +15,119 @@ import numpy as np
 from .assembly import Assembled, Assembler
 from .backends.base import Backend
 from .budget import Budget
+from .epochs import Epoch
+from .errors import closed_error, warn
 from .keeping import Window
 from .order import Draw
-from .plans import Failure, MakeWindow, OwnPlan, Plan, SampledPlan, Slab
-from .programs import Program
+from .plans import MakeWindow, OwnPlan, Plan, SampledPlan, Slab
+from .settings import Settings
 from .sources.reader import Reader
 from .sources.sweep import rows_in_use
+from .supply import Engine, Failure, Supply
 from .workers import Job, Workers
 
 _SLAB_BYTES = 32 << 20  # smaller slabs spend their time handing the GIL from thread to thread
 _MOST_BATCHES_IN_A_SLAB = 64
-_SLAB_READ_SECONDS = 0.05
+_SLABS_PER_THREAD = 2
 _MOST_WINDOWS = 2
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The loader's arguments that say which batches there are, and how far ahead to read them."""
-
-    seed: int
-    batch_size: int
-    drop_last: bool
-    sampled: Iterable[Any] | None  # a user's batches of indices
-    sampled_by: str
-    threads: int
-    slabs_per_thread: int
-    persistent: bool
-    timeout: float
 
 
 @dataclass
 class Feed:
-    """One epoch on its way to one iterator."""
+    """One epoch's slabs."""
 
-    draw: Draw
+    epoch: Epoch
     plan: Plan
     in_flight: deque[tuple[Job[Assembled], tuple[Window, ...]]] = field(default_factory=deque)
     held_back: Slab | Failure | None = None
     planned: bool = False  # every slab has been taken from the plan
+    passing_error: BaseException | None = None
 
 
-class Prefetcher:
+class Prefetcher(Engine):
     """Driven by the caller's thread. Jobs never refer to it, so dropping it stops the threads."""
 
     def __init__(
-        self,
-        reader: Reader,
-        programs: Sequence[Program],
-        backend: Backend,
-        budget: Budget,
-        schedule: Schedule,
+        self, assembler: Assembler, budget: Budget, settings: Settings, threads: int
     ) -> None:
-        self.reader = reader
-        self.pid = os.getpid()
+        super().__init__()
         self._budget = budget
-        self._schedule = schedule
-        self._resident = Window(budget.resident.copy) if budget.resident else None
-        self._assembler: Assembler | None = Assembler(reader, programs, backend, self._resident)
-        self.finish = Assembler(reader, programs, backend, None).finish
-        self._workers = Workers(schedule.threads)
-        self._stop = weakref.finalize(self, _stop, self._workers, backend, reader, self.pid)
+        self._settings = settings
+        self._resident = (Window(budget.resident.copy),) if budget.resident else ()
+        self._assembler: Assembler | None = assembler
+        self._workers = Workers(threads)
+        self._stop = weakref.finalize(
+            self, _stop, self._workers, assembler.backend, assembler.reader, self.pid
+        )
         self._stop.atexit = False
         self._next_epoch: Feed | None = None
         self._batches_per_slab = 1
         self._depth = 1  # until a first slab has shown how large one is
 
-    def begin(self, epoch: int) -> Feed:
-        self.expect(epoch)
-        feed, self._next_epoch = self._next_epoch or self._feed(epoch), None
-        self._top_up(feed)
-        schedule = self._schedule
-        if schedule.sampled is None and (self.reader.reads_ahead or schedule.persistent):
-            self._next_epoch = self._feed(epoch + 1)
-        if self._resident is not None:
-            self._resident.fill_when_idle(self._workers)
-        return feed
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+        assembler = self._open_assembler()
+        if self._next_epoch is not None and self._next_epoch.epoch != epoch:
+            self._drop_next_epoch()
+        feed, self._next_epoch = self._next_epoch or self._feed(epoch, sampled), None
+        if sampled is None and (assembler.reader.reads_ahead or self._settings.persistent_workers):
+            self._next_epoch = self._feed(epoch.following(), None)
+        if epoch.deals == ((1, 0),):  # else some of the rows are another rank's, or delivered
+            for window in self._resident:
+                window.fill_when_idle(self._workers)
+        return _Slabs(self, feed, assembler.finisher())
 
-    def expect(self, epoch: int) -> None:
-        """Drop the work done ahead, unless it is for this epoch."""
-        if self._next_epoch is not None and self._next_epoch.draw.epoch != epoch:
-            for job, _ in self._next_epoch.in_flight:
-                job.cancel()
-            self._next_epoch = None
+    def expect(self, epoch_number: int) -> None:
+        if self._next_epoch is not None and self._next_epoch.epoch.draw.epoch != epoch_number:
+            self._drop_next_epoch()
 
-    def next_slab(self, feed: Feed) -> Assembled | None:
+    def wait(self, feed: Feed) -> None:
+        passed, feed.passing_error = feed.passing_error, None
+        if passed is not None:
+            warn(f"A read failed, and succeeded when tried again: {passed!r}")
         if self._workers.closed and (feed.in_flight or not feed.planned):
-            raise RuntimeError("The loader was closed while it was being iterated.")
-        if not feed.in_flight:
-            self._top_up(feed)
-        if not feed.in_flight:
-            return None
-        # Left in the queue while waiting, so that Ctrl-C or a timeout loses nothing.
-        self._workers.wait_for(feed.in_flight[0][0], self._schedule.timeout)
-        assembled = feed.in_flight.popleft()[0].result()
+            raise closed_error()
+        if feed.in_flight:
+            self._workers.wait_for(feed.in_flight[0][0], self._settings.timeout)
+
+    def take(self, feed: Feed) -> Sequence[Any] | None:
+        """Nothing yet, where there is a slab to wait for first."""
+        assembled = feed.in_flight.popleft()[0].result() if feed.in_flight else Assembled([])
         self._resize_slabs(assembled)
-        self._top_up(feed)
-        return assembled
+        try:
+            self._top_up(feed)
+        except BaseException:
+            self._drop_next_epoch()  # it may have been left half planned
+            raise
+        feed.passing_error = assembled.passing_error
+        return assembled.batches if assembled.batches or feed.in_flight else None
 
     def close(self) -> None:
         self._stop()
-        self._next_epoch = self._resident = self._assembler = None
+        self._next_epoch = self._assembler = None
+        self._resident = ()
 
-    def _feed(self, epoch: int) -> Feed:
-        schedule, budget = self._schedule, self._budget
-        draw = Draw(schedule.seed, epoch)
+    def _open_assembler(self) -> Assembler:
+        if self._assembler is None:
+            raise closed_error()
+        return self._assembler
+
+    def _drop_next_epoch(self) -> None:
+        dropped, self._next_epoch = self._next_epoch, None
+        for job, _ in dropped.in_flight if dropped else ():
+            job.cancel()
+
+    def _feed(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Feed:
+        settings, budget, reader = self._settings, self._budget, self._open_assembler().reader
         make_window: MakeWindow | None = None
         if budget.windowed:
-            make_window = partial(_window, self.reader, budget, draw)
-        if schedule.sampled is not None:
-            length, origin = self.reader.length, schedule.sampled_by
-            sampled = SampledPlan(schedule.sampled, length, origin, make_window, budget.window_rows)
-            return Feed(draw, sampled)
-        plan = OwnPlan(budget.order, draw, schedule.batch_size, schedule.drop_last, make_window)
-        self._workers.submit(Job(plan.shuffled))
-        return Feed(draw, plan)
+            make_window = partial(_window, reader, budget, epoch.draw)
+        if sampled is not None:
+            origin = "The batch_sampler" if settings.sampler is None else "The sampler"
+            rows = budget.window_rows
+            return Feed(epoch, SampledPlan(sampled, reader.length, origin, make_window, rows))
+        spans = epoch.spans(settings.step_size, settings.drop_last)
+        order = epoch.ordered(budget.order)
+        return Feed(epoch, OwnPlan(order, spans, settings.step_size, make_window))
 
     def _top_up(self, feed: Feed) -> None:
         room = self._depth
@@ -156,7 +155,8 @@ class Prefetcher:
             if isinstance(slab, Failure):
                 job, needed = Job(partial(Assembled, [slab])), tuple[Window, ...]()
             else:
-                job, needed = Job(partial(self._assembler.assemble, slab, feed.draw)), slab.windows
+                needed = slab.windows
+                job = Job(partial(self._assembler.assemble, slab, feed.epoch.draw, self._resident))
             crowded = len(windows.union(needed)) > _MOST_WINDOWS
             windows.update(needed)
             if crowded and (feed.in_flight or not must_advance):
@@ -168,24 +168,41 @@ class Prefetcher:
     def _resize_slabs(self, last: Assembled) -> None:
         if not last.read_seconds_per_batch:
             return
-        schedule, memory = self._schedule, self._budget.slab_bytes
+        memory = self._budget.slab_bytes
         batch_bytes = max(1, last.bytes_per_batch)
-        deepest = schedule.threads * schedule.slabs_per_thread
+        deepest = self._workers.count * (self._settings.prefetch_factor or _SLABS_PER_THREAD)
         count = min(_SLAB_BYTES, memory // (deepest + 2)) // batch_bytes
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
-        if None in self.reader.types:  # a user's read() may be slow however small its rows are
-            count = min(count, int(_SLAB_READ_SECONDS / last.read_seconds_per_batch))
+        if seconds := self._open_assembler().reader.most_read_seconds:
+            count = min(count, int(seconds / last.read_seconds_per_batch))
         self._batches_per_slab = max(1, count)
         # One more slab is with the caller.
         self._depth = max(1, min(deepest, memory // (self._batches_per_slab * batch_bytes) - 1))
+
+
+class _Slabs(Supply):
+    def __init__(self, prefetcher: Prefetcher, feed: Feed, finish: Callable[[Any], Any]) -> None:
+        self._prefetcher = prefetcher
+        self._feed = feed
+        self.finish = finish
+
+    def wait(self) -> None:
+        self._prefetcher.wait(self._feed)
+
+    def take(self) -> Sequence[Any] | None:
+        return self._prefetcher.take(self._feed)
 
 
 def _window(reader: Reader, budget: Budget, draw: Draw, rows: Callable[[], np.ndarray]) -> Window:
     return Window(lambda: rows_in_use(reader, rows(), draw, budget.windowed))
 
 
-def _stop(workers: Workers, backend: Backend, reader: Reader, pid: int) -> None:
+def stop_work(workers: Workers, backend: Backend, pid: int) -> None:
     workers.close()
-    reader.release()
     if os.getpid() == pid:
         backend.close()
+
+
+def _stop(workers: Workers, backend: Backend, reader: Reader, pid: int) -> None:
+    stop_work(workers, backend, pid)
+    reader.release()

@@ -64,11 +64,11 @@ class Picked(NamedTuple):
 class RowSet:
     """Distinct rows in ascending order. A run of rows takes no memory."""
 
-    def __init__(self, marks: np.ndarray, first: int) -> None:
-        """Row ``first + i`` is a member if ``marks[i]`` is set."""
-        self._first = first
-        self._count = int(np.count_nonzero(marks))
-        self._rows = None if self._count == len(marks) else np.flatnonzero(marks) + first
+    def __init__(self, rows: np.ndarray | range) -> None:
+        self._first = int(rows[0])
+        self._count = len(rows)
+        is_run = int(rows[-1]) - self._first + 1 == self._count
+        self._rows = None if is_run else np.asarray(rows)
 
     def __len__(self) -> int:
         return self._count
@@ -143,6 +143,13 @@ def run_edges(keys: np.ndarray) -> np.ndarray:
 def edges_of(lengths: Any) -> np.ndarray:
     """Where consecutive ranges of these lengths start, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def consecutive(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All numbers of the ranges that have these starts and lengths."""
+    return np.asarray(
+        np.repeat(starts - edges_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
+    )
 
 
 def range_of(edges: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -152,11 +152,15 @@ def stack_ragged(values: np.ndarray, label: str) -> np.ndarray:
     rows = values.ravel().tolist()
     shapes = {row.shape for row in rows}
     if len(shapes) > 1:
-        raise DataError(
-            f"{label} has rows of different shapes in one batch, such as {min(shapes)} and "
-            f"{max(shapes)}. Give the field a T.Pad() transform, or use batch_size=1."
-        )
+        raise unequal_rows_error(label, min(shapes), max(shapes))
     return np.stack(rows).reshape(*values.shape, *rows[0].shape)
+
+
+def unequal_rows_error(label: str, one: tuple[int, ...], other: tuple[int, ...]) -> DataError:
+    return DataError(
+        f"{label} has rows of different shapes in one batch, such as {one} and {other}. "
+        "Give the field a T.Pad() transform, or use batch_size=1."
+    )
 
 
 def as_batch(values: np.ndarray, label: str) -> Any:

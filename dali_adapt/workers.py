@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import queue
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from .errors import TimedOut, closed_error
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.2
 _JOIN_SECONDS = 5.0  # a read that never returns must not keep close() or exit from returning
 _running: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+class Once(Generic[Result]):
+    """A value that is computed by whichever thread needs it first."""
+
+    def __init__(self, compute: Callable[[], Result]) -> None:
+        self._compute: Callable[[], Result] | None = compute
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Result:
+        with self._lock:
+            if self._compute is not None:
+                self._value = self._compute()
+                self._compute = None
+        return self._value
 
 
 class Job(Generic[Result]):
@@ -98,13 +117,13 @@ class Workers:
         self._chores.append(Job(step).run)
         self._tickets.put(None)
 
-    def wait_for(self, job: Job[Result], timeout: float) -> None:
+    def wait_for(self, job: Job[Result], timeout: float = 0) -> None:
         deadline = time.monotonic() + timeout
         while not job.wait(min(_POLL_SECONDS, timeout or _POLL_SECONDS)):
             if self.closed:
-                raise RuntimeError("The loader was closed while it was being iterated.")
+                raise closed_error()
             if timeout and time.monotonic() >= deadline:
-                raise RuntimeError(f"DaliLoader timed out after {timeout} seconds")
+                raise TimedOut(f"DaliLoader timed out after {timeout} seconds")
 
     def close(self) -> None:
         self.stop()
@@ -135,6 +154,24 @@ class Workers:
                 continue
             work()
             return
+
+
+def in_threads(work: Callable[[Any], Result], items: Iterable[Any], count: int) -> Iterator[Result]:
+    """``map``, a bounded number of items ahead."""
+    workers = Workers(count)
+    jobs: deque[Job[Result]] = deque()
+    items = iter(items)
+    try:
+        while True:
+            for item in itertools.islice(items, count + 1 - len(jobs)):
+                jobs.append(Job(partial(work, item)))
+                workers.submit(jobs[-1])
+            if not jobs:
+                return
+            workers.wait_for(jobs[0])
+            yield jobs.popleft().result()
+    finally:
+        workers.close()
 
 
 def _close_all() -> None:

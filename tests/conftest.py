@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dali_adapt import engines
+from dali_adapt.cache import filling
+from dali_adapt.cache.places import Device
+
 from .helpers import CORPUS, require
 
 settings.register_profile(
@@ -37,3 +41,13 @@ def backend(request):
     if request.param == "dali":
         require("nvidia.dali")
     return request.param
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """Makes cache="device" run the code that serves a GPU, with the CPU as its device."""
+
+    def place_for(settings, device):
+        return Device(device) if settings.cache == "device" else filling.place_for(settings, device)
+
+    monkeypatch.setattr(engines, "place_for", place_for)

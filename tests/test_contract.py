@@ -1,6 +1,7 @@
 """The promises that hold for every source on both backends."""
 
 import gc
+import json
 import pickle
 
 import numpy as np
@@ -132,6 +133,49 @@ def test_threads_and_descriptors_are_returned(source, backend, ending):
     else:
         del loader, batches
     assert eventually(lambda: set(reader_threads()) <= threads)
+
+
+@pytest.mark.parametrize("cache", ["host", "disk", "device"])
+def test_a_cache_gives_the_same_batches_and_is_never_written_to(source, backend, cache, on_device):
+    options = {"shuffle": True, "seed": 3, "transform": T.Normalize(0, 1), "backend": backend}
+    plain, cached = load(source, 8, **options), load(source, 8, cache=cache, **options)
+    for _ in range(2):
+        for ours, theirs in zip(cached, plain, strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+            for field in ours:
+                assert field.untyped_storage().nbytes() == field.nbytes
+                field.fill_(-1)
+    assert order(load(source, 3, sampler=[5, 0, 5, 52], cache=cache)) == [5, 0, 5, 52]
+
+
+def test_resuming_at_every_step_gives_the_same_remainder(source, backend):
+    loader = load(source, 8, shuffle=True, backend=backend)
+    loader.set_epoch(2)
+    states, batches = [loader.state_dict()], []
+    for batch in loader:
+        batches.append(batch)
+        states.append(json.loads(json.dumps(loader.state_dict())))
+    following = order(loader)
+    copy = pickle.loads(pickle.dumps(source))
+    for step, state in enumerate(states):
+        resumed = load(copy, 8, shuffle=True, backend=backend)
+        resumed.load_state_dict(state)
+        assert resumed.state_dict() == state and len(resumed) == 7
+        if step < 7:
+            assert order(resumed) == order(batches[step:])
+        assert order(resumed) == following
+
+
+def test_ranks_share_an_epoch(source):
+    ranks = [load(source, 4, True, shard=(rank, 3), remainder="keep") for rank in range(3)]
+    assert sorted(row for loader in ranks for row in order(loader)) == Y.tolist()
+
+
+def test_a_collate_fn_gets_samples(source):
+    options = {"batch_size": 8, "collate_fn": lambda samples: {"got": samples}}
+    torch.testing.assert_close(
+        list(load(source, **options))[-1]["got"], list(DataLoader(source, **options))[-1]["got"]
+    )
 
 
 def test_fit_equals_numpy(source):

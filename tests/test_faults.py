@@ -135,3 +135,24 @@ def test_ctrl_c_fork_and_exit_in_mid_epoch(tmp_path, backend):
         backend,
     )
     assert printed.split() == ["interrupted", "True", "True", "0", "0"]
+
+
+def test_ctrl_c_within_a_sampler_never_ends_the_epoch_in_silence():
+    class Sampler:
+        interrupts = True
+
+        def __iter__(self):
+            for row in range(400):
+                if row == 301 and self.interrupts:
+                    self.interrupts = False
+                    raise KeyboardInterrupt
+                yield row
+
+    loader = load(Numbers(400), 2, sampler=Sampler())
+    batches, seen = iter(loader), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(batches)
+    with pytest.raises(RuntimeError, match=r"interrupted.*load_state_dict"):
+        next(batches)
+    loader.load_state_dict(loader.state_dict())
+    assert ids([*seen, *loader]) == list(range(400))

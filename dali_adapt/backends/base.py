@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from ..buffers import BufferPool
 from ..rows import Picked
-from ..transforms import Cast, Normalize
+from ..structure import Path, map_leaves, moves_itself
+from ..transforms import Cast, Labels, Normalize, OneHot
 from ..transforms.base import Transform
 from ..transforms.normalize import FLOAT32_HOLDS
 from ..values import torch_type
@@ -37,35 +40,41 @@ class Backend(ABC):
         self._pool = pool
 
     def batches(
-        self,
-        picked: Picked,
-        steps: Sequence[Transform],
-        sizes: list[int],
-        *,
-        steady_shape: bool = True,
+        self, picked: Picked, steps: Sequence[Transform], sizes: list[int]
     ) -> list[torch.Tensor]:
         """Finished batches of these sizes. ``picked.base`` is never written to."""
-        front = self.front if steady_shape and picked.length * picked.row_bytes else None
+        front = self.front if picked.length * picked.row_bytes else None
         return self._batches(picked, _needed(steps, torch_type(picked.dtype)), sizes, front)
+
+    def uneven_batches(
+        self, arrays: list[np.ndarray], steps: Sequence[Transform]
+    ) -> list[torch.Tensor]:
+        """A batch from each new array. Their shapes vary, so no DALI graph would fit for long."""
+        return [self._batches(Picked(array), steps, [len(array)], None)[0] for array in arrays]
+
+    def working(self) -> AbstractContextManager[None]:
+        """Around work on the device, whose results are then ready for any stream."""
+        return nullcontext()
 
     @abstractmethod
     def _batches(
         self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
     ) -> list[torch.Tensor]: ...
 
-    @abstractmethod
     def hand_over(self, values: list[Any]) -> list[Any]:
         """Make a batch's values safe for the caller to use."""
+        return values
 
     def place(self, value: Any) -> Any:
         """Move the tensors in what a callable returned to the device."""
         if isinstance(value, torch.Tensor):
-            return value if value.device == self.device else value.to(self.device)
-        if type(value) is dict:
-            return {key: self.place(item) for key, item in value.items()}
-        if type(value) in (list, tuple) and value and not isinstance(value[0], (str, bytes)):
-            return type(value)(map(self.place, value))
-        return value
+            return value.to(self.device)
+        return map_leaves(self._moved, value)
+
+    def _moved(self, leaf: Any, _: Path) -> Any:
+        if self.device.type == "cpu" and not isinstance(leaf, torch.Tensor):
+            return leaf
+        return leaf.to(self.device) if moves_itself(leaf) else leaf
 
     def close(self) -> None:
         if self.front is not None:
@@ -82,7 +91,7 @@ def _needed(steps: Sequence[Transform], dtype: torch.dtype) -> list[Transform]:
             if step.dtype == dtype or (step.dtype == torch.float32 and absorbed):
                 continue
             dtype = step.dtype
-        elif isinstance(step, Normalize):
-            dtype = torch.float32
+        elif isinstance(step, (Labels, Normalize, OneHot)):
+            dtype = torch.int64 if isinstance(step, Labels) else torch.float32
         needed.append(step)
     return needed

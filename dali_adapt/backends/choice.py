@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,17 +61,30 @@ def check_device(device: Any, backend: str) -> torch.device | None:
     return wanted
 
 
-def choose(backend: str, device: torch.device | None) -> tuple[str, torch.device]:
-    if device is None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cpu":
-        device = torch.device("cpu")
-    elif device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+class BackendChoice:
+    """What ``backend`` and ``device`` come to, each looked up when it is first needed."""
+
+    def __init__(self, backend: str, device: torch.device | None) -> None:
+        self._backend = backend
+        self._device = device
+
+    @cached_property
+    def device(self) -> torch.device:
+        device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if device.type == "cuda" and device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @cached_property
+    def name(self) -> str:
+        return _serving_backend(self._backend, self.device)
+
+
+def _serving_backend(backend: str, device: torch.device) -> str:
     if backend == "torch" or device.type not in _DALI_DEVICES:
-        return "torch", device
+        return "torch"
     if backend == "auto" and not _dali_is_installed():
-        return "torch", device
+        return "torch"
     try:
         from .dali import check_serves
 
@@ -83,8 +97,8 @@ def choose(backend: str, device: torch.device | None) -> tuple[str, torch.device
         if backend == "dali":
             raise ValueError(problem) from error
         warn(f"The torch backend is used, because {problem}")
-        return "torch", device
-    return "dali", device
+        return "torch"
+    return "dali"
 
 
 def _dali_is_installed() -> bool:

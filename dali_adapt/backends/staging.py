@@ -24,9 +24,14 @@ def stage(picked: Picked, allocate: Allocate) -> Picked:
 
 
 def shuffle_rows(slab: torch.Tensor, order: np.ndarray) -> torch.Tensor:
-    # As signed integers, because torch has no index_select for most unsigned types.
-    index = torch.from_numpy(order).to(slab.device, non_blocking=True)
-    return slab.view(_SIGNED[slab.element_size()]).index_select(0, index).view(slab.dtype)
+    return select_rows(slab, torch.from_numpy(order).to(slab.device, non_blocking=True))
+
+
+def select_rows(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """``rows[index]``. As signed integers, because torch cannot index most unsigned types."""
+    shape = (*index.shape, *rows.shape[1:])
+    selected = rows.view(_SIGNED[rows.element_size()]).index_select(0, index.flatten())
+    return selected.view(rows.dtype).view(shape)
 
 
 def own_batches(slab: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:

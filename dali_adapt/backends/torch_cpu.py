@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,10 +35,12 @@ class CpuBackend(Backend):
         self._pin = pin and not self._moves and torch.cuda.is_available()
         self._fold = lru_cache(maxsize=64)(fold)
 
-    def hand_over(self, values: list[Any]) -> list[Any]:
-        if not self._moves:
-            return values
-        return [(self.place(v[0]), v[1]) if type(v) is tuple else self.place(v) for v in values]
+    def uneven_batches(
+        self, arrays: list[np.ndarray], steps: Sequence[Transform]
+    ) -> list[torch.Tensor]:
+        if steps or self._moves or self._pin:
+            return super().uneven_batches(arrays, steps)
+        return list(map(as_tensor, arrays))
 
     def _batches(
         self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
@@ -50,6 +51,8 @@ class CpuBackend(Backend):
             picked = Picked(self._apply(step, picked))
         slab = picked.gather(self.allocate)
         batches = [as_tensor(slab[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+        if self._moves:
+            return [batch.to(self.device) for batch in batches]
         return [batch.pin_memory() for batch in batches] if self._pin else batches
 
     def _apply(self, step: Transform, picked: Picked) -> np.ndarray:

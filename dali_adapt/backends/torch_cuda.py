@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,17 +26,22 @@ class CudaBackend(Backend):
     def _batches(
         self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
     ) -> list[torch.Tensor]:
+        with self.working():
+            staged = stage(picked, self.allocate)
+            done = front.run(staged, steps) if front is not None else None
+            slab, steps = done or (self._upload(staged), steps)
+            for step in steps:
+                slab = step._apply(slab)
+            return own_batches(slab, sizes)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
         # The current device and stream belong to the thread, and this is a reader thread.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            staged = stage(picked, self.allocate)
             try:
-                done = front.run(staged, steps) if front is not None else None
-                slab, steps = done or (self._upload(staged), steps)
-                for step in steps:
-                    slab = step._apply(slab)
-                return own_batches(slab, sizes)
+                yield
             finally:
-                # Waiting here, off the caller's thread, keeps the pinned buffer leased until its
+                # Waiting here, off the caller's thread, keeps a pinned buffer leased until its
                 # copy has ended, and leaves batches that are ready for any stream.
                 finished = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                 finished.record(self._stream)

@@ -146,6 +146,8 @@ def _as_read(values: np.ndarray) -> Any:
 class SubclassReader(Reader):
     """Reads through a subclass's ``read``, and trusts nothing about what comes back."""
 
+    most_read_seconds = 0.05
+
     def __init__(self, source: Source) -> None:
         fields = source._fields()
         super().__init__(fields, _checked_edges(source), [None] * len(fields))

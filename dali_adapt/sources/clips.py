@@ -13,7 +13,8 @@ from ..rows import Picked, edges_of, range_of
 from .base import BuiltInSource
 from .column import Column
 from .reader import BlockHeights, ReadContext, Reader
-from .wrappers import ReaderView, require_reader
+from .views import ReaderView
+from .wrappers import require_reader
 
 Offsets = int | tuple[int, ...]  # an integer drops the time axis
 
@@ -116,6 +117,7 @@ class _ClipReader(ReaderView):
             )
         counts = self._choices if per_segment is None else (self._choices > 0) * per_segment
         super().__init__(inner, edges_of(counts))
+        self.has_clips = True
         self.types = [
             kind and kind._replace(shape=(*np.shape(at), *kind.shape))
             for kind, at in zip(inner.types, offsets, strict=True)
@@ -167,6 +169,10 @@ class _ClipReader(ReaderView):
 
     def segment_edges(self) -> np.ndarray:
         return self.edges
+
+    def identity(self) -> Iterator[bytes]:
+        yield repr((self._offsets, self._step, self._per_segment)).encode()
+        yield from super().identity()
 
     def _by_offsets(self, slots: Sequence[int]) -> dict[Offsets, list[int]]:
         grouped: dict[Offsets, list[int]] = {}

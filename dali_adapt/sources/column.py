@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from .watch import WatchedFile
 
 _OBJECT_OVERHEAD_BYTES = 112
 _ROWS_SAMPLED_FOR_SIZE = 16
+_ROWS_SAMPLED_FOR_IDENTITY = 4
 
 
 class Column(ABC):
@@ -78,14 +79,21 @@ class Column(ABC):
         fixed = math.prod(shape) * dtype.itemsize
         if not dtype.hasobject or not self.length:
             return fixed
-        sizes = []
-        for row in np.unique(np.linspace(0, self.length - 1, _ROWS_SAMPLED_FOR_SIZE, dtype=int)):
+        sizes = list(map(object_bytes, self._evenly_spaced(_ROWS_SAMPLED_FOR_SIZE)))
+        return fixed + sum(sizes) // max(len(sizes), 1)
+
+    def identity(self) -> Iterator[bytes]:
+        """See Reader. Few rows, since each may cost a band of chunks."""
+        for row in self._evenly_spaced(_ROWS_SAMPLED_FOR_IDENTITY):
+            yield from value_bytes(row)
+
+    def _evenly_spaced(self, count: int) -> Iterator[np.ndarray]:
+        for row in np.unique(np.linspace(0, self.length - 1, min(count, self.length), dtype=int)):
             try:
                 self.check_files(row[None])
-                sizes.append(object_bytes(self.pick(row[None], np.empty).gather()))
+                yield self.pick(row[None], np.empty).gather()
             except DataError:
                 continue  # reported with the batch that holds the row
-        return fixed + sum(sizes) // max(len(sizes), 1)
 
 
 def band_starts(edges: np.ndarray, heights: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -101,3 +109,14 @@ def object_bytes(values: np.ndarray) -> int:
         return 0
     sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
     return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES
+
+
+def value_bytes(values: np.ndarray) -> Iterator[bytes]:
+    if values.dtype.names:
+        for name in values.dtype.names:
+            yield from value_bytes(values[name])
+    elif values.dtype.hasobject:
+        for value in values.flat:
+            yield value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
+    else:
+        yield values.tobytes()

@@ -51,6 +51,8 @@ class Reader(ABC):
     """Thread-safe. An epoch keeps its first reader, whatever happens to the dataset."""
 
     reads_ahead = True  # False where users expect changes made between epochs to show
+    most_read_seconds: float | None = None  # for one slab, where small rows can be slow to read
+    has_clips = False  # whether one stored row may serve several samples
 
     def __init__(self, fields: Fields, edges: np.ndarray, types: Sequence[RowType | None]) -> None:
         self.fields = fields
@@ -83,6 +85,18 @@ class Reader(ABC):
 
     def columns(self) -> list[Column]:
         return []
+
+    def plain(self) -> ColumnReader | None:
+        """The reader of columns that this one is, row for row."""
+        return None
+
+    def over(self, replace: Callable[[Reader], Reader]) -> Reader:
+        """This reader with each part that has no clips replaced."""
+        return replace(self)
+
+    def identity(self) -> Iterator[bytes]:
+        """What tells this data from other data, wherever it is. Saved states hold a digest."""
+        yield b"%d" % self.length
 
     def is_current(self) -> bool:
         """Whether the dataset is still as it was when this reader was made."""
@@ -152,9 +166,19 @@ class ColumnReader(Reader):
         return self._stored(rows, self.fields.names(slots))
 
     def block_keys(self, rows: np.ndarray, heights: BlockHeights, least: int = 1) -> np.ndarray:
-        by_row = [found.column for found in self._located.values() if not found.per_segment]
-        chosen = heights(list(dict.fromkeys(by_row)), least)
+        chosen = heights(self.row_columns(), least)
         return rows if chosen is None else band_starts(self.edges, chosen, rows)
+
+    def row_columns(self) -> list[Column]:
+        return list(dict.fromkeys(f.column for f in self._located.values() if not f.per_segment))
+
+    def plain(self) -> ColumnReader:
+        return self
+
+    def identity(self) -> Iterator[bytes]:
+        yield from super().identity()
+        for column in self.columns():
+            yield from column.identity()
 
     def columns(self) -> list[Column]:
         return list(dict.fromkeys(found.column for found in self._located.values()))

@@ -4,7 +4,9 @@ Any other callable works too: it gets a field's whole batch.
 """
 
 from .basic import Cast, Permute
+from .classes import Labels, OneHot
 from .normalize import Normalize
 from .pad import Pad
+from .text import CodePoints
 
-__all__ = ["Cast", "Normalize", "Pad", "Permute"]
+__all__ = ["Cast", "CodePoints", "Labels", "Normalize", "OneHot", "Pad", "Permute"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,9 +27,12 @@ class Transform(ABC):
     @abstractmethod
     def _apply(self, batch: torch.Tensor) -> torch.Tensor: ...
 
-    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+    def _of_list(self, values: Any) -> torch.Tensor:
+        raise TypeError(f"{self!r} takes a tensor, not a {type(values).__name__}")
+
+    def __call__(self, batch: Any) -> torch.Tensor:
         """Transform a batch: its first axis counts the samples."""
         if not isinstance(batch, torch.Tensor):
-            raise TypeError(f"{self!r} takes a tensor, not a {type(batch).__name__}")
+            return self._of_list(batch)
         self._result(Sample.of(batch))
         return self._apply(batch).contiguous()

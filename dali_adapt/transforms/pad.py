@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import DataError, whole_number
-from ..values import as_array, as_tensor
+from ..errors import SampleError, whole_number
+from ..packed import Packed
+from ..values import as_array, as_tensor, objects
 
 
 class Pad:
@@ -37,49 +38,36 @@ class Pad:
             if rows.ndim < 2:
                 raise ValueError(f"{self!r} takes rows that have a length, not single numbers.")
             lengths = np.full(len(rows), rows.shape[1])
-            self._check_value(as_array(rows[:0]).dtype)
-            shape = (len(rows), self._padded_length(lengths), *rows.shape[2:])
-            padded = rows.new_full(shape, self.value)
-            padded[:, : rows.shape[1]] = rows[:, : shape[1]]
+            self._filler(as_array(rows[:0]).dtype)
+            padded = rows.new_full((len(rows), self._width(lengths), *rows.shape[2:]), self.value)
+            padded[:, : rows.shape[1]] = rows[:, : padded.shape[1]]
+        elif len(rows) == 0:
+            padded, lengths = torch.zeros(0, self.length or 0), np.zeros(0, np.int64)
         else:
             arrays = [as_array(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in rows]
-            array, lengths = self._pad(arrays)
-            padded = as_tensor(array)
+            packed = Packed.of(objects(arrays))
+            lengths, filler = packed.lengths, self._filler(packed.values.dtype)
+            padded = as_tensor(packed.padded(self._width(lengths), filler))
         return (padded, torch.from_numpy(lengths)) if self.return_lengths else padded
 
-    def _pad(self, rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        if not rows:
-            return np.zeros((0, self.length or 0), np.float32), np.zeros(0, np.int64)
-        tails = {row.shape[1:] for row in rows}
-        if len(tails) > 1 or any(row.ndim == 0 for row in rows):
-            shapes = sorted({row.shape for row in rows})
-            raise DataError(
-                f"{self!r} takes arrays of numbers that differ only along their first axis, but "
-                f"a batch has the shapes {shapes[0]} to {shapes[-1]}. Use batch_size=1."
-            )
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        width = self._padded_length(lengths)
-        values = np.concatenate([row for row in rows if len(row)] or rows)
-        self._check_value(values.dtype)
-        padded = np.empty((len(rows), width, *values.shape[1:]), values.dtype)
-        as_tensor(padded).fill_(self.value)
-        padded[np.arange(width) < lengths[:, None]] = values
-        return padded, lengths
-
-    def _padded_length(self, lengths: np.ndarray) -> int:
+    def _width(self, lengths: np.ndarray) -> int:
         longest = int(lengths.max(initial=0))
         if self.length is not None and longest > self.length:
-            raise DataError(
-                f"{self!r} got a row of length {longest}, at place {lengths.argmax()} of its "
-                "batch. Raise length, or leave it out to pad to each batch's longest row."
+            raise SampleError(
+                f"{self!r} got a row of length {longest}. Raise length, or leave it out to pad to "
+                "each batch's longest row.",
+                lengths == longest,
             )
         return longest if self.length is None else self.length
 
-    def _check_value(self, dtype: np.dtype[Any]) -> None:
-        if dtype.kind not in "biu":
-            return
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= self.value <= high or self.value != int(self.value):
-            raise ValueError(
-                f"{self!r} pads {dtype} data, which cannot hold {self.value}. Put a Cast before it."
-            )
+    def _filler(self, dtype: np.dtype[Any]) -> np.ndarray:
+        if dtype.kind in "biu":
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if not low <= self.value <= high or self.value != int(self.value):
+                raise ValueError(
+                    f"{self!r} pads {dtype} data, which cannot hold {self.value}. "
+                    "Put a Cast before it."
+                )
+        filler = np.empty((), dtype)
+        as_tensor(filler).fill_(self.value)
+        return filler

@@ -11,10 +11,10 @@ import numpy as np
 
 from ...errors import DataError
 from ...rows import runs_of
+from ..readahead import merged, storage_is_cold, will_need
 from .chunk_index import ChunkIndex, read_at
 from .codecs import Decoder, Filter
 from .library import LibraryRows
-from .readahead import merged, storage_is_cold, will_need
 from .stored import Description, StoredRows, describe_rows
 
 _READ_BYTES = 512 << 10

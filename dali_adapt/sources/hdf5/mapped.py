@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...rows import Picked, edges_of, range_of
-from .readahead import Sweep, storage_is_cold
+from ..readahead import Sweep, storage_is_cold
 from .stored import Description, StoredRows
 
 _PAGE_BYTES = 4096

@@ -1,0 +1,143 @@
+"""From one field's rows of a slab to its values in the slab's batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from .backends.base import Backend
+from .packed import Packed
+from .programs import Program
+from .rows import Picked
+from .sources.column import object_bytes
+from .transforms.base import Sample
+from .values import RowType, holds_arrays, stack_ragged, torch_type, unequal_rows_error
+
+_ROWS_SAMPLED_FOR_SIZE = 4
+_MOST_WASTED_VALUES = 1 << 20
+
+
+def field_batches(
+    rows: Picked | Packed, program: Program, sizes: list[int], backend: Backend
+) -> list[Any]:
+    if isinstance(rows, Packed):
+        return _packed_batches(program.run_early(rows), program, sizes, backend)
+    if rows.dtype.hasobject:
+        return _object_batches(rows.gather(), program, sizes, backend)
+    if program.encoder or program.pad:
+        program.check(RowType(rows.dtype, rows.row_shape))
+    if program.pad:
+        return field_batches(Packed.of(rows.gather()), program, sizes, backend)
+    program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
+    return backend.batches(rows, program.early, sizes)
+
+
+def _object_batches(
+    values: np.ndarray, program: Program, sizes: list[int], backend: Backend
+) -> list[Any]:
+    ragged = holds_arrays(values)
+    if values.size:
+        program.check(RowType(values.dtype, (), ragged))
+    if program.encoder:
+        encoded = program.encode(values)
+        rows = encoded if isinstance(encoded, Packed) else Picked(encoded)
+        return field_batches(rows, program.after_encoding(), sizes, backend)
+    pieces = [values[start:stop] for start, stop in _bounds(sizes)]
+    if not ragged:
+        return [piece.tolist() for piece in pieces]
+    batches = []
+    for piece in pieces:  # one by one, since only the rows of one batch have to be alike
+        if program.pad:
+            with program.naming_the_field():
+                packed = Packed.of(piece)
+            batches += field_batches(packed, program, [len(piece)], backend)
+        else:
+            stacked = stack_ragged(piece, program.label)
+            program.samples(program.early, Sample(torch_type(stacked.dtype), stacked.shape[1:]))
+            batches += backend.uneven_batches([stacked], program.early)
+    return batches
+
+
+def _packed_batches(
+    packed: Packed, program: Program, sizes: list[int], backend: Backend
+) -> list[Any]:
+    filler = filler_for(program, packed.values.dtype)
+    pieces = padded_pieces(
+        packed.lengths, program, sizes, lambda rows, width: packed[rows].padded(width, filler)
+    )
+    if program.after_pad:
+        for shape in {piece.shape[1:] for piece in pieces}:
+            program.samples(program.after_pad, Sample(torch_type(packed.values.dtype), shape))
+    arrays = list(map(np.ascontiguousarray, pieces))
+    batches = backend.uneven_batches(arrays, program.after_pad)
+    return with_lengths(batches, packed.lengths, program, sizes)
+
+
+def filler_for(program: Program, dtype: np.dtype[Any]) -> np.ndarray:
+    with program.naming_the_field():
+        return program.pad._filler(dtype) if program.pad else np.zeros((), dtype)
+
+
+def padded_pieces(
+    lengths: np.ndarray, program: Program, sizes: list[int], pad: Callable[[slice, int], Any]
+) -> list[Any]:
+    """Each batch at its own width. ``pad`` gives some rows at one width, as an array or tensor."""
+    bounds = _bounds(sizes)
+    if program.pad is None:
+        widths = [_common_length(lengths[a:b], program.label) for a, b in bounds]
+    elif program.pad.length is None and lengths.ndim == 1 and all(sizes):
+        widths = np.maximum.reduceat(lengths, [start for start, _ in bounds]).tolist()
+    else:
+        widths = [program.pad._width(lengths[a:b]) for a, b in bounds]
+    if (max(widths) - min(widths)) * lengths.size > _MOST_WASTED_VALUES:
+        return [pad(slice(*bound), width) for bound, width in zip(bounds, widths, strict=True)]
+    slab, between = pad(slice(None), max(widths)), (slice(None),) * (lengths.ndim - 1)
+    return [
+        slab[(slice(a, b), *between, slice(width))]
+        for (a, b), width in zip(bounds, widths, strict=True)
+    ]
+
+
+def with_lengths(
+    batches: list[Any], lengths: np.ndarray, program: Program, sizes: list[int]
+) -> list[Any]:
+    if program.pad is None or not program.pad.return_lengths:
+        return batches
+    own = [torch.from_numpy(lengths[start:stop]) for start, stop in _bounds(sizes)]
+    return list(zip(batches, own, strict=True))
+
+
+def bytes_on_the_way(rows: Picked | Packed, program: Program, batches: list[Any]) -> int:
+    """The memory that these rows take, as read and after each step."""
+    if isinstance(rows, Picked) and not rows.dtype.hasobject and program.pad is None:
+        samples = program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
+        return rows.length * sum(math.prod(one.shape) * one.dtype.itemsize for one in samples)
+    made = 2 * result_bytes(batches)
+    if isinstance(rows, Packed) or not rows.length:
+        return made
+    some = rows.base[
+        slice(_ROWS_SAMPLED_FOR_SIZE) if rows.rows is None else rows.rows[:_ROWS_SAMPLED_FOR_SIZE]
+    ]
+    return made + (some.nbytes + object_bytes(some)) * rows.length // len(some)
+
+
+def result_bytes(batches: list[Any]) -> int:
+    """Judged from the first and the last batch."""
+    ends = [one[0] if type(one) is tuple else one for one in (batches[0], batches[-1])]
+    return len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
+
+
+def _common_length(lengths: np.ndarray, label: str) -> int:
+    longest = int(lengths.max(initial=0))
+    if (lengths != longest).any():
+        raise unequal_rows_error(label, (int(lengths.min()),), (longest,))
+    return longest
+
+
+def _bounds(sizes: list[int]) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(sizes, initial=0)))

@@ -1,0 +1,1 @@
+"""Ordinary Datasets: torch's own workers make their batches, which then join the backends."""

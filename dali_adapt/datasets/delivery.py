@@ -1,0 +1,185 @@
+"""Uploading and transforming batches of any structure, one batch ahead of the loop."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..backends.base import Backend
+from ..batching import field_batches
+from ..epochs import Epoch
+from ..errors import SampleError, closed_error
+from ..prefetch import stop_work
+from ..programs import Program, Step, programs_for
+from ..rows import Picked
+from ..sources.fields import Fields
+from ..structure import is_text, map_leaves, parts_of, rebuilt
+from ..supply import Engine, Failure, Supply
+from ..values import as_array, numpy_type, objects
+from ..workers import Job, Workers
+from .collating import fields_of
+
+
+class _Prepared(NamedTuple):
+    batch: Any  # as it was collated
+    keys: list[Any] | None  # of its fields; None where it is one value
+    values: list[Any]
+    programs: list[Program]
+    made: list[Any]  # what the backend has made, for it to hand over
+
+
+class _Preparer:
+    def __init__(
+        self, backend: Backend, steps: Mapping[Any, list[Step]], named: Fields | None
+    ) -> None:
+        self._backend = backend
+        self._steps = steps
+        self._named = named
+        self._known: tuple[Fields, list[Program]] | None = None
+
+    def prepare(self, batch: Any) -> _Prepared | Failure:
+        try:
+            parts = parts_of(batch) if self._steps else None
+            programs = list(self._programs(fields_of(batch, parts, self._named)))
+            values = [batch] if parts is None else list(parts.values())
+            made: list[Any] = []
+            for slot, program in enumerate(programs):
+                rows = _as_rows(values[slot], program) if program.runs_ahead else None
+                if rows is not None:
+                    values[slot] = self._transformed(rows, program, made)
+                    continue
+                if program.runs_ahead:
+                    programs[slot] = program.all_late()
+                if self._backend.device.type != "cpu":
+                    values[slot] = map_leaves(
+                        lambda leaf, _: self._upload(leaf, made), values[slot]
+                    )
+            return _Prepared(batch, None if parts is None else list(parts), values, programs, made)
+        except Exception as error:
+            return Failure(error)
+
+    def finish(self, prepared: _Prepared) -> Any:
+        batch, keys, values, programs, made = prepared
+        backend = self._backend
+        backend.hand_over(made)
+        for slot, program in enumerate(programs):
+            if not program.runs_ahead:
+                values[slot] = backend.place(values[slot])  # whatever could not go ahead
+            values[slot] = program.run_late(values[slot], backend.place)
+        return values[0] if keys is None else rebuilt(batch, dict(zip(keys, values, strict=True)))
+
+    def _programs(self, fields: Fields) -> list[Program]:
+        if self._known is None or self._known[0] != fields:
+            self._known = fields, programs_for(self._steps, fields, fields.label)
+        return self._known[1]
+
+    def _transformed(self, rows: np.ndarray, program: Program, made: list[Any]) -> Any:
+        picked = Picked(rows, borrowed=True)
+        try:
+            (value,) = field_batches(picked, program, [len(rows)], self._backend)
+        except SampleError as error:
+            raise program.bad_row(error, None) from None
+        made.append(value)
+        return value
+
+    def _upload(self, leaf: Any, made: list[Any]) -> Any:
+        return self._transformed(as_array(leaf), _UPLOAD, made) if _is_plain(leaf) else leaf
+
+
+_UPLOAD = Program("a tensor", ())
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a backend can take it as an array."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+        return False
+    usable = value.device.type == "cpu" and value.ndim > 0 and not value.requires_grad
+    return usable and numpy_type(value.dtype) is not None
+
+
+def _as_rows(value: Any, program: Program) -> np.ndarray | None:
+    if _is_plain(value):
+        return as_array(value)
+    if is_text(value):
+        return objects(value)
+    if program.pad and isinstance(value, (list, tuple)) and value:
+        rows = [as_array(row) if _is_plain(row) else row for row in value]
+        return objects(rows) if all(isinstance(row, np.ndarray) for row in rows) else None
+    return None
+
+
+class Delivery(Engine):
+    """Follows an engine that yields collated batches on the CPU."""
+
+    def __init__(
+        self, inner: Engine, backend: Backend, steps: Mapping[Any, list[Step]], named: Fields | None
+    ) -> None:
+        super().__init__()
+        self._inner = inner
+        self._preparer = _Preparer(backend, steps, named)
+        self._workers = Workers(1)
+        self._stop = weakref.finalize(self, stop_work, self._workers, backend, self.pid)
+        self._stop.atexit = False
+
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+        return _OneAhead(self, self._inner.begin(epoch, sampled))
+
+    def expect(self, epoch_number: int) -> None:
+        self._inner.expect(epoch_number)
+
+    def close(self) -> None:
+        self._stop()
+        self._inner.close()
+
+
+class _OneAhead(Supply):
+    def __init__(self, delivery: Delivery, inner: Supply) -> None:
+        self._delivery = delivery  # which has to live as long as this does
+        self._inner = inner
+        self._collected: deque[Any] = deque()
+        self._jobs: deque[Job[Any]] = deque()
+        self._ended = False
+        self._halt: Exception | None = None  # raised once the batches before it are out
+        self.finish = delivery._preparer.finish
+
+    def take(self) -> Sequence[Any] | None:
+        workers = self._delivery._workers
+        if workers.closed:
+            raise closed_error()
+        while len(self._jobs) < 2 and not self._ended and self._halt is None:
+            if self._collected:
+                self._jobs.append(Job(self._work_for(self._collected.popleft())))
+                workers.submit(self._jobs[-1])
+            else:
+                self._collect()
+        if self._jobs:
+            workers.wait_for(self._jobs[0])
+            return (self._jobs.popleft().result(),)
+        if self._halt is None:
+            return None
+        halt, self._halt = self._halt, None
+        raise halt
+
+    def _collect(self) -> None:
+        try:
+            self._inner.wait()
+            taken = self._inner.take()
+        except Exception as error:
+            self._halt = error
+            return
+        self._ended = taken is None
+        self._collected.extend(taken or ())
+
+    def _work_for(self, unfinished: Any) -> Any:
+        if type(unfinished) is not Failure:
+            try:
+                return partial(self._delivery._preparer.prepare, self._inner.finish(unfinished))
+            except Exception as error:
+                unfinished = Failure(error)
+        return lambda: unfinished

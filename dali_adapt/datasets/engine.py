@@ -1,0 +1,224 @@
+"""Running a DataLoader over the indices of our epochs."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..epochs import Epoch
+from ..errors import TimedOut, closed_error
+from ..order import WORKERS, Order
+from ..plans import OwnPlan
+from ..settings import Settings
+from ..supply import Engine, Failure, Supply
+from .faults import explained, from_a_worker, note_open_handles
+
+_ROWS_LISTED_AT_ONCE = 4096
+
+
+def worker_options(settings: Settings) -> dict[str, Any]:
+    """The DataLoader arguments that say how its workers run."""
+    names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context")
+    options = {name: getattr(settings, name) for name in (*names, "prefetch_factor")}
+    return options if settings.in_order else {**options, "in_order": False}
+
+
+class _Indices:
+    """The sampler of the DataLoader. It counts, and keeps a sampler's error from the DataLoader,
+    which would lose a batch over it."""
+
+    def __init__(self) -> None:
+        self.follow(())
+
+    def follow(self, steps: Iterable[Any]) -> None:
+        self._steps = steps
+        self.issued = 0
+        self.error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for step in self._steps:
+                self.issued += 1
+                yield step
+        except Exception as error:
+            self.error = error
+
+
+class _Run:
+    """One iterator of the DataLoader. With persistent workers it may serve several epochs."""
+
+    def __init__(self, loader: DataLoader[Any], indices: _Indices) -> None:
+        self.dataset = loader.dataset
+        self.indices = indices
+        self.has_workers = loader.num_workers > 0
+        self.received = 0
+        self.at_start_of: Epoch | None = None
+        self.failed = False
+        self.superseded = False
+        try:
+            self.batches: Iterator[Any] | None = iter(loader)
+        except TypeError as error:  # what cannot be pickled for a spawned worker
+            note_open_handles(error, self.dataset)
+            raise
+
+    def close(self) -> None:
+        batches, self.batches = self.batches, None
+        getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+class DatasetEngine(Engine):
+    def __init__(
+        self, dataset: Any, settings: Settings, collate: Callable[[Any], Any] | None, pin: bool
+    ) -> None:
+        super().__init__()
+        self._dataset = dataset
+        self._settings = settings
+        self._options = {**worker_options(settings), "collate_fn": collate, "pin_memory": pin}
+        self._is_stream = isinstance(dataset, IterableDataset)
+        self._persistent: tuple[DataLoader[Any], _Indices, _Run] | None = None
+        self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
+
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+        settings = self._settings
+        own_order = sampled is None and not self._is_stream
+        runs_on = settings.persistent_workers and settings.in_order and own_order
+        runs_on = runs_on and self._step_count(epoch.following()) > 0
+        run = self._persistent[2] if self._persistent else None
+        if run is None or run.failed or run.at_start_of != epoch:
+            steps = _ordered_steps(epoch, settings, runs_on) if own_order else sampled
+            run = self._start(epoch, steps or ())
+        run.at_start_of = None
+        count = self._step_count(epoch) if own_order else None
+        restarts = self._is_stream and settings.persistent_workers
+        restarts = restarts and not hasattr(self._dataset, "set_epoch")
+
+        def run_on(ended: _Run) -> None:
+            if runs_on:
+                ended.at_start_of = epoch.following()
+            elif restarts and not ended.superseded:
+                self._start(epoch.following(), ()).at_start_of = epoch.following()
+
+        return _Batches(run, count, run_on)
+
+    def expect(self, epoch_number: int) -> None:
+        """Workers cannot be called back; the next ``begin`` drops what they have done."""
+
+    def close(self) -> None:
+        self._persistent = None
+        for run in list(self._runs):
+            run.close()
+
+    def _start(self, epoch: Epoch, steps: Iterable[Any]) -> _Run:
+        kept, self._persistent = self._persistent, None
+        if kept is None or kept[2].failed:
+            indices = _Indices()
+            loader = self._data_loader(indices)
+        else:
+            loader, indices, earlier = kept
+            earlier.superseded = True
+        indices.follow(steps)
+        # Left to torch's generator, workers get the very seeds that a DataLoader's would.
+        if self._settings.seeded or self._settings.shuffle or epoch.deals != ((1, 0),):
+            key = epoch.draw.key(WORKERS, epoch.share.rank, epoch.deals[-1].delivered)
+            loader.generator = torch.Generator().manual_seed(key)
+        else:
+            loader.generator = self._settings.generator
+        run = _Run(loader, indices)
+        self._runs.add(run)
+        if self._settings.persistent_workers:
+            self._persistent = loader, indices, run
+        return run
+
+    def _data_loader(self, indices: _Indices) -> DataLoader[Any]:
+        settings = self._settings
+        batching: dict[str, Any] = {"batch_size": None, "sampler": indices}
+        if self._is_stream:
+            batching = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
+            batching["shuffle"] = settings.shuffle or None  # a DataPipe takes it
+        elif settings.collates:
+            batching = {"batch_sampler": indices}
+        persistent = settings.persistent_workers
+        return DataLoader(self._dataset, persistent_workers=persistent, **batching, **self._options)
+
+    def _step_count(self, epoch: Epoch) -> int:
+        spans = epoch.spans(self._settings.step_size, self._settings.drop_last)
+        return self._settings.steps(sum(map(len, spans)))
+
+
+def _ordered_steps(epoch: Epoch, settings: Settings, runs_on: bool) -> Iterator[Any]:
+    size = settings.step_size
+    while True:
+        order = epoch.ordered(Order(epoch.length, settings.shuffle))
+        plan = OwnPlan(order, epoch.spans(size, settings.drop_last), size)
+        while slab := plan.take(max(1, _ROWS_LISTED_AT_ONCE // size)):
+            rows = iter(slab.rows().tolist())
+            yield from (
+                (list(itertools.islice(rows, n)) for n in slab.sizes) if settings.collates else rows
+            )
+        if not runs_on:
+            return
+        epoch = epoch.following()
+
+
+class _Batches(Supply):
+    def __init__(self, run: _Run, count: int | None, run_on: Callable[[_Run], None]) -> None:
+        self._run = run
+        self._left = count  # None where only the end tells
+        self._run_on = run_on
+        self.finish = _as_it_is
+
+    def take(self) -> Sequence[Any] | None:
+        run = self._run
+        if self._left == 0:
+            return None
+        if run.batches is None:
+            raise closed_error()
+        if run.superseded:
+            raise RuntimeError(
+                "A newer iterator has taken over this loader's persistent workers. Use one "
+                "iterator at a time, or persistent_workers=False."
+            )
+        try:
+            batch = next(run.batches)
+        except StopIteration as stop:
+            if run.received >= run.indices.issued:
+                return self._end()
+            batch = Failure(stop)  # the Dataset's own
+        except Exception as error:
+            batch = self._failure(error)
+        except BaseException:
+            run.failed = True
+            raise
+        run.received += 1
+        if self._left is not None:
+            self._left -= 1
+            if not self._left:
+                self._run_on(run)
+        return (batch,)
+
+    def _end(self) -> Sequence[Any] | None:
+        self._left = 0
+        error, self._run.indices.error = self._run.indices.error, None
+        self._run_on(self._run)
+        return None if error is None else (Failure(error),)
+
+    def _failure(self, error: Exception) -> Failure:
+        """Raises what is no single batch's fault."""
+        if not self._run.has_workers:
+            return Failure(error)
+        if record := from_a_worker(error):
+            return Failure(explained(error, record, self._run.dataset))
+        self._run.failed = True
+        if str(error).startswith("DataLoader timed out"):
+            raise TimedOut(str(error).replace("DataLoader", "DaliLoader")) from None
+        self._run.close()
+        raise error
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,82 @@
+"""Telling apart what comes out of torch's workers, and explaining the common faults of forking."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+
+_CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error")
+_SHARED_HANDLE = re.compile(
+    r"h5py[/\\]|sqlite3\.|psycopg|pymysql|zipfile|tarfile|lmdb|Bad file descriptor", re.I
+)
+_HANDLE_CLASSES = re.compile(
+    r"h5py\..*\.(File|Group|Dataset)|sqlite3\.(Connection|Cursor)|(psycopg|pymysql).*"
+    r"\.(connection|cursor)|zipfile\.ZipFile|tarfile\.TarFile",
+    re.I,
+)
+
+_CUDA_NOTE = (
+    "The Dataset touched CUDA in a worker process, which a forked process cannot do. Return CPU "
+    "tensors from __getitem__: DaliLoader moves each batch to the device. Work that needs the GPU "
+    'goes in transform=, and small data can live there with cache="device".'
+)
+_HANDLE_NOTE = (
+    "The Dataset holds an open file or connection in {}, from before the workers started. "
+    "Processes cannot share one. Open it on first use inside __getitem__, or let HDF5Source or "
+    "SQLSource read the data."
+)
+
+
+def from_a_worker(error: BaseException) -> ExceptionWrapper | None:
+    """The record of an error that a worker sent in place of a batch."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is ExceptionWrapper.reraise.__code__:
+            return frame.f_locals["self"]  # type: ignore[no-any-return]
+    return None
+
+
+def explained(error: Exception, record: ExceptionWrapper, dataset: Any) -> Exception:
+    """With its own type, which torch drops where that takes other arguments than a message."""
+    kind = record.exc_type
+    if kind is not None and type(error) is not kind:
+        with contextlib.suppress(Exception):
+            typed: Any = kind.__new__(kind)
+            typed.args = error.args
+            if str(error) in str(typed):
+                error = typed.with_traceback(error.__traceback__)
+    if _CUDA.search(record.exc_msg):
+        _add_note(error, _CUDA_NOTE)
+    elif _SHARED_HANDLE.search(record.exc_msg):
+        note_open_handles(error, dataset)
+    return error
+
+
+def note_open_handles(error: Exception, dataset: Any) -> None:
+    if names := list(_open_handles(dataset, "dataset", depth=4)):
+        _add_note(error, _HANDLE_NOTE.format(", ".join(names[:3])))
+
+
+def _open_handles(holder: Any, name: str, depth: int) -> Iterator[str]:
+    classes = (f"{kind.__module__}.{kind.__name__}" for kind in type(holder).__mro__)
+    if isinstance(holder, io.IOBase) or any(map(_HANDLE_CLASSES.fullmatch, classes)):
+        yield name
+    elif depth and isinstance(holder, (list, tuple, dict)):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        for _, (key, item) in zip(range(4), items, strict=False):
+            yield from _open_handles(item, f"{name}[{key!r}]", depth - 1)
+    elif depth and not callable(holder):
+        for attribute, item in list(getattr(holder, "__dict__", {}).items()):
+            yield from _open_handles(item, f"{name}.{attribute}", depth - 1)
+
+
+def _add_note(error: Exception, note: str) -> None:
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # before Python 3.11
+        error.args = (f"{error}\n{note}",)

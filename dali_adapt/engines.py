@@ -1,0 +1,118 @@
+"""Putting together what produces a loader's batches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .assembly import Assembler
+from .backends.base import Backend
+from .backends.choice import BackendChoice, make_backend
+from .budget import Budget
+from .cache.filling import place_for
+from .cache.serving import CacheAssembler
+from .cache.store import Cache, Pieces, stored_part
+from .datasets.collating import SampleAssembler, choose_collate
+from .datasets.delivery import Delivery
+from .datasets.engine import DatasetEngine
+from .datasets.taking import CollatedReader, KeptSamples
+from .machine import usable_cores
+from .order import Order
+from .prefetch import Prefetcher
+from .programs import Program, programs_for
+from .settings import Settings
+from .sharding import current_share, ranks_on_this_machine
+from .sources.fields import Fields
+from .sources.reader import Reader
+from .sources.sweep import sweep
+from .supply import Engine
+
+_MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
+_NO_WORKERS: dict[str, Any] = {
+    "num_workers": 0,
+    "timeout": 0,
+    "persistent_workers": False,
+    "prefetch_factor": None,
+    "multiprocessing_context": None,
+}
+_CPU = torch.device("cpu")
+
+
+def checked_programs(reader: Reader, settings: Settings) -> list[Program]:
+    steps = {} if settings.collate_fn else settings.transform  # those wait for the collated batch
+    programs = programs_for(steps, reader.fields, reader.label)
+    for program, kind in zip(programs, reader.types, strict=True):
+        if kind is not None:
+            program.check(kind)
+    return programs
+
+
+def source_engine(
+    reader: Reader, budget: Budget, settings: Settings, choice: BackendChoice
+) -> Engine:
+    threads = settings.num_workers or _chosen_threads(reader, settings)
+    programs = checked_programs(reader, settings)
+    if settings.collate_fn:
+        backend = make_backend("torch", _CPU, settings.memory_limit, pin=False)
+    else:
+        backend = _backend(settings, choice)
+    assembler = Assembler(reader, programs, backend)
+    if settings.cache:
+        stored = stored_part(reader)
+        assembler = _cached(assembler, sweep(stored, stored.slots, threads), programs, settings)
+    if not settings.collate_fn:
+        return Prefetcher(assembler, budget, settings, threads)
+    samples = SampleAssembler(assembler, settings.collate_fn)
+    return _delivered(
+        Prefetcher(samples, budget, settings, threads), settings, choice, reader.fields
+    )
+
+
+def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> Engine:
+    collate = choose_collate(settings.collate_fn, settings.transform if settings.collates else {})
+    if settings.cache and len(dataset):
+        stacks = settings.collate_fn is None and settings.step_size > 1
+        if stacks or settings.cache == "device":
+            reader = CollatedReader(dataset, settings, collate)
+            programs = checked_programs(reader, settings)
+            plain = Assembler(reader, programs, _backend(settings, choice))
+            assembler = _cached(plain, reader.pieces(), programs, settings)
+            budget = Budget(Order(reader.length, settings.shuffle), settings.memory_limit)
+            return Prefetcher(assembler, budget, settings, _chosen_threads(reader, settings))
+        dataset = KeptSamples(dataset, settings, place_for(settings, _CPU))
+        settings = replace(settings, **_NO_WORKERS)
+    pin = settings.pin_memory and choice.device == _CPU
+    return _delivered(DatasetEngine(dataset, settings, collate, pin), settings, choice, None)
+
+
+def _cached(
+    plain: Assembler, pieces: Pieces, programs: list[Program], settings: Settings
+) -> Assembler:
+    reader, backend = plain.reader, plain.backend
+    try:
+        cache = Cache(reader, pieces, programs, place_for(settings, backend.device))
+    finally:
+        getattr(pieces, "close", lambda: None)()  # stops its threads, whoever holds the traceback
+        reader.release()
+    return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain
+
+
+def _delivered(
+    engine: Engine, settings: Settings, choice: BackendChoice, named: Fields | None
+) -> Engine:
+    if choice.device == _CPU and not settings.transform:
+        return engine
+    return Delivery(engine, _backend(settings, choice), settings.transform, named)
+
+
+def _backend(settings: Settings, choice: BackendChoice) -> Backend:
+    return make_backend(choice.name, choice.device, settings.memory_limit, settings.pin_memory)
+
+
+def _chosen_threads(reader: Reader, settings: Settings) -> int:
+    ranks = ranks_on_this_machine(current_share(settings.shard, settings.remainder))
+    cores = max(2, usable_cores()) // ranks
+    scratch = max([1, *(column.scratch_bytes for column in reader.columns())])
+    return max(1, min(cores, _MOST_CHOSEN_THREADS, settings.memory_limit // 4 // scratch))

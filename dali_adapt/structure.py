@@ -1,0 +1,90 @@
+"""Looking into batches of any structure, and rebuilding them with other values."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+Path = tuple[Hashable, ...]
+
+_MOST_DEPTH = 16
+_ATOMS = (torch.Tensor, np.ndarray, str, bytes, int, float, Enum, ModuleType)
+
+
+class Rows(list[Any]):
+    """The variable-length rows of one field, not yet padded."""
+
+
+def is_text(value: Any) -> bool:
+    if type(value) not in (list, tuple) or not value:
+        return False
+    return all(item is None or isinstance(item, (str, bytes)) for item in value)
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, position or attribute. None for a single value."""
+    if isinstance(value, (*_ATOMS, Rows)) or is_text(value):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, (list, tuple)):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None if callable(value) else dict(getattr(value, "__dict__", {})) or None
+
+
+def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
+    """A container like ``value`` that holds these parts."""
+    if type(value) is dict:
+        return parts
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*parts.values())
+    if isinstance(value, tuple) or type(value) is list:
+        return type(value)(parts.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        try:
+            return type(value)(parts)  # type: ignore[call-arg]
+        except TypeError:
+            return parts
+    other: Any = copy.copy(value)
+    for key, part in parts.items():
+        if isinstance(value, (Mapping, list)):
+            other[key] = part
+        else:
+            object.__setattr__(other, key, part)
+    return other
+
+
+def moves_itself(value: Any) -> bool:
+    """Such as a PackedSequence, part of which has to stay on the CPU."""
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, (dict, UserDict))
+
+
+def map_leaves(
+    change: Callable[[Any, Path], Any], value: Any, path: Path = (), within: tuple[int, ...] = ()
+) -> Any:
+    """``value`` with each single value changed. A container with no change in it is not copied."""
+    if id(value) in within or len(path) > _MOST_DEPTH:
+        return value
+    parts = None if moves_itself(value) else parts_of(value)
+    if parts is None:
+        return change(value, path)
+    within = (*within, id(value))
+    changed = {key: map_leaves(change, part, (*path, key), within) for key, part in parts.items()}
+    same = all(changed[key] is part for key, part in parts.items())
+    return value if same else rebuilt(value, changed)
+
+
+def leaves_of(value: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    map_leaves(lambda leaf, path: found.setdefault(path, leaf), value)
+    return found

@@ -1,0 +1,50 @@
+"""What the loader asks of whatever produces its batches."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .epochs import Epoch
+
+
+class Failure(NamedTuple):
+    """Takes the place of a batch."""
+
+    error: BaseException
+
+
+class Supply(ABC):
+    """One epoch on its way to one iterator, on the caller's thread."""
+
+    finish: Callable[[Any], Any]  # from an unfinished batch to what the caller gets
+
+    def wait(self) -> None:  # noqa: B027
+        """Block until ``take`` need not. Whatever this raises, nothing is lost."""
+
+    @abstractmethod
+    def take(self) -> Sequence[Any] | None:
+        """Any number of unfinished batches and failures, or None at the end.
+
+        An error other than TimedOut ends the epoch.
+        """
+
+
+class Engine(ABC):
+    """Lives from a loader's first batch to its ``close``, in one process."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    @abstractmethod
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+        """``sampled`` has a user's indices for each step, where the loader does not order them."""
+
+    @abstractmethod
+    def expect(self, epoch_number: int) -> None:
+        """Drop the work done ahead, unless it is for this epoch."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,46 @@
+"""Text as numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..errors import SampleError
+from ..packed import Packed
+from ..values import objects
+
+
+class CodePoints:
+    """Each text as the int64 code points of its characters, and bytes as their values.
+
+    Follow it with ``Pad`` unless the texts of a batch are all of one length.
+    """
+
+    def __repr__(self) -> str:
+        return "CodePoints()"
+
+    def __call__(self, texts: Sequence[str] | Sequence[bytes]) -> list[torch.Tensor]:
+        if not isinstance(texts, (list, tuple)):
+            raise TypeError(f"{self!r} takes a list of texts, not a {type(texts).__name__}")
+        packed = self._encode(objects(texts))
+        return list(torch.from_numpy(packed.values).split(packed.lengths.tolist()))  # type: ignore[no-untyped-call]
+
+    def _encode(self, texts: np.ndarray) -> Packed:
+        listed = texts.ravel().tolist()
+        kind = bytes if listed and isinstance(listed[0], bytes) else str
+        try:
+            joined = kind().join(listed)
+        except TypeError:
+            wrong = np.array([not isinstance(text, kind) for text in listed])
+            found = listed[wrong.argmax()]
+            cure = " Give missing text a value with the source's fill=." * (found is None)
+            message = f"{self!r} takes text, but got {found!r:.80}.{cure}"
+            raise SampleError(message, wrong.reshape(texts.shape)) from None
+        if isinstance(joined, str):
+            codes = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+        else:
+            codes = np.frombuffer(joined, np.uint8)
+        lengths = np.fromiter(map(len, listed), np.int64, len(listed))
+        return Packed.end_to_end(codes.astype(np.int64), lengths.reshape(texts.shape))

@@ -9,6 +9,7 @@ demo: $(READY)
 	$(BIN)/python examples/scans.py
 
 test: $(READY)
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(READY)
@@ -17,6 +18,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml constraints-dev.txt

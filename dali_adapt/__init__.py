@@ -1,4 +1,4 @@
-"""Fast PyTorch batches from HDF5 files and arrays, through NVIDIA DALI or torch alone.
+"""Fast PyTorch batches from HDF5 files, databases and tables, through NVIDIA DALI or torch alone.
 
 The names in ``__all__`` are the public API. Every other module is internal.
 """
@@ -10,6 +10,8 @@ from .sources.arrays import ArraySource
 from .sources.base import Source
 from .sources.clips import Clips
 from .sources.hdf5.source import HDF5Source
+from .sources.sql.source import SQLSource
+from .sources.table.source import TableSource
 
 __version__ = "0.1.0"
 
@@ -20,7 +22,9 @@ __all__ = [
     "DataError",
     "HDF5Source",
     "LoaderWarning",
+    "SQLSource",
     "Source",
+    "TableSource",
     "__version__",
     "transforms",
 ]

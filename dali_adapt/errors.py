@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import errno
 import operator
 import os
 import sys
@@ -64,6 +66,13 @@ def nearest_first(wanted: str, names: Iterable[str], *, most: int = 20) -> str:
     ranked = sorted(names, key=distance)
     listed = ", ".join(map(repr, ranked[:most])) or "nothing"
     return listed if len(ranked) <= most else f"{listed} and {len(ranked) - most:,} more"
+
+
+def missing_file(path: str, what: str = "No such file") -> FileNotFoundError:
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError):
+        what += f" (its folder has {nearest_first(name, os.listdir(folder)[:10_000], most=5)})"
+    return FileNotFoundError(errno.ENOENT, what, path)
 
 
 def whole_number(name: str, value: Any, *, least: int | None = None) -> int:

@@ -106,11 +106,11 @@ def decode_texts(stored: np.ndarray) -> np.ndarray:
     try:
         decoded = list(map(bytes.decode, texts))
     except UnicodeDecodeError:
-        decoded = [_decode_leniently(text) for text in texts]
+        decoded = [decode_leniently(text) for text in texts]
     return objects(decoded).reshape(stored.shape)
 
 
-def _decode_leniently(text: bytes) -> str:
+def decode_leniently(text: bytes) -> str:
     try:
         return text.decode()
     except UnicodeDecodeError:

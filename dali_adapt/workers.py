@@ -156,6 +156,12 @@ class Workers:
             return
 
 
+def asked_to_stop() -> bool:
+    """Whether this is a reader thread whose loader has been closed."""
+    thread = threading.current_thread()
+    return any(workers.closed and thread in workers._threads for workers in list(_running))
+
+
 def in_threads(work: Callable[[Any], Result], items: Iterable[Any], count: int) -> Iterator[Result]:
     """``map``, a bounded number of items ahead."""
     workers = Workers(count)

@@ -1,13 +1,18 @@
 """Every kind of source, each holding the same rows. A new one joins the contract suite here."""
 
+import contextlib
+import inspect
+import sqlite3
+import uuid
+
 import h5py
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from dali_adapt import ArraySource, Clips, HDF5Source, Source
+from dali_adapt import ArraySource, Clips, HDF5Source, Source, SQLSource, TableSource
 
-from .helpers import write
+from .helpers import require, write
 
 ROWS = 53
 # Wide enough for the device to do the shuffling.
@@ -81,6 +86,42 @@ def nested(folder):
     return ConcatDataset([Subset(hdf5(folder, compression="gzip"), list(range(20))), tail])
 
 
+def sqlite(folder, **options):
+    columns = [f"x{number}" for number in range(600)]
+    with contextlib.closing(sqlite3.connect(folder / "data.db")) as database, database:
+        database.execute(f"CREATE TABLE t (y INTEGER PRIMARY KEY, {', '.join(columns)})")
+        rows = [(y, *x) for y, x in enumerate(X.tolist())]
+        database.executemany(f"INSERT INTO t VALUES (?{', ?' * 600})", rows)
+    return SQLSource(folder / "data.db", fields=[columns, "y"], **options)
+
+
+def postgres(url, **options):
+    table = f"contract_{uuid.uuid4().hex}"
+    with require("psycopg").connect(url) as database:
+        database.execute(f"CREATE TABLE {table} (y int PRIMARY KEY, x real[])")
+        rows = list(enumerate(X.tolist()))[::-1]
+        database.cursor().executemany(f"INSERT INTO {table} VALUES (%s, %s)", rows)
+    return SQLSource(url, f"SELECT * FROM {table}", FIELDS, **options)
+
+
+def csv(folder):
+    np.savetxt(folder / "data.csv", np.column_stack([X, Y]), "%.9g", ",")
+    types = dict.fromkeys(range(600), np.float32)
+    return TableSource(folder / "data.csv", [range(600), 600], dtypes=types)
+
+
+def parquet(folder):
+    table = require("pyarrow").table({"x": list(X), "y": Y})
+    require("pyarrow.parquet").write_table(table, folder / "data.parquet", row_group_size=10)
+    return TableSource(folder / "data.parquet", FIELDS)
+
+
+def make_source(name, request):
+    """A maker's arguments after the folder are fixtures."""
+    make, folder = SOURCES[name], request.getfixturevalue("tmp_path")
+    return make(folder, *map(request.getfixturevalue, list(inspect.signature(make).parameters)[1:]))
+
+
 SOURCES = {
     "arrays": lambda folder: ArraySource([X.copy(), Y.copy()]),
     "memmap": memmap,
@@ -89,7 +130,7 @@ SOURCES = {
     "tensors": lambda folder: TensorDataset(torch.tensor(X), torch.tensor(Y)),
     "nested wrappers": nested,
     "clips": clips,
-    "hdf5": hdf5,
+    "hdf5": lambda folder: hdf5(folder),
     "hdf5 big-endian": lambda folder: hdf5(folder, dtype=">f4"),
     "hdf5 chunks": lambda folder: hdf5(folder, chunks=(4, 600)),
     "hdf5 gzip rows": lambda folder: hdf5(folder, chunks=(1, 600), compression="gzip"),
@@ -99,4 +140,9 @@ SOURCES = {
     "hdf5 groups": group_per_sample,
     "hdf5 transposed": transposed,
     "hdf5 compound": compound,
+    "sqlite": lambda folder: sqlite(folder, query="t"),
+    "postgres": lambda folder, cluster: postgres(cluster.url, key="y"),
+    "postgres without a key": lambda folder, cluster: postgres(cluster.url),
+    "csv": csv,
+    "parquet": parquet,
 }

@@ -4,11 +4,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.cluster import server_folder, throwaway_cluster
 from dali_adapt import engines
 from dali_adapt.cache import filling
 from dali_adapt.cache.places import Device
 
-from .helpers import CORPUS, require
+from .helpers import CORPUS, require, unavailable
 
 settings.register_profile(
     "seeded",
@@ -51,3 +52,12 @@ def on_device(monkeypatch):
         return Device(device) if settings.cache == "device" else filling.place_for(settings, device)
 
     monkeypatch.setattr(engines, "place_for", place_for)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    require("psycopg")
+    if server_folder() is None:
+        unavailable("PostgreSQL is not installed; make test installs it")
+    with throwaway_cluster() as started:
+        yield started

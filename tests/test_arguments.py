@@ -94,7 +94,7 @@ def test_optional_libraries_are_imported_late_and_may_be_missing():
         import sys
         import numpy as np
         from dali_adapt import ArraySource, DaliLoader, transforms as T
-        optional = ("nvidia.dali", "hdf5plugin", "imagecodecs", "pyarrow", "pandas", "adbc")
+        optional = ("nvidia.dali", "hdf5plugin", "imagecodecs", "pyarrow", "pandas", "psycopg")
         assert not [name for name in sys.modules if name.startswith(optional)]
         sys.modules["nvidia"] = None
         loader = DaliLoader(ArraySource(np.arange(3)), 3, transform=T.Normalize(1, 2))

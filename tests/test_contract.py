@@ -13,18 +13,23 @@ from torch.utils.data import DataLoader
 from dali_adapt import DataError
 from dali_adapt import transforms as T
 
-from .cases import ROWS, SOURCES, X, Y
+from .cases import ROWS, SOURCES, X, Y, make_source
 from .helpers import assert_same, epoch, eventually, load, reader_threads
 
 
 @pytest.fixture(params=SOURCES)
-def source(request, tmp_path):
-    return SOURCES[request.param](tmp_path)
+def source(request):
+    return make_source(request.param, request)
+
+
+def stored(rows, dtype):
+    """SQLite has no float32."""
+    return X[rows].astype(np.float64) if dtype == np.float64 else X[rows]
 
 
 def order(loader):
     x, y = epoch(loader)
-    assert_same(x, X[y])
+    assert_same(x, stored(y, x.dtype))
     return y.tolist()
 
 
@@ -92,7 +97,7 @@ def test_a_batch_is_the_callers(source, backend, transform):
         for field in batch:
             assert field.is_contiguous() and field._version == 0
             assert field.untyped_storage().nbytes() == field.nbytes
-        assert_same(batch[0].numpy(), X[batch[1]].reshape(-1, 600))
+        assert_same(batch[0].numpy(), stored(batch[1].numpy(), batch[0].numpy().dtype))
         for field in batch:
             field.fill_(-count)
     assert sorted(order(loader)) == Y.tolist()

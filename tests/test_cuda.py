@@ -11,13 +11,13 @@ from dali_adapt import transforms as T
 from dali_adapt.backends import torch_cuda
 from dali_adapt.rows import Picked
 
-from .cases import SOURCES, X, Y
+from .cases import SOURCES, X, Y, make_source
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SOURCES)
-def test_batches_are_right_while_the_callers_stream_is_busy(name, backend, tmp_path):
-    source = SOURCES[name](tmp_path)
+def test_batches_are_right_while_the_callers_stream_is_busy(name, backend, request):
+    source = make_source(name, request)
     loader = DaliLoader(source, 4, True, transform=T.Normalize(1, 2), backend=backend)
     ballast, copies = torch.rand(2048, 2048, device="cuda"), []
     with torch.cuda.stream(torch.cuda.Stream()):

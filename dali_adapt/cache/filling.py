@@ -17,6 +17,7 @@ from ..errors import SampleError
 from ..packed import Packed
 from ..programs import Program
 from ..settings import Settings
+from ..sources.base import stored_array
 from ..sources.reader import Reader
 from ..values import RowType, holds_arrays, objects
 from .places import Device, Disk, Host, Place
@@ -93,7 +94,10 @@ class FieldShelver:
         if isinstance(piece, np.ndarray):
             piece = self._as_first_stored(piece)
         self.shelf = self.shelf or self._shelf_for(piece)
-        return self.shelf, pickled(piece) if isinstance(self.shelf, PickledShelf) else piece  # type: ignore[arg-type]
+        return self.shelf, self._for_the_shelf(piece)
+
+    def _for_the_shelf(self, piece: Any) -> Any:
+        return pickled(piece) if isinstance(self.shelf, PickledShelf) else piece
 
     def _as_first_stored(self, piece: np.ndarray) -> np.ndarray | Packed:
         """Variable-length rows come stacked where those of one piece happen to agree."""
@@ -101,6 +105,12 @@ class FieldShelver:
         if program.pad and (holds_arrays(piece) or (self._samples_are_rows and piece.ndim > 1)):
             with program.naming_the_field():
                 return Packed.of(piece)
+        if isinstance(dense := self.shelf, DenseShelf) and piece.shape[1:] != dense.row_shape:
+            dense.close()
+            self.shelf = self._shelf_for(objects([]))
+            for start in range(0, len(dense.values), _ROWS_TO_JUDGE_BY):
+                some = stored_array(dense.values[start : start + _ROWS_TO_JUDGE_BY], program.label)
+                self.shelf.add(self._for_the_shelf(objects(list(some))), 0)
         kept_as_objects = isinstance(self.shelf, (ObjectShelf, PickledShelf))
         return objects(list(piece)) if kept_as_objects and not piece.dtype.hasobject else piece
 

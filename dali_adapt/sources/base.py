@@ -25,7 +25,7 @@ from ..values import (
     holds_arrays,
 )
 from .fields import Fields, FieldsArgument
-from .reader import ColumnReader, ReadContext, Reader, fill_slots
+from .reader import NamedReader, ReadContext, Reader
 
 
 class Source(Dataset[Any], ABC):
@@ -115,7 +115,7 @@ class BuiltInSource(Source):
         for name in set(names).difference(reader.fields.names()):
             listed = nearest_first(str(name), reader.fields.names())
             raise ValueError(f"read() names {name!r}, but this source reads {listed}")
-        if isinstance(reader, ColumnReader):
+        if isinstance(reader, NamedReader):
             named = reader.fetch_named(rows, names, ReadContext())
         else:
             slots = [reader.fields.slots(name, "read()")[0] for name in names]
@@ -143,7 +143,7 @@ def _as_read(values: np.ndarray) -> Any:
     return values.tolist() if values.dtype == OBJECT else values
 
 
-class SubclassReader(Reader):
+class SubclassReader(NamedReader):
     """Reads through a subclass's ``read``, and trusts nothing about what comes back."""
 
     most_read_seconds = 0.05
@@ -152,10 +152,6 @@ class SubclassReader(Reader):
         fields = source._fields()
         super().__init__(fields, _checked_edges(source), [None] * len(fields))
         self._source = source
-
-    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
-        named = self.fetch_named(rows, self.fields.names(slots), context)
-        return fill_slots(self.fields, slots, named, context.allocate)
 
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext

@@ -130,7 +130,20 @@ class Located(NamedTuple):
         return cls(column, column.row_type, column.label)
 
 
-class ColumnReader(Reader):
+class NamedReader(Reader):
+    """Reads each name once, and makes the slots from those."""
+
+    @abstractmethod
+    def fetch_named(
+        self, rows: np.ndarray, names: Sequence[str], context: ReadContext
+    ) -> dict[str, Picked]: ...
+
+    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
+        named = self.fetch_named(rows, self.fields.names(slots), context)
+        return fill_slots(self.fields, slots, named, context.allocate)
+
+
+class ColumnReader(NamedReader):
     """Reads fields that are stored as columns."""
 
     def __init__(self, fields: Fields, located: Mapping[str, Located], edges: np.ndarray) -> None:
@@ -143,10 +156,6 @@ class ColumnReader(Reader):
         self.constant_slots = frozenset(
             slot for slot in self.slots if all(located[n].per_segment for n in fields.names([slot]))
         )
-
-    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
-        named = self.fetch_named(rows, self.fields.names(slots), context)
-        return fill_slots(self.fields, slots, named, context.allocate)
 
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext

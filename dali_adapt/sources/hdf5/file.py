@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import weakref
 from collections import OrderedDict
@@ -13,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...errors import DataError, nearest_first
+from ...errors import DataError, missing_file
 from ..watch import WatchedFile
 from .mapping import map_file
 
@@ -124,13 +123,6 @@ def _cause(error: OSError) -> str:
         if sign in str(error):
             return cause
     return "HDF5 cannot read it, so it may be damaged. Try a fresh copy."
-
-
-def missing_file(path: str, what: str = "No such file") -> FileNotFoundError:
-    folder, name = os.path.split(path)
-    with contextlib.suppress(OSError):
-        what += f" (its folder has {nearest_first(name, os.listdir(folder)[:10_000], most=5)})"
-    return FileNotFoundError(errno.ENOENT, what, path)
 
 
 class OpenFiles:

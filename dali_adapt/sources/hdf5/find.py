@@ -13,8 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...errors import DataError, nearest_first
-from .file import missing_file
+from ...errors import DataError, missing_file, nearest_first
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value

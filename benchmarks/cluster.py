@@ -1,0 +1,101 @@
+"""A throwaway PostgreSQL cluster for tests and benchmarks. Run it to install the server."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_IS_ROOT = os.geteuid() == 0
+# The server refuses to run as root, and another user may not see into root's checkout.
+_PREFIX = Path("/usr/local/lib/dali-adapt-postgres" if _IS_ROOT else f"{sys.prefix}/postgres")
+
+
+def server_folder() -> Path | None:
+    """Where initdb is; by choice, one that has pgvector."""
+    on_path = [Path(found).resolve() for found in [shutil.which("initdb")] if found]
+    programs = [_PREFIX / "bin/initdb", *on_path, *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
+    folders = [program.parent for program in programs if program.exists()]
+    return max(folders, key=has_pgvector, default=None)
+
+
+def has_pgvector(folder: Path) -> bool:
+    shares = [folder.parent / "share", Path("/usr/share/postgresql", folder.parent.name)]
+    patterns = ("extension/vector.control", "postgresql*/extension/vector.control")
+    return any(any(share.glob(pattern)) for share in shares for pattern in patterns)
+
+
+class Cluster:
+    """Its user postgres needs no password. Any other user does."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._as_user: dict[str, Any] = {}
+        if _IS_ROOT:
+            nobody = pwd.getpwnam("nobody")
+            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+            self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self._run("initdb", "--username=postgres", "--encoding=UTF8", "--locale=C", "--no-sync")
+        (folder / "data/pg_hba.conf").write_text(
+            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        )
+        with open(folder / "data/postgresql.conf", "a") as settings:
+            settings.write(
+                f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n"
+                "unix_socket_directories = ''\nfsync = off\nshared_buffers = 1GB\n"
+            )
+
+    def start(self) -> None:
+        self._run("pg_ctl", "start", "--wait", "--log=log")
+
+    def stop(self) -> None:
+        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+
+    def _run(self, program: str, *arguments: str) -> None:
+        command = [str(server_folder() or "") + f"/{program}", "--pgdata=data", *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, capture_output=True, text=True, **self._as_user
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed:\n{done.stdout}{done.stderr}")
+
+
+@contextlib.contextmanager
+def throwaway_cluster() -> Iterator[Cluster]:
+    with tempfile.TemporaryDirectory(prefix="dali-adapt-postgres-") as folder:
+        cluster = Cluster(Path(folder))
+        cluster.start()
+        try:
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+def install() -> None:
+    found = server_folder()
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda and not (found and has_pgvector(found)):
+        options = ["--yes", "--quiet", "--prefix", _PREFIX, "--override-channels"]
+        packages = ["--channel", "conda-forge", "postgresql", "pgvector"]
+        subprocess.run([conda, "create", *options, *packages], check=True, umask=0o022)
+    elif found is None and shutil.which("apt-get"):
+        apt = ["apt-get"] if _IS_ROOT else ["sudo", "apt-get"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", "--yes", "postgresql"], check=True)
+    elif found is None:
+        print("Install PostgreSQL and pgvector, with initdb on the PATH, to run their tests.")
+
+
+if __name__ == "__main__":
+    install()

@@ -1,0 +1,1 @@
+"""Rows of a query on PostgreSQL, SQLite or any DB-API connection."""

@@ -1,0 +1,1 @@
+"""Tables held in memory: CSV and its kin, Parquet, DataFrames and Arrow tables."""

@@ -1,0 +1,107 @@
+"""Telling what kind of table something is. A file is judged by its content, not its name."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import sys
+import zipfile
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...errors import DataError, describe_bytes, missing_file
+from .arrow import ArrowTable, FrameTable
+from .columns import Table
+from .csv_table import CsvTable
+from .decoding import decode
+from .options import CsvOptions
+
+MOST_TEXT_BYTES = 2_000_000_000
+_OTHER_FORMATS = {
+    b"\x89HDF": "an HDF5 file. Use HDF5Source",
+    b"SQLite format 3": "a SQLite database. Use SQLSource",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV, or pass pandas.read_excel(path)",
+}
+_DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa.ArrowException)
+
+
+def open_table(table: Any, names: Sequence[str], options: CsvOptions) -> Table:
+    if isinstance(table, (str, os.PathLike)):
+        opened = _open_file(os.path.abspath(os.path.expanduser(table)), names, options)
+    elif isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        opened = FrameTable(table)
+    elif hasattr(table, "__arrow_c_stream__"):
+        whole = pa.table(table)
+        opened = ArrowTable("the table", whole.column_names, whole.column)
+    else:
+        raise TypeError(
+            "table must be the path of a CSV or Parquet file, a DataFrame or an Arrow table, not "
+            f"a {type(table).__name__}"
+        )
+    if options != CsvOptions() and not isinstance(opened, CsvTable):
+        raise ValueError(f"header, delimiter, decimal and encoding are for CSV, not {opened.label}")
+    return opened
+
+
+def _open_file(path: str, names: Sequence[str], options: CsvOptions) -> Table:
+    if not os.path.exists(path):
+        raise missing_file(path)
+    try:
+        if os.path.isdir(path):
+            return _parquet(path, names)
+        with open(path, "rb") as file:
+            start = file.peek(32)
+            if start.startswith(b"PAR1") and b"\0" in start[:64]:
+                return _parquet(path, names)
+            data = _unpacked(file, start, path).read(MOST_TEXT_BYTES + 1)
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
+        raise DataError(
+            f"Cannot read {path!r}: it is damaged or cut short ({error}). Try a fresh copy."
+        ) from error
+    if len(data) > MOST_TEXT_BYTES:
+        raise DataError(
+            f"{path!r} holds more than {describe_bytes(MOST_TEXT_BYTES)} of text. Split it and "
+            "join the parts with ConcatDataset, or pass a table that pyarrow has read."
+        )
+    return CsvTable(repr(path), decode(data, options.encoding, repr(path)), names, options)
+
+
+def _parquet(path: str, names: Sequence[str]) -> Table:
+    dataset = pq.ParquetDataset(path)
+    columns = dataset.schema.names
+    table = ArrowTable(repr(path), columns, lambda place: read[columns[place]])
+    read = dataset.read(list({columns[table.place(name, "fields")] for name in names}))
+    return table
+
+
+def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:
+    for sign, what in _OTHER_FORMATS.items():
+        if start.startswith(sign):
+            raise DataError(f"{path!r} is {what}.")
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
+        return bz2.open(file)
+    if start.startswith(b"\xfd7zXZ"):
+        return lzma.open(file)
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+    if not start.startswith(b"PK\x03\x04"):
+        return file
+    archive = zipfile.ZipFile(file)
+    members = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+    if len(members) != 1:
+        raise DataError(
+            f"{path!r} is a workbook or an archive of {len(members)} files. Save or unpack the "
+            "table as one CSV file, or pass a DataFrame."
+        )
+    return archive.open(members[0])

@@ -1,0 +1,203 @@
+"""From a column of text cells to numbers, booleans, dates or text. All cells must agree."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...values import OBJECT
+from ..cells import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
+from .dates import DATE, parse_dates
+from .options import Wanted
+
+_MISSING = {"", "-", "--", ".", "?", "#n/a", "#na", "<na>", "n/a", "n.a.", "na", "-nan", "nan"}
+_MISSING |= {"nat", "nil", "none", "null", "\\n", "\u2013", "\u2014"}
+_TRUTHS = [("true", "false"), ("wahr", "falsch"), ("vrai", "faux"), ("verdadero", "falso")]
+# One of these alone may be a word: F for female, no for Norway.
+_SHORT_TRUTHS = [
+    ("yes", "no"),
+    ("y", "n"),
+    ("t", "f"),
+    ("on", "off"),
+    ("ja", "nein"),
+    ("oui", "non"),
+]
+_GAPS = " '\xa0\u202f\u2019"
+_ROWS_SAMPLED_FOR_CLUES = 1000
+_AS_TEXT = "If the column is text, pass dtypes={<column>: str}"
+
+
+def _number(point: str, group: str) -> str:
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}{_GAPS}][0-9]{{3}})+)"
+    digits = rf"(?:{whole}(?:[{point}][0-9]*)?|[{point}][0-9]+)(?:[eE][+-]?[0-9]+)?"
+    return rf"[+\u2212-]?(?:{digits}|(?i:inf|infinity))".replace(r"\u2212", "\u2212")
+
+
+_NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
+_WORDS = "|".join(word for pair in _TRUTHS + _SHORT_TRUTHS for word in pair)
+_TYPED = re.compile("|".join([*_NUMBER.values(), DATE, f"(?i:{_WORDS})"]))
+_PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
+
+
+def is_typed(cell: str) -> bool:
+    return (
+        len(cell) > 0 and cell.lower() not in ("y", "n", "t", "f") and bool(_TYPED.fullmatch(cell))
+    )
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+class DecimalClues:
+    """What settles a column whose every number could have either mark, such as 1,234."""
+
+    def __init__(self, given: str | None, delimiter: str, columns: Sequence[Any]) -> None:
+        self.given = given
+        self._delimiter = delimiter
+        self._columns = columns
+
+    def settle(self, has_commas: bool) -> str | None:
+        if self._others == {","} and (has_commas or self._delimiter != ","):
+            return ","
+        usual = not self._others and not has_commas and self._delimiter != ";"
+        return "." if usual or self._others == {"."} else None
+
+    @cached_property
+    def _others(self) -> set[str]:
+        marks: set[str] = set()
+        for column in self._columns:
+            present, _ = _present(column[:_ROWS_SAMPLED_FOR_CLUES])
+            fitting = [mark for mark in _NUMBER if _matches(present, _NUMBER[mark]).all()]
+            marks.update(fitting if len(fitting) == 1 else ())
+        return marks
+
+
+def text_cells(column: Any) -> Cells:
+    return Cells(column.to_numpy(zero_copy_only=False), _marks(pc.equal(column, "")))
+
+
+def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> tuple[Kind, Cells]:
+    if isinstance(wanted, np.dtype) and wanted == OBJECT:
+        return TEXT, text_cells(column)
+    if wanted is None and len(column) and _matches(column, _PLAIN_INTEGER).all():
+        return INTEGER, Cells(column.cast(pa.int64()).to_numpy())
+    present, missing = _present(column)
+    try:
+        parsed = _parsed(present, wanted, clues)
+    except CellError as error:
+        error.place = None if error.place is None else int(np.flatnonzero(~missing)[error.place])
+        raise
+    if parsed is None or (wanted is None and not len(present) and isinstance(fill, str)):
+        return TEXT, text_cells(column)
+    kind, values = parsed
+    if (
+        kind == INTEGER
+        and wanted is None
+        and missing.any()
+        and not isinstance(fill, numbers.Integral)
+    ):
+        if (lost := values.astype(float).astype(object) != values.astype(object)).any():
+            raise CellError(
+                f"with missing cells it would be float64, which cannot hold {values[lost][0]}. "
+                "Pass an integer in fill=, or dtypes={<column>: str}",
+                int(np.flatnonzero(~missing)[lost.argmax()]),
+            )
+        kind = FLOAT
+    spread = np.zeros(len(column), kind.dtype)
+    spread[~missing] = values
+    return kind, Cells(spread, missing)
+
+
+def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.ndarray] | None:
+    """None for text."""
+    if isinstance(wanted, str) or (wanted is not None and wanted.kind == "M"):
+        return TIME, parse_dates(cells, wanted if isinstance(wanted, str) else None)
+    if not len(cells):
+        return FLOAT, np.empty(0)
+    fits = {mark: _matches(cells, _NUMBER[mark]) for mark in clues.given or _NUMBER}
+    if clues.given is None and fits["."].all() and fits[","].all():
+        return _numbers(cells, _settled_mark(cells, clues), wanted)
+    mark = max(fits, key=lambda mark: fits[mark].sum())
+    if fits[mark].all():
+        return _numbers(cells, mark, wanted)
+    if (truths := _truths(cells, insist=wanted is not None)) is not None:
+        return BOOLEAN, truths
+    like_numbers = _matches(cells, "|".join(_NUMBER.values()))
+    if wanted is not None or 2 * like_numbers.sum() >= len(cells):
+        place = int((fits[mark] if like_numbers.all() else like_numbers).argmin())
+        cure = "Use one decimal mark" if like_numbers.all() else "Correct or empty the cell"
+        raise CellError(
+            f"{cells[place].as_py()!r:.80} is not a number like the others. {cure}. {_AS_TEXT}",
+            place,
+        )
+    if 2 * _matches(cells, DATE).sum() >= len(cells):
+        return TIME, parse_dates(cells, None)
+    return None
+
+
+def _settled_mark(cells: Any, clues: DecimalClues) -> str:
+    marked = _marks(pc.match_substring_regex(cells, "[.,]"))
+    mark = clues.settle(bool(_matches(cells, ".*,.*").any())) if marked.any() else "."
+    if mark is None:
+        place = int(marked.argmax())
+        raise CellError(
+            f"the mark in {cells[place].as_py()!r} could be a decimal mark or could set off "
+            'thousands. Name the decimal mark, with decimal="." or decimal=","',
+            place,
+        )
+    return mark
+
+
+def _numbers(cells: Any, mark: str, wanted: np.dtype[Any] | None) -> tuple[Kind, np.ndarray] | None:
+    group = "," if mark == "." else "."
+    if _marks(pc.match_substring_regex(cells, f"[{group}{_GAPS}\u2212]|^[+]")).any():
+        cells = pc.replace_substring_regex(cells, f"[{group}{_GAPS}]|^[+]", "")
+        cells = pc.replace_substring(cells, "\u2212", "-")
+    if _matches(cells, "-?[0-9]+").all() and (wanted is None or wanted.kind not in "fc"):
+        if wanted is None and _matches(cells, "0[0-9]+").any():
+            return None  # codes, such as 007
+        whole = np.dtype(np.uint64) if wanted == np.uint64 else INTEGER.dtype
+        try:
+            return INTEGER._replace(dtype=whole), cells.cast(pa.from_numpy_dtype(whole)).to_numpy()
+        except pa.ArrowInvalid:
+            if wanted is None:
+                return None  # too long for int64, and a float would change them
+    return FLOAT, pc.replace_substring(cells, mark, ".").cast(pa.float64()).to_numpy()
+
+
+def _truths(cells: Any, insist: bool) -> np.ndarray | None:
+    lower = pc.utf8_lower(cells)
+    words = set(lower.unique()[:64].to_pylist())
+    for pair in _TRUTHS + _SHORT_TRUTHS:
+        if words == set(pair) or (words < set(pair) and (insist or pair in _TRUTHS)):
+            return _marks(pc.equal(lower, pair[0]))
+    known = _marks(pc.is_in(lower, pa.array(_TRUTHS[0])))
+    if 2 * known.sum() > len(cells) and len(words) < 4:
+        place = int(known.argmin())
+        raise CellError(
+            f"{cells[place].as_py()!r:.80} is neither true nor false. {_AS_TEXT}", place
+        )
+    return None
+
+
+def _present(column: Any) -> tuple[Any, np.ndarray]:
+    """The cells that are not missing, if the column is not text; and marks for the others."""
+    trimmed = pc.utf8_trim_whitespace(column)
+    missing = pc.is_in(pc.ascii_lower(trimmed), pa.array(sorted(_MISSING)))
+    return trimmed.filter(pc.invert(missing)), _marks(missing)
+
+
+def _matches(cells: Any, pattern: str) -> np.ndarray:
+    return _marks(pc.match_substring_regex(cells, rf"\A(?:{pattern})\z"))
+
+
+def _marks(booleans: Any) -> np.ndarray:
+    return np.asarray(booleans.to_numpy(zero_copy_only=False), bool)

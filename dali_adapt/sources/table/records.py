@@ -1,0 +1,87 @@
+"""Cutting CSV text into records and cells, with their lines.
+
+This is the definition. pyarrow does the same much faster, where the text is plain enough.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+SPACES = " \t\xa0"
+_LINE_END = re.compile(r"\r\n?|\n")
+_BLOCK_BYTES = 8 << 20
+
+
+class Record(NamedTuple):
+    line: int
+    start: int
+    stop: int
+    cells: list[str]
+    bad_quote: bool  # a cell opens a quote that does not close at its end
+
+    @property
+    def used_width(self) -> int:
+        """Without the empty cells at its end."""
+        return next((len(self.cells) - n for n, cell in enumerate(self.cells[::-1]) if cell), 0)
+
+
+def records(text: str, delimiter: str, start: int = 0, line: int = 1) -> Iterator[Record]:
+    """Those that are not empty. Spaces around a cell go, unless they are within its quotes."""
+    mark, spaces = re.escape(delimiter), SPACES.replace(delimiter, "")
+    quoted = rf'[{spaces}]*"([^"]*(?:""[^"]*)*)"[{spaces}]*'
+    cell = re.compile(rf"(?:{quoted}|([^{mark}\r\n]*))(?:({mark})|\r\n?|\n|\Z)")
+    while start < len(text):
+        cells, stop, bad_quote = [], start, False
+        while match := cell.match(text, stop):
+            inner, bare, goes_on = match.groups()
+            cells.append(bare.strip(spaces) if inner is None else inner.replace('""', '"'))
+            bad_quote = bad_quote or (inner is None and cells[-1].startswith('"'))
+            stop = match.end()
+            if not goes_on:
+                break
+        if any(cells):
+            # Text between tabs is often written with no quoting at all.
+            yield Record(line, start, stop, cells, bad_quote and delimiter != "\t")
+        line += len(_LINE_END.findall(text, start, stop))
+        start = stop
+
+
+def plain_columns(text: str, delimiter: str, width: int) -> list[pa.ChunkedArray] | None:
+    """The cells of ``records``, if all have this width and pyarrow is sure to agree on them."""
+    data = text.encode()
+    if text.startswith("\ufeff") or ('"' in text and not _quotes_are_plain(data, delimiter)):
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = table.columns
+    if any(space in text for space in SPACES.replace(delimiter, "")):
+        columns = [pc.utf8_trim(column, SPACES) for column in columns]
+    empty = pc.equal(columns[0], "")
+    for column in columns[1:]:
+        if not pc.any(empty).as_py():
+            break
+        empty = pc.and_(empty, pc.equal(column, ""))
+    return [c.filter(pc.invert(empty)) for c in columns] if pc.any(empty).as_py() else columns
+
+
+def _quotes_are_plain(data: bytes, delimiter: str) -> bool:
+    """Every quote encloses a whole cell that has no spaces at its ends."""
+    mark = f"\\x{ord(delimiter):02x}"
+    edge = rf'(?:[^"{SPACES}]|"")'
+    cell = rf'(?:"(?:{edge}(?:(?:[^"]|"")*{edge})?)?"|[^"{mark}\r\n]*)'
+    whole = pa.array([data], pa.large_string())
+    return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{mark}\r\n]{cell})*\z")[0].as_py())

@@ -1,0 +1,90 @@
+"""The public face of table reading."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from ...errors import MissingExtraError
+from ..base import BuiltInSource
+from ..cells import ColumnRule, by_field, kept_reader, series_edges
+from ..reader import Reader
+from .options import CsvOptions, checked_dtype
+
+
+class TableSource(BuiltInSource):
+    """The rows of a table, held in memory.
+
+    Args:
+        table: A CSV or TSV file (also compressed), a Parquet file, a DataFrame or an Arrow table.
+        fields: A column's name or position, or a list or dict of them. A list within the list or
+            dict is stacked along a new last axis.
+        fill: A dict from a column to the value for its missing cells.
+        dtypes: A dict from a column to a NumPy type, ``str``, or a date format such as "%d/%m/%Y".
+        segment_by: A column whose runs of equal values are the segments.
+        header: Whether a CSV file has a line of column names.
+        delimiter: The character between its cells.
+        decimal: Its decimal mark, "." or ",".
+        encoding: Its encoding, by Python's name.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        fields: Any,
+        *,
+        fill: Mapping[Any, Any] | None = None,
+        dtypes: Mapping[Any, Any] | None = None,
+        segment_by: str | int | None = None,
+        header: bool | Literal["auto"] | None = "auto",
+        delimiter: str = "auto",
+        decimal: Literal["auto", ".", ","] = "auto",
+        encoding: str = "auto",
+    ) -> None:
+        super().__init__(_as_names(fields))
+        names = self._source_fields.names()
+        series = [] if segment_by is None else [str(segment_by)]
+        fills = by_field("fill", fill, names)
+        wanted = list(dict.fromkeys(names + series))
+        types = {
+            n: checked_dtype(n, given) for n, given in by_field("dtypes", dtypes, wanted).items()
+        }
+        options = CsvOptions.checked(header, delimiter, decimal, encoding)
+        if importlib.util.find_spec("pyarrow") is None:
+            raise MissingExtraError(
+                "TableSource needs pyarrow. Install the extra dali-adapt[tables]."
+            )
+        from .opening import open_table
+
+        opened = open_table(table, wanted, options)
+        self._holder = opened.label
+        kept = {}
+        for name in names:
+            kind, cells = opened.column(name, types.get(name), fills.get(name))
+            rule = ColumnRule(name, opened.column_label(name), kind, fills.get(name))
+            kept[name] = rule.label, rule.deliver(cells, opened.where)
+        edges = series_edges(opened.series(series[0])) if series else None
+        self._rows = kept_reader(self._source_fields, kept, edges)
+
+    def column(self, name: str | int) -> Any:
+        """One whole field. An integer is a column's position, where ``fields`` has that."""
+        return super().column(str(name) if str(name) in self._source_fields.names() else name)
+
+    def _own_reader(self) -> Reader:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._holder}, {self._source_fields!r}, {len(self):,} rows)"
+
+
+def _as_names(fields: Any) -> Any:
+    if isinstance(fields, Mapping):
+        return {key: _as_names(entry) for key, entry in fields.items()}
+    if isinstance(fields, (int, np.integer)) and not isinstance(fields, bool):
+        return str(fields)
+    if isinstance(fields, (list, tuple, range)) or getattr(fields, "ndim", 0) == 1:
+        return [_as_names(entry) for entry in fields]
+    return fields

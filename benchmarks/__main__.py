@@ -13,12 +13,14 @@ from pathlib import Path
 
 from dali_adapt import LoaderWarning
 
-from . import hdf5, report
+from . import hdf5, ordinary, report, sql
 from .measure import Measurement, measure
+from .reber import Reber
 from .videos import Videos
 from .workload import Contender, Workload
 
-WORKLOADS = {workload.name: workload for workload in [*hdf5.WORKLOADS, Videos()]}
+_ALL = [*hdf5.WORKLOADS, Videos(), *sql.WORKLOADS, Reber(), *ordinary.WORKLOADS]
+WORKLOADS = {workload.name: workload for workload in _ALL}
 _HERE = Path(__file__).parent
 _HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 

@@ -49,7 +49,7 @@ def results(workload: str, runs: Runs) -> list[dict[str, Any]]:
 
 
 def machine(device: str) -> dict[str, Any]:
-    wanted = ("torch", "numpy", "h5py", "nvidia-dali")
+    wanted = ("torch", "numpy", "h5py", "nvidia-dali", "psycopg", "pyarrow")
     return {
         "device": device if device == "cpu" else torch.cuda.get_device_name(device),
         "cores": len(os.sched_getaffinity(0)),

@@ -28,8 +28,7 @@ class Workload(ABC):
     step_seconds = 0.0  # how long the pretended training step sleeps
     cold = False
 
-    @abstractmethod
-    def make(self, folder: Path) -> None:
+    def make(self, folder: Path) -> None:  # noqa: B027
         """Write the data, unless it is there, and remember where."""
 
     @contextmanager

@@ -19,6 +19,7 @@ from .engines import checked_programs
 from .epochs import Epoch, Position, Progress, Tracker
 from .errors import warn, whole_number
 from .iteration import BatchIterator
+from .plans import listed_rows
 from .programs import steps_by_key
 from .samplers import BatchingFacts, OwnSampler, nested, sampled_steps
 from .settings import Settings
@@ -32,8 +33,6 @@ _AS_GIVEN = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
 )
-# Collecting one in a forked child would tell its parent's workers to stop.
-_inherited_engines: list[Engine] = []
 
 
 class DaliLoader:
@@ -57,6 +56,7 @@ class DaliLoader:
             equal counts, or ``"keep"`` each row exactly once.
     """
 
+    _running: tuple[DataView, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
@@ -225,7 +225,7 @@ class DaliLoader:
 
     def close(self) -> None:
         """Stop threads and workers, and free memory and files. Iterating starts them again."""
-        self._drop_engine()
+        self._running = None
         for engine in list(self._engines):
             if engine.pid == os.getpid():
                 engine.close()
@@ -253,7 +253,7 @@ class DaliLoader:
     def _start_afresh(self) -> None:
         self._seen: DataView | None = None
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
-        self._running: tuple[DataView, Engine] | None = None
+        self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     def _view(self) -> DataView:
@@ -288,7 +288,7 @@ class DaliLoader:
             or self._running[0] is not view
             or self._running[1].pid != os.getpid()
         ):
-            self._drop_engine()  # free the old buffers before taking new ones
+            self._running = None  # free the old buffers before taking new ones
             self._running = view, view.start(self._choice)
             self._engines.add(self._running[1])
         position = self._tracker.coming()
@@ -302,11 +302,6 @@ class DaliLoader:
         supply = self._running[1].begin(epoch, sampled)
         self._tracker.begin(progress)
         return supply, progress, self._tracker
-
-    def _drop_engine(self) -> None:
-        running, self._running = self._running, None
-        if running is not None and running[1].pid != os.getpid():
-            _inherited_engines.append(running[1])
 
     def _epoch_at(self, position: Position, view: DataView) -> Epoch:
         return Epoch.at(
@@ -328,5 +323,5 @@ class DaliLoader:
     def _coming_rows(self) -> Iterator[int]:
         view = self._view()
         epoch = self._epoch_at(self._tracker.coming(), view)
-        for stretch in epoch.ordered(view.order).stretches(epoch.spans(1, False)):
-            yield from stretch.rows(0, stretch.length).tolist()
+        for rows in listed_rows(epoch.ordered(view.order), epoch.spans(1, False), 1):
+            yield from rows

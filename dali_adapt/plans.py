@@ -20,6 +20,7 @@ from .supply import Failure
 MakeWindow = Callable[[Callable[[], np.ndarray]], Window]
 
 _MOST_SAMPLED_AHEAD = 1 << 20
+_ROWS_LISTED_AT_ONCE = 4096
 
 
 class Slab(NamedTuple):
@@ -89,6 +90,13 @@ class OwnPlan:
         make = self._make_window
         for stretch in itertools.islice(self._stretches, max(0, count - len(self._ahead))):
             self._ahead.append((stretch, make and make(partial(stretch.rows, 0, stretch.length))))
+
+
+def listed_rows(order: EpochOrder, spans: list[range], batch_size: int) -> Iterator[list[int]]:
+    """The rows of some whole batches at a time, as Python's integers."""
+    plan = OwnPlan(order, spans, batch_size)
+    while slab := plan.take(max(1, _ROWS_LISTED_AT_ONCE // batch_size)):
+        yield slab.rows().tolist()
 
 
 class SampledPlan:

@@ -43,23 +43,24 @@ class Share(NamedTuple):
         for deal in deals[:-1]:
             runs = itertools.pairwise(rank_edges(left.count, deal.world_size).tolist())
             left = _Positions([s for a, b in runs for s in left.between(a + deal.delivered, b)])
-        start, stop = rank_edges(left.count, self.world_size)[self.rank : self.rank + 2].tolist()
+        edges = rank_edges(left.count, self.world_size)
+        start, stop = edges[self.rank : self.rank + 2].tolist()
         count = self.count(left.count)
         own = left.between(start, min(stop, start + count))
-        if stop - start < count:
-            repeated = start if stop > start else self.rank % left.count
-            own += left.between(repeated, repeated + 1)
+        if stop - start < count:  # a longer run's last, which no earlier step has delivered
+            end = int(edges[self.rank % (left.count % self.world_size) + 1])
+            own += left.between(end - 1, end)
         return _Positions(own).between(deals[-1].delivered, count)
 
     def of_stream(self, items: Iterable[Item]) -> Iterator[Item]:
         """This rank's items of a sampler, whose length need not be known: each one in turn."""
         items = iter(items)
-        first = turn = list(itertools.islice(items, self.world_size))
+        turn = list(itertools.islice(items, self.world_size))
         while len(turn) == self.world_size:
             yield turn[self.rank]
             turn = list(itertools.islice(items, self.world_size))
         if self.count(len(turn)):
-            yield turn[self.rank] if self.rank < len(turn) else first[self.rank % len(first)]
+            yield turn[self.rank % len(turn)]
 
 
 def rank_edges(count: int, world_size: int) -> np.ndarray:

@@ -7,7 +7,15 @@ import pytest
 
 from .helpers import ROOT, require, run_python
 
-EXAMPLES = {"scans": 256, "features": 1024, "videos": 2000, "robot_episodes": 2000}
+EXAMPLES = {
+    "scans": 256,
+    "features": 1024,
+    "videos": 2000,
+    "robot_episodes": 2000,
+    "genomics": 3000,
+    "reber": 1500,
+}
+ON_SEVERAL_RANKS = ("distributed", "with_accelerate", "with_hf_trainer")  # see frameworks/
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 RUN_SCRIPT = """
@@ -23,7 +31,11 @@ def code_in(page):
 
 
 def test_every_example_is_listed():
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, "common"}
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
+        *EXAMPLES,
+        *ON_SEVERAL_RANKS,
+        "common",
+    }
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -33,6 +45,12 @@ def test_an_example_trains_and_reports_its_speed(name):
     losses = list(map(float, re.findall(r"epoch \d+: loss (\S+)", printed)))
     assert losses[-1] < 0.9 * losses[0]
     assert re.search(r"DataLoader.* rows/s\n +DaliLoader.* rows/s", printed)
+
+
+def test_the_genomics_example_on_postgresql(cluster):
+    options = ("--rows", 2000, "--seconds", 0.01, "--url", cluster.url)
+    printed = run_python(RUN_SCRIPT, ROOT / "examples/genomics.py", *options)
+    assert re.search(r"Rare class: 1?\d% of the rows, [45]\d% of an epoch", printed)
 
 
 @pytest.mark.parametrize("page", [*filter(code_in, PAGES)], ids=lambda page: page.name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..epochs import Epoch
 from ..errors import TimedOut, closed_error
 from ..order import WORKERS, Order
-from ..plans import OwnPlan
+from ..plans import listed_rows
 from ..settings import Settings
 from ..supply import Engine, Failure, Supply
 from .faults import explained, from_a_worker, note_open_handles
 
-_ROWS_LISTED_AT_ONCE = 4096
+_inherited_iterators: list[Any] = []
 
 
 def worker_options(settings: Settings) -> dict[str, Any]:
@@ -65,10 +65,18 @@ class _Run:
         except TypeError as error:  # what cannot be pickled for a spawned worker
             note_open_handles(error, self.dataset)
             raise
+        weakref.finalize(self, _let_go, self.batches, os.getpid()).atexit = False
 
     def close(self) -> None:
         batches, self.batches = self.batches, None
         getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _let_go(batches: Any, pid: int) -> None:
+    """Being held until now keeps the collector from closing its queues before its workers have
+    been told to stop. In a forked child it is held for good, or it would stop the parent's."""
+    if os.getpid() != pid:
+        _inherited_iterators.append(batches)
 
 
 class DatasetEngine(Engine):
@@ -154,12 +162,9 @@ def _ordered_steps(epoch: Epoch, settings: Settings, runs_on: bool) -> Iterator[
     size = settings.step_size
     while True:
         order = epoch.ordered(Order(epoch.length, settings.shuffle))
-        plan = OwnPlan(order, epoch.spans(size, settings.drop_last), size)
-        while slab := plan.take(max(1, _ROWS_LISTED_AT_ONCE // size)):
-            rows = iter(slab.rows().tolist())
-            yield from (
-                (list(itertools.islice(rows, n)) for n in slab.sizes) if settings.collates else rows
-            )
+        for rows in listed_rows(order, epoch.spans(size, settings.drop_last), size):
+            batches = (rows[start : start + size] for start in range(0, len(rows), size))
+            yield from batches if settings.collates else rows
         if not runs_on:
             return
         epoch = epoch.following()

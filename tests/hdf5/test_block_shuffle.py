@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 from dali_adapt import Clips, HDF5Source, LoaderWarning, keeping
 from dali_adapt import transforms as T
 from dali_adapt.sources.hdf5.codecs import Decoder
+from dali_adapt.sources.reader import Reader
 
 from ..helpers import assert_same, epoch, load
 
@@ -56,6 +57,19 @@ def test_each_chunk_is_decoded_once_an_epoch(tmp_path, decodes, backend, heights
     assert shuffle != np.array_equal(orders[0], orders[1])
     counts = Counter(decodes().values())
     assert set(counts) <= {3, 4} and counts[3] > counts[4]  # the fourth epoch was begun ahead
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_ranks_decode_next_to_nothing_twice(tmp_path, decodes, shuffle, monkeypatch):
+    monkeypatch.setattr(Reader, "reads_ahead", False)  # so that one epoch can be counted
+    source, rows = source_of(tmp_path), []
+    for rank in range(3):
+        options = {"memory_limit": X.nbytes // 4, "shard": (rank, 3), "remainder": "keep"}
+        loader = load(source, 50, shuffle, **options)
+        rows += rows_of(loader).tolist()
+        loader.close()
+    assert sorted(rows) == list(range(ROWS))
+    assert decodes().total() <= ROWS // 8 + 2
 
 
 def test_data_that_fits_is_decoded_once_and_shuffled_uniformly(tmp_path, decodes):

@@ -7,14 +7,11 @@ import importlib.util
 import json
 import multiprocessing
 import sys
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from dali_adapt import LoaderWarning
-
 from . import hdf5, ordinary, report, sql
-from .measure import Measurement, measure
+from .measure import Measurement, behave_as_a_script, measure
 from .reber import Reber
 from .videos import Videos
 from .workload import Contender, Workload
@@ -72,14 +69,9 @@ def _in_fresh_process(
     context = multiprocessing.get_context("forkserver")
     # Imports are paid once, by a server that has run nothing else.
     context.set_forkserver_preload(["benchmarks.measure", "dali_adapt", "nvidia.dali"])
-    with ProcessPoolExecutor(1, context, initializer=_behave_as_a_script) as process:
+    with ProcessPoolExecutor(1, context, initializer=behave_as_a_script) as process:
         job = process.submit(measure, workload, contender, arguments.device, arguments.seconds)
         return job.result()
-
-
-def _behave_as_a_script() -> None:
-    multiprocessing.set_start_method("fork", force=True)  # DataLoader's quickest way to start
-    warnings.simplefilter("ignore", LoaderWarning)  # scans-auto is badly chunked on purpose
 
 
 def main() -> None:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import multiprocessing
 import resource
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+
+from dali_adapt import LoaderWarning
 
 from .workload import Contender, Workload
 
@@ -26,6 +30,11 @@ class Measurement(NamedTuple):
     first_batch_seconds: float
     epoch_start_wait: float | None  # the mean wait for an epoch's first batch
     other_wait: float | None
+
+
+def behave_as_a_script() -> None:
+    multiprocessing.set_start_method("fork", force=True)  # DataLoader's quickest way to start
+    warnings.simplefilter("ignore", LoaderWarning)  # scans-auto is badly chunked on purpose
 
 
 def measure(workload: Workload, contender: Contender, device: str, seconds: float) -> Measurement:

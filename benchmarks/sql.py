@@ -24,7 +24,8 @@ JOIN = "SELECT id, bases, label FROM reads JOIN labels USING (id) WHERE cardinal
 # A read starts with its id, for the check. One in eleven is a base short, and the join drops it.
 _MAKE_READS = """
     CREATE TABLE reads AS
-    WITH genome AS MATERIALIZED (SELECT array_agg((random() * 3)::int) g FROM generate_series(1, 400))
+    WITH genome AS MATERIALIZED
+        (SELECT array_agg((random() * 3)::int) g FROM generate_series(1, 400))
     SELECT id, id || g[id % 300 + 1 : id % 300 + 88 - (id % 11 = 10)::int] AS bases
     FROM genome, generate_series(0, {last}) id;
     CREATE TABLE labels AS SELECT id, id % 7 AS label FROM reads;

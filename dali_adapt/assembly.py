@@ -31,7 +31,7 @@ class Assembler:
     def __init__(self, reader: Reader, programs: Sequence[Program], backend: Backend) -> None:
         self.reader = reader
         self.backend = backend
-        self._programs = programs
+        self.programs = programs
 
     def assemble(self, slab: Slab, draw: Draw, resident: tuple[Window, ...]) -> Assembled:
         """Never raises: a fault takes the place of the batch that it belongs to."""
@@ -51,7 +51,10 @@ class Assembler:
     def finisher(self) -> Callable[[list[Any]], Any]:
         """For the caller's thread: hands the values over, and runs the callables."""
         backend, arrange = self.backend, self.reader.fields.arrange
-        late = [(slot, program) for slot, program in enumerate(self._programs) if program.late]
+        late = [(slot, program) for slot, program in enumerate(self.programs) if program.late]
+
+        if not late and backend.device.type != "cuda":
+            return arrange
 
         def finish(values: list[Any]) -> Any:
             values = backend.hand_over(values)
@@ -68,7 +71,7 @@ class Assembler:
         fetched = self._fetch(slab, context)
         read_seconds = time.perf_counter() - started
         by_slot, size = [], 0
-        for rows, program in zip(fetched, self._programs, strict=True):
+        for rows, program in zip(fetched, self.programs, strict=True):
             try:
                 batches, own_size = self._batches(rows, program, slab.sizes)
             except SampleError as error:

@@ -66,14 +66,19 @@ def _object_batches(
 def _packed_batches(
     packed: Packed, program: Program, sizes: list[int], backend: Backend
 ) -> list[Any]:
-    filler = filler_for(program, packed.values.dtype)
+    filler = filler_for(program, packed.dtype)
     pieces = padded_pieces(
         packed.lengths, program, sizes, lambda rows, width: packed[rows].padded(width, filler)
     )
     if program.after_pad:
         for shape in {piece.shape[1:] for piece in pieces}:
-            program.samples(program.after_pad, Sample(torch_type(packed.values.dtype), shape))
-    arrays = list(map(np.ascontiguousarray, pieces))
+            program.samples(program.after_pad, Sample(torch_type(packed.dtype), shape))
+    dtype = packed.dtype
+    memory, used, arrays = backend.allocate((sum(piece.size for piece in pieces),), dtype), 0, []
+    for piece in pieces:
+        arrays.append(array := np.ndarray(piece.shape, dtype, memory, used))
+        array[...] = piece
+        used += array.nbytes
     batches = backend.uneven_batches(arrays, program.after_pad)
     return with_lengths(batches, packed.lengths, program, sizes)
 
@@ -96,11 +101,11 @@ def padded_pieces(
         widths = [program.pad._width(lengths[a:b]) for a, b in bounds]
     if (max(widths) - min(widths)) * lengths.size > _MOST_WASTED_VALUES:
         return [pad(slice(*bound), width) for bound, width in zip(bounds, widths, strict=True)]
-    slab, between = pad(slice(None), max(widths)), (slice(None),) * (lengths.ndim - 1)
-    return [
-        slab[(slice(a, b), *between, slice(width))]
-        for (a, b), width in zip(bounds, widths, strict=True)
-    ]
+    slab = pad(slice(None), max(widths))
+    if lengths.ndim == 1:
+        return [slab[a:b, :width] for (a, b), width in zip(bounds, widths, strict=True)]
+    between = (slice(None),) * (lengths.ndim - 1)
+    return [slab[(slice(*at), *between, slice(n))] for at, n in zip(bounds, widths, strict=True)]
 
 
 def with_lengths(

@@ -30,6 +30,7 @@ from .sources.sweep import sweep
 from .supply import Engine
 
 _MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
+_BATCH_BYTES_WORTH_THREADS = 32 << 10  # making smaller ones from memory is all Python
 _NO_WORKERS: dict[str, Any] = {
     "num_workers": 0,
     "timeout": 0,
@@ -61,7 +62,8 @@ def source_engine(
     assembler = Assembler(reader, programs, backend)
     if settings.cache:
         stored = stored_part(reader)
-        assembler = _cached(assembler, sweep(stored, stored.slots, threads), programs, settings)
+        pieces = sweep(stored, stored.slots, threads)
+        assembler, threads = _cached(assembler, pieces, settings, threads)
     if not settings.collate_fn:
         return Prefetcher(assembler, budget, settings, threads)
     samples = SampleAssembler(assembler, settings.collate_fn)
@@ -76,11 +78,13 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
         stacks = settings.collate_fn is None and settings.step_size > 1
         if stacks or settings.cache == "device":
             reader = CollatedReader(dataset, settings, collate)
-            programs = checked_programs(reader, settings)
-            plain = Assembler(reader, programs, _backend(settings, choice))
-            assembler = _cached(plain, reader.pieces(), programs, settings)
+            plain = Assembler(
+                reader, checked_programs(reader, settings), _backend(settings, choice)
+            )
+            threads = _chosen_threads(reader, settings)
+            assembler, threads = _cached(plain, reader.pieces(), settings, threads)
             budget = Budget(Order(reader.length, settings.shuffle), settings.memory_limit)
-            return Prefetcher(assembler, budget, settings, _chosen_threads(reader, settings))
+            return Prefetcher(assembler, budget, settings, threads)
         dataset = KeptSamples(dataset, settings, place_for(settings, _CPU))
         settings = replace(settings, **_NO_WORKERS)
     pin = settings.pin_memory and choice.device == _CPU
@@ -88,15 +92,19 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
 
 
 def _cached(
-    plain: Assembler, pieces: Pieces, programs: list[Program], settings: Settings
-) -> Assembler:
-    reader, backend = plain.reader, plain.backend
+    plain: Assembler, pieces: Pieces, settings: Settings, threads: int
+) -> tuple[Assembler, int]:
+    """Fills the cache. Returns its assembler, and how many threads are worth running it."""
+    reader, programs, backend = plain.reader, plain.programs, plain.backend
     try:
         cache = Cache(reader, pieces, programs, place_for(settings, backend.device))
     finally:
         getattr(pieces, "close", lambda: None)()  # stops its threads, whoever holds the traceback
         reader.release()
-    return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain
+    small = cache.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
+    if small and not cache.has_clips and settings.cache != "disk":
+        threads = 1
+    return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain, threads
 
 
 def _delivered(

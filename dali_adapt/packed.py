@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,11 @@ class Packed:
     values: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
+    stands_for: np.dtype[Any] | None = None  # where the values are kept in a narrower type
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype if self.stands_for is None else self.stands_for
 
     @classmethod
     def end_to_end(cls, values: np.ndarray, lengths: np.ndarray) -> Packed:
@@ -42,21 +48,32 @@ class Packed:
         return len(self.starts)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Packed:
-        return Packed(self.values, self.starts[rows], self.lengths[rows])
+        return Packed(self.values, self.starts[rows], self.lengths[rows], self.stands_for)
 
     def compacted(self) -> Packed:
         places = consecutive(self.starts.ravel(), self.lengths.ravel())
-        return self.end_to_end(self.values[places], self.lengths)
+        return self.end_to_end(self.values[places].astype(self.dtype, copy=False), self.lengths)
 
     def padded(self, width: int, value: np.ndarray) -> np.ndarray:
-        """A new array. ``value`` has the type of ``values``. No row exceeds ``width``."""
+        """A new array in the type of ``values``. No row may exceed ``width``."""
         values = self.values
         if self.starts.max(initial=0) + width > len(values):
             values = np.concatenate([values, np.empty((width, *values.shape[1:]), values.dtype)])
-        # Each row is copied as one run, with whatever follows it.
-        shape = (len(values) - width + 1, width, *values.shape[1:])
-        runs = np.lib.stride_tricks.as_strided(values, shape, (values.strides[0], *values.strides))
-        padded: np.ndarray = runs[self.starts]
-        beyond = np.arange(width) >= self.lengths[..., None]
-        np.copyto(padded, value, where=beyond.reshape(beyond.shape + (1,) * (values.ndim - 1)))
+        padded = _runs(values, self.starts, width)  # each row, with whatever follows it
+        within = _runs(np.arange(2 * width) < width, width - self.lengths, width)
+        within = within.reshape(within.shape + (1,) * (values.ndim - 1))
+        if values.dtype.kind in "iu" and not value:
+            padded *= within.view(np.uint8) if values.dtype.kind == "u" else within
+        else:
+            np.copyto(padded, value, where=~within, casting="unsafe")
         return padded
+
+
+def _runs(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """``values[start : start + length]`` for each start, with one copy each."""
+    shape, step = (*starts.shape, length, *values.shape[1:]), values[:1].nbytes
+    if not length * step:
+        return np.empty(shape, values.dtype)
+    run, flat = np.dtype((np.void, length * step)), np.ascontiguousarray(values).view(np.uint8)
+    every_run = np.ndarray(len(values) - length + 1, run, flat, strides=(step,))
+    return np.asarray(every_run[starts.ravel()].view(values.dtype).reshape(shape))

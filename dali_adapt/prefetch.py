@@ -27,7 +27,7 @@ from .supply import Engine, Failure, Supply
 from .workers import Job, Workers
 
 _SLAB_BYTES = 32 << 20  # smaller slabs spend their time handing the GIL from thread to thread
-_MOST_BATCHES_IN_A_SLAB = 64
+_MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
 _MOST_WINDOWS = 2
 

@@ -55,6 +55,11 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def as_tensors(arrays: list[np.ndarray]) -> list[torch.Tensor]:
+    """Of arrays of one type."""
+    return list(map(as_tensor if arrays and arrays[0].dtype.names else torch.from_numpy, arrays))
+
+
 def as_array(tensor: torch.Tensor, label: str = "a tensor") -> np.ndarray:
     if tensor.layout != torch.strided or tensor.dtype not in _NUMPY_TYPES:
         raise DataError(

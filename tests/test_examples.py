@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -79,3 +81,10 @@ def test_the_benchmark_checks_and_reports_every_contender(tmp_path):
     names = {"Recipe", "Tuned", "Plain DALI", "Limit", "DaliLoader, dali", "DaliLoader, torch"}
     assert names < {line["contender"] for line in results}
     assert all(f"| {name}" in printed for name in names)
+
+
+def test_the_benchmark_runs_as_a_command(tmp_path):
+    options = ["--seconds", "0.01", "--rounds", "1", "--data", tmp_path, "--out", tmp_path]
+    command = [sys.executable, "-m", "benchmarks", "reber", "--only", "torch", *options]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    assert "| reber | DaliLoader, torch |" in (tmp_path / "results.md").read_text("utf-8")

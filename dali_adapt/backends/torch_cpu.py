@@ -17,7 +17,7 @@ from ..buffers import BufferPool
 from ..rows import TILE_BYTES, Picked, take_rows
 from ..transforms import Cast, Normalize
 from ..transforms.base import Sample, Transform
-from ..values import BFLOAT16, as_array, as_tensor, numpy_type, torch_type
+from ..values import BFLOAT16, as_array, as_tensor, as_tensors, numpy_type, torch_type
 from .base import Backend, Front
 from .folding import Folded, fold
 
@@ -40,7 +40,7 @@ class CpuBackend(Backend):
     ) -> list[torch.Tensor]:
         if steps or self._moves or self._pin:
             return super().uneven_batches(arrays, steps)
-        return list(map(as_tensor, arrays))
+        return as_tensors(arrays)
 
     def _batches(
         self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
@@ -50,7 +50,7 @@ class CpuBackend(Backend):
         for step in steps:
             picked = Picked(self._apply(step, picked))
         slab = picked.gather(self.allocate)
-        batches = [as_tensor(slab[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+        batches = as_tensors([slab[a:b] for a, b in pairwise(accumulate(sizes, initial=0))])
         if self._moves:
             return [batch.to(self.device) for batch in batches]
         return [batch.pin_memory() for batch in batches] if self._pin else batches

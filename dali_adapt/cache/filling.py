@@ -39,8 +39,11 @@ def known_bytes(reader: Reader) -> int:
     return reader.length * sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds)
 
 
-def fill(pieces: Iterable[Sequence[tuple[Shelf, Any]]], length: int) -> None:
-    """Add the pieces to their shelves, and stop as soon as it is plain that they will not fit."""
+def fill(pieces: Iterable[Sequence[tuple[Shelf, Any]]], length: int) -> int:
+    """Add the pieces to their shelves, and return their bytes.
+
+    It stops as soon as it is plain that they will not fit.
+    """
     sizes: Counter[Shelf] = Counter()
     try:
         _add_all(pieces, length, sizes)
@@ -50,6 +53,7 @@ def fill(pieces: Iterable[Sequence[tuple[Shelf, Any]]], length: int) -> None:
         for shelf in sizes:
             shelf.place.discard()
         raise
+    return sizes.total()
 
 
 def _add_all(
@@ -119,8 +123,8 @@ class FieldShelver:
         off_device = self._host if isinstance(place, Device) else place
         if isinstance(piece, Packed):
             if program.early:  # they run on the host, and may change the type that is padded
-                return PackedShelf(off_device, program.label, np.zeros((), piece.values.dtype))
-            return PackedShelf(place, program.label, filler_for(program, piece.values.dtype))
+                return PackedShelf(off_device, program.label, np.zeros((), piece.dtype))
+            return PackedShelf(place, program.label, filler_for(program, piece.dtype))
         if not piece.dtype.hasobject:
             return DenseShelf(off_device if program.pad else place, program.label)
         kind = PickledShelf if isinstance(place, Disk) else ObjectShelf

@@ -18,7 +18,7 @@ from ..rows import Picked, edges_of
 from ..sources.column import object_bytes
 from ..sources.readahead import storage_is_cold, will_need
 from ..values import as_array, as_tensor, numpy_type, objects, torch_type
-from .places import Place, Tape
+from .places import Host, Place, Tape
 
 
 class Shelf(ABC):
@@ -80,6 +80,9 @@ class DenseShelf(Shelf):
         typed = stored.view(self.dtype if on_host else torch_type(self.dtype))
         self.values = typed.reshape(self._count, *self.row_shape)
 
+    def keep_as(self, dtype: np.dtype[Any]) -> None:
+        self.values, self._tape = self.values.astype(dtype), None
+
     def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked:
         self.will_need(numbers, 1)
         return _picked(self.values, numbers, allocate)
@@ -114,9 +117,17 @@ class PackedShelf(Shelf):
         spare = (int(self.lengths.max(initial=0)) + 1, *self.flat.row_shape)
         self.flat.add(np.broadcast_to(self._filler, spare), 0)
         self.flat.close()
+        values = self.flat.values
+        if isinstance(self.place, Host) and values.dtype.kind in "iu" and values.size:
+            # Most of the work of padding is moving bytes, and most text needs one a character.
+            narrow = np.result_type(*map(np.min_scalar_type, (values.min(), values.max())))
+            if narrow.itemsize < values.itemsize:
+                self.flat.keep_as(narrow)
 
     def pick(self, numbers: np.ndarray, allocate: Allocate) -> Packed:
-        packed = Packed(self.flat.values, self.starts[numbers], self.lengths[numbers])
+        packed = Packed(
+            self.flat.values, self.starts[numbers], self.lengths[numbers], self.flat.dtype
+        )
         self.flat.will_need(packed.starts, packed.lengths)
         return packed
 

@@ -50,7 +50,7 @@ class Cache:
                 done += len(rows)
                 yield [one.shelved(rows, own) for one, own in zip(shelvers, values, strict=True)]
 
-        fill(shelved(), stored.length)
+        self.row_bytes = fill(shelved(), stored.length) / max(1, stored.length)
         self.shelves = [shelver.shelf for shelver in shelvers if shelver.shelf is not None]
         # Where on the shelves each stored row is. None for where its own number says.
         self.numbers = None if (numbers[1:] > numbers[:-1]).all() else numbers

@@ -79,7 +79,7 @@ class SampleAssembler(Assembler):
     """Gives a ``collate_fn`` the samples that another assembler fetches from a source."""
 
     def __init__(self, fetching: Assembler, collate: Callable[[Any], Any]) -> None:
-        super().__init__(fetching.reader, fetching._programs, fetching.backend)
+        super().__init__(fetching.reader, fetching.programs, fetching.backend)
         self._fetching = fetching
         self._collate = collate
 

@@ -54,6 +54,7 @@ class _Run:
 
     def __init__(self, loader: DataLoader[Any], indices: _Indices) -> None:
         self.dataset = loader.dataset
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.indices = indices
         self.has_workers = loader.num_workers > 0
         self.received = 0
@@ -66,6 +67,11 @@ class _Run:
             note_open_handles(error, self.dataset)
             raise
         weakref.finalize(self, _let_go, self.batches, os.getpid()).atexit = False
+
+    def next_batch(self) -> Any:
+        # DataLoader's next() adds only a profiler's label, which costs more than all of ours.
+        direct = None if self.is_stream else getattr(self.batches, "_next_data", None)
+        return direct() if direct else next(self.batches)  # type: ignore[arg-type]
 
     def close(self) -> None:
         batches, self.batches = self.batches, None
@@ -189,7 +195,7 @@ class _Batches(Supply):
                 "iterator at a time, or persistent_workers=False."
             )
         try:
-            batch = next(run.batches)
+            batch = run.next_batch()
         except StopIteration as stop:
             if run.received >= run.indices.issued:
                 return self._end()

@@ -34,9 +34,11 @@ class Assembler:
         self.programs = programs
 
     def assemble(self, slab: Slab, draw: Draw, resident: tuple[Window, ...]) -> Assembled:
-        """Never raises: a fault takes the place of the batch that it belongs to."""
+        """A fault takes the place of the batch that it belongs to."""
         try:
             return self._assemble(slab, draw, (*resident, *slab.windows))
+        except KeyboardInterrupt:
+            raise
         except BaseException as error:
             if len(slab.sizes) == 1:
                 return Assembled([Failure(error)])

@@ -103,7 +103,8 @@ def _cached(
         reader.release()
     small = cache.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
     if small and not cache.has_clips and settings.cache != "disk":
-        threads = 1
+        # Freeing a tensor gives up the GIL, and passing that to a thread costs more than the batch.
+        threads = 0 if backend.device == _CPU else 1
     return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain, threads
 
 

@@ -170,7 +170,9 @@ class Prefetcher(Engine):
             return
         memory = self._budget.slab_bytes
         batch_bytes = max(1, last.bytes_per_batch)
-        deepest = self._workers.count * (self._settings.prefetch_factor or _SLABS_PER_THREAD)
+        deepest = max(1, self._workers.count) * (
+            self._settings.prefetch_factor or _SLABS_PER_THREAD
+        )
         count = min(_SLAB_BYTES, memory // (deepest + 2)) // batch_bytes
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:

@@ -72,7 +72,8 @@ class Job(Generic[Result]):
 
 
 class Workers:
-    """Threads that run jobs in order, and chores whenever no job is waiting.
+    """Threads that run jobs in order, and chores whenever no job is waiting. With no threads, a
+    job is run by whoever waits for it.
 
     The garbage collector may call ``close`` on any thread, so nothing here takes a lock.
     """
@@ -96,8 +97,9 @@ class Workers:
             thread.start()
 
     def submit(self, job: Job[Result]) -> None:
-        self._jobs.append(job.run)
-        self._tickets.put(None)
+        if self.count:
+            self._jobs.append(job.run)
+            self._tickets.put(None)
 
     def when_idle(self, chore: Callable[[], bool]) -> None:
         """Call ``chore`` in spare moments until it returns False.
@@ -118,6 +120,8 @@ class Workers:
         self._tickets.put(None)
 
     def wait_for(self, job: Job[Result], timeout: float = 0) -> None:
+        if not self.count and not job.wait(0):
+            job.run()
         deadline = time.monotonic() + timeout
         while not job.wait(min(_POLL_SECONDS, timeout or _POLL_SECONDS)):
             if self.closed:

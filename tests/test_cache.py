@@ -89,6 +89,16 @@ def test_a_cache_makes_the_shuffle_uniform_and_frees_the_file(cache, tmp_path):
     assert ids(loader) == ids(uniform)
 
 
+def test_large_batches_come_from_threads_and_small_ones_need_none():
+    for width, threaded in ((4, False), (4000, True)):
+        before = set(reader_threads())
+        with load(
+            ArraySource(np.arange(64).repeat(width).reshape(64, -1)), 8, cache="host"
+        ) as loader:
+            assert ids(x[:, -1] for x in loader) == list(range(64))
+            assert bool(set(reader_threads()) - before) == threaded
+
+
 def test_an_empty_source(cache):
     assert list(load(ArraySource(np.ones((0, 3))), 4, cache=cache)) == []
 

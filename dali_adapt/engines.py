@@ -35,8 +35,6 @@ _NO_WORKERS: dict[str, Any] = {
     "num_workers": 0,
     "timeout": 0,
     "persistent_workers": False,
-    "prefetch_factor": None,
-    "multiprocessing_context": None,
 }
 _CPU = torch.device("cpu")
 
@@ -113,7 +111,8 @@ def _delivered(
 ) -> Engine:
     if choice.device == _CPU and not settings.transform:
         return engine
-    return Delivery(engine, _backend(settings, choice), settings.transform, named)
+    ahead = isinstance(engine, DatasetEngine) and settings.num_workers > 0
+    return Delivery(engine, _backend(settings, choice), settings.transform, named, ahead)
 
 
 def _backend(settings: Settings, choice: BackendChoice) -> Backend:

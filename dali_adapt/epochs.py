@@ -8,6 +8,8 @@ from typing import NamedTuple
 from .order import Draw, EpochOrder, Order
 from .sharding import Deal, Share, leading, rank_edges
 
+_EVERYTHING = 2**52
+
 
 @dataclass(frozen=True)
 class Position:
@@ -57,10 +59,15 @@ class Progress:
     ended: bool = False
     dropped: bool = False
     opening: int | None = None
+    earlier: Progress | None = None  # whose position holds if this one is a peek
 
     @property
     def is_peek(self) -> bool:
-        return self.may_peek and self.steps <= 1 and not self.ended and self.total_steps != 1
+        return self.may_peek and self.steps <= 1 and not self.ended
+
+    @property
+    def is_under_way(self) -> bool:
+        return not (self.is_peek or self.dropped or self.ended or self.steps == self.total_steps)
 
     def position(self) -> Position:
         number = self.epoch.draw.epoch
@@ -75,34 +82,48 @@ class Progress:
 
 class Tracker:
     def __init__(self, position: Position | None = None) -> None:
-        self._chosen = position or Position()  # holds until an iteration uses it up
-        self._begun: Progress | None = None
+        self._unused = position or Position()  # until an iteration turns out to be no peek
+        self._undecided: list[Progress] = []
         self.latest: Progress | None = None  # the one that has stepped last
 
     def coming(self) -> Position:
         """Where the next iteration starts."""
-        position = self._unused()
+        position = self._settled()
         return Position(position.epoch + 1) if position.finished else position
 
     def begin(self, progress: Progress) -> None:
-        self._chosen = self._unused()
-        self._begun = self.latest = progress
+        self._settled()
+        self._undecided.append(progress)
+        progress.earlier = earlier = self._described()
+        if earlier is not None and not earlier.is_peek:
+            earlier.earlier = None
+        self.latest = progress
 
     def set_epoch(self, epoch: int) -> None:
         """A restored position in that epoch is kept, even where nothing is left of it."""
-        position = self._unused()
-        same = position.epoch == epoch
-        self._chosen = replace(position, finished=False) if same else Position(epoch)
-        self._begun = self.latest = None
+        position = self._settled()
+        if position.epoch != epoch:
+            position = Position(epoch)
+        elif position.finished:  # on any number of ranks, and whatever was dropped
+            *earlier, last = position.deals or (Deal(1, 0),)
+            deals = (*earlier, last._replace(delivered=_EVERYTHING))
+            position = replace(position, deals=deals, finished=False)
+        self._unused, self._undecided, self.latest = position, [], None
 
     def now(self) -> Position:
         """What a saved state says."""
-        latest = self.latest
-        if latest is None or (latest.is_peek and latest.dropped):
-            return self._unused()
-        return latest.position()
+        described = self._described()
+        return self._settled() if described is None else described.position()
 
-    def _unused(self) -> Position:
-        if self._begun is None or self._begun.is_peek:
-            return self._chosen
-        return Position(self._begun.epoch.draw.epoch + 1)
+    def _described(self) -> Progress | None:
+        one = self.latest
+        while one and one.is_peek and (one.dropped or (one.earlier and one.earlier.is_under_way)):
+            one = one.earlier
+        return one
+
+    def _settled(self) -> Position:
+        for progress in self._undecided:
+            if not progress.is_peek and progress.epoch.draw.epoch >= self._unused.epoch:
+                self._unused = Position(progress.epoch.draw.epoch + 1)
+        self._undecided = [one for one in self._undecided if one.is_peek and not one.dropped]
+        return self._unused

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from types import GenericAlias
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils.data import IterableDataset, default_collate
 
 from . import arguments
 from .backends.choice import BackendChoice, check_backend, check_device
@@ -21,17 +23,18 @@ from .errors import warn, whole_number
 from .iteration import BatchIterator
 from .plans import listed_rows
 from .programs import steps_by_key
-from .samplers import BatchingFacts, OwnSampler, nested, sampled_steps
+from .samplers import BatchingFacts, Following, OwnSampler
 from .settings import Settings
 from .sharding import REMAINDERS, Share, checked_shard, current_share, ranks_problem
 from .state import State
 from .supply import Engine, Supply
 from .view import DataView
 
-# DataLoader's other attributes, which programs read.
+# DataLoader's other attributes, which programs read and set.
 _AS_GIVEN = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("generator", "prefetch_factor", "persistent_workers", "in_order"),
+    *("generator", "prefetch_factor", "persistent_workers", "in_order", "pin_memory_device"),
+    "collate_fn",
 )
 
 
@@ -56,6 +59,7 @@ class DaliLoader:
             equal counts, or ``"keep"`` each row exactly once.
     """
 
+    _seen: DataView | None
     _running: tuple[DataView, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -114,6 +118,7 @@ class DaliLoader:
             generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=bool(persistent_workers),
+            pin_memory_device=pin_memory_device,
             in_order=bool(in_order),
             transform=steps_by_key(transform),
             backend=check_backend(backend),
@@ -127,7 +132,8 @@ class DaliLoader:
         )
         arguments.check_combination(dataset, settings)
         self._tracker = Tracker()
-        self._sampler_epoch: int | None = None
+        self._following = Following(settings, dataset if self._is_stream else None)
+        self._restored: State | None = None
         self._warned_of_ranks = False
         self._start_afresh()
         if (reader := self._view().reader) is None:
@@ -159,12 +165,7 @@ class DaliLoader:
     def batch_sampler(self) -> Any:
         if self.batch_size is None:
             return self._settings.batch_sampler
-        return BatchingFacts(self.sampler, self.batch_size, self.drop_last, self.__len__)
-
-    @property
-    def collate_fn(self) -> Callable[[Any], Any]:
-        default = default_collate if self._settings.collates else default_convert
-        return self._settings.collate_fn or default
+        return BatchingFacts(OwnSampler(self), self.batch_size, self.drop_last, self.__len__)
 
     @property
     def backend(self) -> str:
@@ -176,13 +177,20 @@ class DaliLoader:
         return self._choice.device
 
     def __getattr__(self, name: str) -> Any:
-        if name in _AS_GIVEN:
-            return getattr(self._settings, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name not in _AS_GIVEN:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._settings.as_data_loader_has(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _AS_GIVEN:
+            super().__setattr__(name, value)
+            return
+        self._settings = replace(self._settings, **{name: value})
+        self._seen = None  # the next iteration starts an engine with it
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._settings.steps(self._rows_per_epoch())
+        return self._settings.steps(self._items_per_epoch())
 
     def __iter__(self) -> BatchIterator:
         return BatchIterator(self._begin_epoch, self.__len__)
@@ -193,13 +201,17 @@ class DaliLoader:
         self._tracker.set_epoch(epoch)
         if self._running is not None:
             self._running[1].expect(epoch)
-        self._tell_sampler(epoch)
+        self._following.tell(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as a little JSON data. It is the same on every rank."""
-        view, position = self._view(), self._tracker.now()
-        order = view.order_name(position.deals[-1].world_size) if position.deals else ""
-        return State(self._seed, position, *view.identity(), order, self._sampler_epoch).as_dict()
+        position, (view, sampler_epoch) = self._tracker.now(), (self._view(), self._following.epoch)
+        if position.deals and self._tracker.latest and self._begun is not None:
+            view, sampler_epoch = self._begun  # as they were, whatever has happened to them since
+        order = self._order_name(view) if position.deals else ""
+        if position.deals and not self._tracker.latest and self._restored is not None:
+            order = self._restored.order
+        return State(self._seed, position, *view.identity(), order, sampler_epoch).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on where ``state`` was saved."""
@@ -208,20 +220,22 @@ class DaliLoader:
         saved, view = State.parse(state), self._view()
         saved.require_data(*view.identity())
         position = saved.position
-        order = view.order_name(self._share().world_size) if position.deals else ""
-        if position.finished and (order != saved.order or not view.keeps_position):
-            position = Position(position.epoch + 1)
+        if position.finished:
+            if self._order_name(view) != saved.order or not view.keeps_position:
+                position = Position(position.epoch + 1)
         elif position.deals:
-            saved.require_order(order)
+            group_may_come = self._settings.shard is True and self._share().world_size == 1
+            if view.has_own_order or not group_may_come:
+                saved.require_order(self._order_name(view))
             if not view.keeps_position:
                 warn(
                     f"Epoch {position.epoch} starts again from its beginning: with an "
                     "IterableDataset or in_order=False, a state keeps only the epoch."
                 )
                 position = Position(position.epoch)
-        self._seed, self._tracker = saved.seed, Tracker(position)
+        self._seed, self._tracker, self._restored = saved.seed, Tracker(position), saved
         if saved.sampler_epoch is not None:
-            self._tell_sampler(saved.sampler_epoch)
+            self._following.tell(saved.sampler_epoch)
 
     def close(self) -> None:
         """Stop threads and workers, and free memory and files. Iterating starts them again."""
@@ -239,8 +253,9 @@ class DaliLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_seen", "_choice", "_running", "_engines")
-        return {name: value for name, value in self.__dict__.items() if name not in local}
+        local = ("_seen", "_choice", "_running", "_engines", "_begun")
+        state = {name: value for name, value in self.__dict__.items() if name not in local}
+        return {**state, "_tracker": copy.deepcopy(self._tracker)}  # for copy.copy, too
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -251,7 +266,8 @@ class DaliLoader:
         return f"DaliLoader({self._dataset!r}, batch_size={self.batch_size}, shuffle={shuffle})"
 
     def _start_afresh(self) -> None:
-        self._seen: DataView | None = None
+        self._seen = None
+        self._begun: tuple[DataView, int | None] | None = None  # with the sampler's epoch
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
         self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -265,43 +281,54 @@ class DaliLoader:
         """Looked up each time, since a loader is often made and measured before its group is up."""
         return current_share(self._settings.shard, self._settings.remainder)
 
-    def _tell_sampler(self, epoch: int) -> None:
-        told = nested(self._settings.user_sampler)
-        told += [self._dataset] if self._is_stream else []
-        for listener in [one for one in told if hasattr(one, "set_epoch")][:1]:
-            listener.set_epoch(epoch)
-            self._sampler_epoch = epoch
+    def _order_name(self, view: DataView) -> str:
+        return view.order_name(self._following.ranks(self._share()))
 
-    def _rows_per_epoch(self) -> int:
+    def _items_per_epoch(self) -> int:
         sampler: Any = self._settings.user_sampler
         return self._share().count(self._view().length if sampler is None else len(sampler))
 
     def _begin_epoch(self) -> tuple[Supply, Progress, Tracker]:
         view, settings = self._view(), self._settings
         if not self._warned_of_ranks and (
-            problem := ranks_problem(settings.shard, own_order=view.has_own_order)
+            problem := ranks_problem(settings.shard, view.has_own_order)
         ):
             warn(problem)
             self._warned_of_ranks = True
-        if (
-            self._running is None
-            or self._running[0] is not view
-            or self._running[1].pid != os.getpid()
-        ):
+        position = self._coming_position(view)
+        engine, epoch = self._engine(view), self._epoch_at(position, view)
+        progress = Progress(epoch, settings.step_size, self._steps_left(epoch), self._may_peek())
+        sampled = None
+        if settings.user_sampler is not None:
+            sampled = self._following.steps(progress, position.opening)
+        supply = engine.begin(epoch, sampled)
+        self._tracker.begin(progress)
+        self._begun = view, self._following.epoch
+        return supply, progress, self._tracker
+
+    def _coming_position(self, view: DataView) -> Position:
+        """A restored one is checked again, since data, group and sampler may have changed."""
+        position, saved = self._tracker.coming(), self._restored
+        if saved is not None and position.deals:
+            if saved.sampler_epoch not in (None, self._following.epoch):
+                self._tracker.set_epoch(position.epoch + 1)
+                return self._tracker.coming()
+            saved.require_data(*view.identity())
+            saved.require_order(self._order_name(view))
+        return position
+
+    def _engine(self, view: DataView) -> Engine:
+        if not (self._running and self._running[0] is view and self._running[1].pid == os.getpid()):
             self._running = None  # free the old buffers before taking new ones
             self._running = view, view.start(self._choice)
             self._engines.add(self._running[1])
-        position = self._tracker.coming()
-        epoch = self._epoch_at(position, view)
-        progress = Progress(
-            epoch, settings.step_size, self._steps_left(epoch), bool(settings.shard)
-        )
-        sampled = None
-        if settings.user_sampler is not None:
-            sampled = sampled_steps(settings, progress, position.opening)
-        supply = self._running[1].begin(epoch, sampled)
-        self._tracker.begin(progress)
-        return supply, progress, self._tracker
+        return self._running[1]
+
+    def _may_peek(self) -> bool:
+        try:
+            return bool(self._settings.shard) and len(self) > 1
+        except (TypeError, NotImplementedError):  # a sampler with no length
+            return True
 
     def _epoch_at(self, position: Position, view: DataView) -> Epoch:
         return Epoch.at(
@@ -320,7 +347,15 @@ class DaliLoader:
         except (TypeError, NotImplementedError):
             return None
 
+    def _row_count(self) -> int:
+        by_batches = self._settings.batch_sampler is not None
+        return len(self._dataset) if by_batches else self._items_per_epoch()
+
     def _coming_rows(self) -> Iterator[int]:
+        if self._settings.user_sampler is not None:
+            own = self._settings.sampler
+            yield from range(len(self._dataset)) if own is None else own
+            return
         view = self._view()
         epoch = self._epoch_at(self._tracker.coming(), view)
         for rows in listed_rows(epoch.ordered(view.order), epoch.spans(1, False), 1):

@@ -35,14 +35,15 @@ class Packed:
             flat = rows.reshape(len(rows) * rows.shape[1], *rows.shape[2:])
             return cls.end_to_end(flat, np.full(len(rows), rows.shape[1]))
         listed = rows.ravel().tolist()
-        if len({row.shape[1:] for row in listed}) > 1 or any(row.ndim == 0 for row in listed):
-            shapes = sorted({row.shape for row in listed})
+        filled = [row for row in listed if row.shape[:1] != (0,)] or listed[:1]
+        if len({row.shape[1:] for row in filled}) > 1 or any(row.ndim == 0 for row in filled):
+            shapes = sorted({row.shape for row in filled})
             raise DataError(
                 "Pad takes arrays of numbers that differ only along their first axis, but these "
-                f"have the shapes {shapes[0]} to {shapes[-1]}. Use batch_size=1."
+                f"have the shapes {shapes[0]} to {shapes[-1]}. Use batch_size=1, and no cache."
             )
         lengths = np.fromiter(map(len, listed), np.int64, len(listed)).reshape(rows.shape)
-        return cls.end_to_end(np.concatenate([r for r in listed if len(r)] or listed), lengths)
+        return cls.end_to_end(np.concatenate(filled), lengths)
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from .sharding import ShardArgument
 
@@ -27,6 +28,7 @@ class Settings:
     generator: torch.Generator | None
     prefetch_factor: int | None
     persistent_workers: bool
+    pin_memory_device: str
     in_order: bool
     transform: dict[Any, list[Callable[[Any], Any]]]
     device: torch.device | None  # None is auto
@@ -54,3 +56,11 @@ class Settings:
 
     def steps(self, items: int) -> int:
         return items // self.step_size if self.drop_last else -(-items // self.step_size)
+
+    def as_data_loader_has(self, name: str) -> Any:
+        defaults = {
+            "collate_fn": default_collate if self.collates else default_convert,
+            "prefetch_factor": 2 if self.num_workers else None,
+        }
+        value = getattr(self, name)
+        return defaults.get(name) if value is None else value

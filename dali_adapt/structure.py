@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections import UserDict
+import inspect
+from collections import UserDict, deque
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from enum import Enum
 from types import ModuleType
@@ -35,11 +35,17 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, deque)):
         return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None if callable(value) else dict(getattr(value, "__dict__", {})) or None
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return None
+    in_slots = {
+        name: getattr(value, name)
+        for kind in type(value).__mro__[::-1]
+        for name, member in vars(kind).items()
+        if "__slots__" in vars(kind) and inspect.ismemberdescriptor(member) and hasattr(value, name)
+    }
+    return {**in_slots, **getattr(value, "__dict__", {})} or None
 
 
 def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
@@ -57,7 +63,7 @@ def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
             return parts
     other: Any = copy.copy(value)
     for key, part in parts.items():
-        if isinstance(value, (Mapping, list)):
+        if isinstance(value, (Mapping, list, deque)):
             other[key] = part
         else:
             object.__setattr__(other, key, part)

@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from .backends.choice import BackendChoice
 from .budget import Budget, divide_memory
 from .engines import dataset_engine, source_engine
 from .order import Order
+from .samplers import gives_fixed_rows
 from .settings import Settings
 from .sources.base import Source
 from .sources.reader import Reader
@@ -91,9 +93,11 @@ def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     leaves = list(_leaves(dataset))
     if all(isinstance(leaf, Source) for leaf in leaves):
         return reader_of(dataset)
-    tensors = [t for leaf in leaves if type(leaf) is TensorDataset for t in leaf.tensors]
-    learned = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    if settings.collate_fn or settings.worker_init_fn or learned:
+    tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
+    special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
+    sampler = settings.user_sampler
+    foreseeable = sampler is None or gives_fixed_rows(sampler, settings.sampler is None)
+    if settings.collate_fn or settings.worker_init_fn or special or not foreseeable:
         return None
     try:
         return reader_of(dataset)

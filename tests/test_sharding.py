@@ -1,3 +1,5 @@
+import itertools
+import random
 import tracemalloc
 from collections import Counter
 
@@ -165,3 +167,58 @@ def test_one_rank_of_a_billion_rows_plans_only_its_own():
     tracemalloc.stop()
     assert len(loader) == 977 and len(set(first)) == 1000 and peak < 8e6
     assert np.histogram(first, 4, (0, 10**9))[0].min() > 200
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_a_peek_within_the_loop_changes_neither_the_state_nor_later_epochs(step):
+    peeking, other = (load(Numbers(16), 2, True, shard=(0, 2)) for _ in range(2))
+    for _ in range(3):
+        for number, (ours, theirs) in enumerate(zip(peeking, other, strict=True)):
+            if number == step:
+                next(iter(peeking))
+            assert ours.tolist() == theirs.tolist() and peeking.state_dict() == other.state_dict()
+
+
+def test_a_peek_at_the_last_step_that_is_left():
+    loader = load(Numbers(16), 2, shard=(0, 2))
+    batches = iter(loader)
+    list(itertools.islice(batches, 3))
+    loader.load_state_dict(loader.state_dict())
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert ids(loader) == [6, 7]
+
+
+def test_a_shorter_rank_that_counts_its_one_batch_moves_on():
+    ranks = ranks_of(Numbers(9), 2, 4, True, remainder="keep")
+    for _ in range(3):
+        assert_shared([ids(itertools.islice(one, len(one))) for one in ranks], range(9), "keep")
+
+
+class Unseeded:
+    """Draws from the global generators as it goes, and reuses its list."""
+
+    def __iter__(self):
+        starts, batch = np.random.permutation(2500).tolist(), []
+        random.shuffle(starts)
+        for start in starts:
+            for row in (4 * start + torch.randperm(4)).tolist():
+                batch[:] = [row]
+                yield batch
+
+
+def test_ranks_agree_on_samplers_that_draw_late_or_have_been_peeked_at():
+    got = []
+    for rank in range(2):
+        torch.manual_seed(rank)
+        np.random.seed(rank)
+        random.seed(rank)
+        sampler = RandomSampler(range(16), generator=torch.Generator().manual_seed(0))
+        seeded = load(Numbers(16), 2, sampler=sampler, shard=(rank, 2))
+        if rank:
+            next(iter(seeded))
+        lazy = load(Numbers(10_000), batch_sampler=Unseeded(), shard=(rank, 2))
+        got.append([ids(seeded), ids(seeded), ids(lazy)])
+        assert np.random.rand() == np.random.RandomState(rank).rand()
+    for rows, count in zip(zip(*got, strict=True), (16, 16, 10_000), strict=True):
+        assert_shared(rows, range(count), "keep")

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 from pathlib import Path
@@ -152,6 +153,50 @@ def test_a_sampler_that_draws_anew_is_noticed_and_other_sizes_are_refused():
     for options in ({"batch_size": 4}, {"batch_size": 8, "shard": (0, 2)}):
         with pytest.raises(ValueError, match="batch size and the number of ranks"):
             load(Numbers(99), sampler=range(99), **options).load_state_dict(state)
+
+
+def test_a_distributed_sampler_that_is_told_its_epoch_directly():
+    def make(ranks=2):
+        return load(Numbers(24), 2, sampler=DistributedSampler(range(24), ranks, 0))
+
+    loader, resumed = make(), make()
+    loader.sampler.set_epoch(1)
+    first, state = taken(loader, 2)
+    resumed.load_state_dict(state)
+    assert first + ids(resumed) == list(loader.sampler)
+    resumed.load_state_dict(state)
+    resumed.sampler.set_epoch(2)
+    assert ids(resumed) == list(resumed.sampler)
+    with pytest.raises(ValueError, match="number of ranks"):
+        make(3).load_state_dict(state)
+
+
+def test_lightnings_set_epoch_reaches_a_loader_with_a_plain_sampler():
+    loader = load(Numbers(9), 2, sampler=[4, 3, 2, 1, 0])
+    loader.load_state_dict(taken(loader, 2)[1])
+    loader.batch_sampler.sampler.set_epoch(1)
+    assert ids(loader) == list(loader.batch_sampler.sampler) == [4, 3, 2, 1, 0]
+
+
+def test_a_finished_epoch_stays_finished_on_other_ranks():
+    _, state = taken(load(Numbers(22), 4, drop_last=True, shard=(0, 2)), 2)
+    loader = load(Numbers(22), 4, drop_last=True, shard=(0, 1))
+    loader.load_state_dict(state)
+    loader.set_epoch(0)
+    assert ids(loader) == [] and ids(loader) == list(range(20))
+
+
+def test_a_position_is_never_applied_to_data_that_has_grown_since():
+    source = Numbers(10)
+    loader = load(source, 2, True)
+    batches = iter(loader)
+    next(batches)
+    resumed = copy.copy(loader)
+    resumed.load_state_dict(loader.state_dict())
+    source.length = 12
+    assert loader.state_dict()["rows"] == 10
+    with pytest.raises(DataError, match="other data"):
+        list(resumed)
 
 
 def test_a_stream_keeps_only_its_epoch():

@@ -6,7 +6,8 @@ import contextlib
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,22 +110,31 @@ class FieldShelver:
         if program.pad and (holds_arrays(piece) or (self._samples_are_rows and piece.ndim > 1)):
             with program.naming_the_field():
                 return Packed.of(piece)
-        if isinstance(dense := self.shelf, DenseShelf) and piece.shape[1:] != dense.row_shape:
-            dense.close()
-            self.shelf = self._shelf_for(objects([]))
-            for start in range(0, len(dense.values), _ROWS_TO_JUDGE_BY):
-                some = stored_array(dense.values[start : start + _ROWS_TO_JUDGE_BY], program.label)
-                self.shelf.add(self._for_the_shelf(objects(list(some))), 0)
+        if isinstance(dense := self.shelf, DenseShelf):
+            if piece.shape[1:] != dense.row_shape or piece.dtype.hasobject:
+                self._shelve_again(dense, lambda some: objects(list(some)))
+            elif piece.dtype != dense.dtype:  # such as labels of 0 and of 0.5
+                piece = piece.astype(common := np.result_type(piece.dtype, dense.dtype))
+                if common != dense.dtype:
+                    self._shelve_again(dense, lambda some: some.astype(common))
         kept_as_objects = isinstance(self.shelf, (ObjectShelf, PickledShelf))
         return objects(list(piece)) if kept_as_objects and not piece.dtype.hasobject else piece
+
+    def _shelve_again(self, dense: DenseShelf, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        dense.close()
+        self.shelf = None
+        for start in range(0, len(dense.values), _ROWS_TO_JUDGE_BY):
+            some = change(stored_array(dense.values[start : start + _ROWS_TO_JUDGE_BY], ""))
+            self.shelf = self.shelf or self._shelf_for(some)
+            self.shelf.add(self._for_the_shelf(some), 0)
 
     def _shelf_for(self, piece: np.ndarray | Packed) -> Shelf:
         program, place = self._program, self._place
         off_device = self._host if isinstance(place, Device) else place
         if isinstance(piece, Packed):
             if program.early:  # they run on the host, and may change the type that is padded
-                return PackedShelf(off_device, program.label, np.zeros((), piece.dtype))
-            return PackedShelf(place, program.label, filler_for(program, piece.dtype))
+                return PackedShelf(off_device, program.label)
+            return PackedShelf(place, program.label, partial(filler_for, program))
         if not piece.dtype.hasobject:
             return DenseShelf(off_device if program.pad else place, program.label)
         kind = PickledShelf if isinstance(place, Disk) else ObjectShelf

@@ -6,6 +6,8 @@ import io
 import math
 import pickle
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from ..sources.column import object_bytes
 from ..sources.readahead import storage_is_cold, will_need
 from ..values import as_array, as_tensor, numpy_type, objects, torch_type
 from .places import Host, Place, Tape
+
+_ZERO = partial(np.zeros, ())
 
 
 class Shelf(ABC):
@@ -46,7 +50,7 @@ class Shelf(ABC):
     def _changing_rows(self, first: Any, other: Any) -> DataError:
         return DataError(
             f"The rows of {self._label} cannot be cached: some are {first} and others {other}. "
-            "Give the field a T.Pad transform if they differ in length, or leave cache out."
+            "Give them one type, and one shape after their first axis; or leave cache out."
         )
 
 
@@ -97,7 +101,9 @@ class DenseShelf(Shelf):
 class PackedShelf(Shelf):
     """Its values end in ``filler``, as much as the longest row."""
 
-    def __init__(self, place: Place, label: str, filler: np.ndarray) -> None:
+    def __init__(
+        self, place: Place, label: str, filler: Callable[[np.dtype[Any]], np.ndarray] = _ZERO
+    ) -> None:
         super().__init__(place, label)
         self.flat = DenseShelf(place, label)
         self._filler = filler
@@ -107,15 +113,18 @@ class PackedShelf(Shelf):
         return piece.values.nbytes + 2 * piece.lengths.nbytes
 
     def add(self, piece: Packed, expected_bytes: int) -> None:
-        self.flat.add(piece.values, expected_bytes * 5 // 4)
+        if len(piece.values):  # an empty row does not tell the shape of the others
+            self.flat.add(piece.values, expected_bytes * 5 // 4)
+        if len(piece.values) or not self._lengths:
+            self._like = piece.values[:0].copy()
         self._lengths.append(piece.lengths)
 
     def close(self) -> None:
         self.lengths = np.concatenate(self._lengths)
         self.starts = edges_of(self.lengths.ravel())[:-1].reshape(self.lengths.shape)
         self._lengths.clear()
-        spare = (int(self.lengths.max(initial=0)) + 1, *self.flat.row_shape)
-        self.flat.add(np.broadcast_to(self._filler, spare), 0)
+        spare = (int(self.lengths.max(initial=0)) + 1, *self._like.shape[1:])
+        self.flat.add(np.broadcast_to(self._filler(self._like.dtype), spare), 0)
         self.flat.close()
         values = self.flat.values
         if isinstance(self.place, Host) and values.dtype.kind in "iu" and values.size:
@@ -155,9 +164,6 @@ class ObjectShelf(Shelf):
 
 class PickledShelf(PackedShelf):
     """Any objects. Each reader gets a copy of its own. Pieces come from ``pickled``."""
-
-    def __init__(self, place: Place, label: str) -> None:
-        super().__init__(place, label, np.zeros((), np.uint8))
 
     def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked:  # type: ignore[override]
         packed = super().pick(numbers, allocate)

@@ -1,4 +1,4 @@
-"""Uploading and transforming batches of any structure, one batch ahead of the loop."""
+"""Uploading and transforming batches of any structure."""
 
 from __future__ import annotations
 
@@ -115,20 +115,29 @@ def _as_rows(value: Any, program: Program) -> np.ndarray | None:
 
 
 class Delivery(Engine):
-    """Follows an engine that yields collated batches on the CPU."""
+    """Follows an engine that yields collated batches on the CPU.
+
+    It works one batch ``ahead`` only behind worker processes. In this process, a dataset may
+    reuse its memory or keep its place, and must not be asked early.
+    """
 
     def __init__(
-        self, inner: Engine, backend: Backend, steps: Mapping[Any, list[Step]], named: Fields | None
+        self,
+        inner: Engine,
+        backend: Backend,
+        steps: Mapping[Any, list[Step]],
+        named: Fields | None,
+        ahead: bool,
     ) -> None:
         super().__init__()
         self._inner = inner
         self._preparer = _Preparer(backend, steps, named)
-        self._workers = Workers(1)
+        self._workers = Workers(int(ahead))
         self._stop = weakref.finalize(self, stop_work, self._workers, backend, self.pid)
         self._stop.atexit = False
 
     def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
-        return _OneAhead(self, self._inner.begin(epoch, sampled))
+        return _Deliveries(self, self._inner.begin(epoch, sampled))
 
     def expect(self, epoch_number: int) -> None:
         self._inner.expect(epoch_number)
@@ -138,7 +147,7 @@ class Delivery(Engine):
         self._inner.close()
 
 
-class _OneAhead(Supply):
+class _Deliveries(Supply):
     def __init__(self, delivery: Delivery, inner: Supply) -> None:
         self._delivery = delivery  # which has to live as long as this does
         self._inner = inner
@@ -152,7 +161,7 @@ class _OneAhead(Supply):
         workers = self._delivery._workers
         if workers.closed:
             raise closed_error()
-        while len(self._jobs) < 2 and not self._ended and self._halt is None:
+        while len(self._jobs) <= workers.count and not self._ended and self._halt is None:
             if self._collected:
                 self._jobs.append(Job(self._work_for(self._collected.popleft())))
                 workers.submit(self._jobs[-1])

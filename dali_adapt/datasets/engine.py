@@ -15,6 +15,7 @@ from ..errors import TimedOut, closed_error
 from ..order import WORKERS, Order
 from ..plans import listed_rows
 from ..settings import Settings
+from ..sharding import process_group
 from ..supply import Engine, Failure, Supply
 from .faults import explained, from_a_worker, note_open_handles
 
@@ -25,6 +26,8 @@ def worker_options(settings: Settings) -> dict[str, Any]:
     """The DataLoader arguments that say how its workers run."""
     names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context")
     options = {name: getattr(settings, name) for name in (*names, "prefetch_factor")}
+    if not settings.num_workers:  # it may have been set since the others were checked
+        options.update(prefetch_factor=None, multiprocessing_context=None)
     return options if settings.in_order else {**options, "in_order": False}
 
 
@@ -138,7 +141,9 @@ class DatasetEngine(Engine):
         indices.follow(steps)
         # Left to torch's generator, workers get the very seeds that a DataLoader's would.
         if self._settings.seeded or self._settings.shuffle or epoch.deals != ((1, 0),):
-            key = epoch.draw.key(WORKERS, epoch.share.rank, epoch.deals[-1].delivered)
+            key = epoch.draw.key(
+                WORKERS, epoch.share.rank, process_group()[0], epoch.deals[-1].delivered
+            )
             loader.generator = torch.Generator().manual_seed(key)
         else:
             loader.generator = self._settings.generator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,15 @@ class KeptSamples(Dataset[Any]):
         self._length = len(dataset)
         self._shelf = PickledShelf(place, "the Dataset")
         pieces = batches_in_order(dataset, settings, _SAMPLES_AT_ONCE, _pickle_samples)
-        fill(([(self._shelf, piece)] for piece in pieces), self._length)
+        fill(itertools.starmap(self._shelved, enumerate(pieces)), self._length)
+
+    def _shelved(self, number: int, piece: Any) -> list[tuple[PickledShelf, Any]]:
+        if len(piece) != min(_SAMPLES_AT_ONCE, self._length - number * _SAMPLES_AT_ONCE):
+            raise DataError(
+                "The Dataset cannot be cached: its __getitems__ does not return a list with a "
+                "sample for each index. Leave cache out, or use a source."
+            )
+        return [(self._shelf, piece)]
 
     def __len__(self) -> int:
         return self._length
@@ -64,7 +73,7 @@ class KeptSamples(Dataset[Any]):
 
 
 def _pickle_samples(samples: list[Any]) -> Any:
-    return pickled(objects(samples))
+    return pickled(objects(samples if isinstance(samples, list) else []))
 
 
 @dataclass(frozen=True)

@@ -113,8 +113,9 @@ class ColumnRule:
             raise error.located(self.label, where) from None
 
     def missing_error(self, place: int | None, example: str = "0") -> CellError:
+        what = "arrays" if example == "[]" else f"{self._kind.name}s"
         return CellError(
-            f"a value is missing (NULL), which {self._kind.name} tensors cannot show. Say what it "
+            f"a value is missing (NULL), which a tensor of {what} cannot show. Say what it "
             f"becomes with fill={{{self._name!r}: {example}}}, or leave such rows out",
             place,
         )

@@ -210,9 +210,10 @@ def slot_type(entry: str | tuple[str, ...], types: Mapping[str, RowType]) -> Row
     first = types[entry[0]]
     for name in entry:
         if types[name].dtype in (OBJECT, BFLOAT16) or types[name].shape != first.shape:
+            beside = "" if name == entry[0] else f" and {entry[0]!r} is {first}"
             raise DataError(
-                f"The fields {list(entry)} cannot be stacked: {entry[0]!r} is {first} and {name!r} "
-                f"is {types[name]}. A stack takes numbers of one shape; list the others apart."
+                f"The fields {list(entry)} cannot be stacked: {name!r} is {types[name]}{beside}. "
+                "A stack takes numbers of one shape; list the others apart."
             )
     return RowType(np.result_type(*(types[n].dtype for n in entry)), (*first.shape, len(entry)))
 

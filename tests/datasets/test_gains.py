@@ -1,5 +1,6 @@
 """What an ordinary Dataset gains: upload, transforms, a cache, reading ahead, clearer faults."""
 
+import collections
 import functools
 import gc
 import itertools
@@ -43,6 +44,36 @@ def test_every_tensor_reaches_the_device_and_the_structure_stays(shape, device):
                 assert device == "meta" or torch.equal(one.cpu(), other)
             else:
                 assert one == other
+
+
+def test_tensors_in_slots_deques_and_callable_objects_move():
+    class Slotted:
+        __slots__ = ("unset", "x")
+
+        def __call__(self):
+            return self.x
+
+    def collate(samples):
+        (holder := Slotted()).x = collections.deque(samples)
+        return holder
+
+    (batch,) = load(Made(1, "tensor"), collate_fn=collate, device="meta")
+    assert batch()[0].is_meta and type(batch()) is collections.deque
+
+
+def test_a_cache_refuses_samples_that_come_collated():
+    class Collated(Made):
+        def __getitems__(self, rows):
+            return torch.tensor(rows), torch.tensor(rows)
+
+    with pytest.raises(DataError, match="__getitems__"):
+        list(load(Collated(2), collate_fn=tuple, cache="host"))
+
+
+@pytest.mark.parametrize("cache", ["host", "disk", "device"])
+def test_a_cache_takes_numbers_whose_type_widens(cache, on_device):
+    values = [0, 1, 0.5, 0.25, 1, 0]
+    assert ids(load(values, 2, cache=cache)) == values
 
 
 def test_custom_objects_move_too():

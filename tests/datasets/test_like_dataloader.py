@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from dali_adapt import ArraySource, DaliLoader
+from dali_adapt import transforms as T
 
 from ..helpers import ids, load
 from .samples import SHAPES, ByBatch, Made, Stream, noisy, waiting_for
@@ -147,6 +148,8 @@ def test_workers_are_seeded_by_seed_and_anew_each_epoch():
         ([(1, "a"), (2, "b")], {"batch_size": 2}),
         ({"k": 1, "l": 2}, {"sampler": ["l", "k"]}),
         (TensorDataset(torch.arange(3)), {"collate_fn": repr}),
+        (TensorDataset(torch.arange(4)), {"sampler": BatchSampler(range(4), 2, False)}),
+        (TensorDataset(torch.arange(4)), {"sampler": [slice(1, 3)]}),
         (
             ConcatDataset([TensorDataset(torch.ones(1)), TensorDataset(torch.arange(1))]),
             {"batch_size": 2},
@@ -171,6 +174,27 @@ def test_changes_between_epochs_show():
     assert ids(loader) == [0, 1]
     dataset.length = 3
     assert ids(loader) == [0, 1, 2] and len(loader) == 2
+
+
+def test_with_no_workers_a_stream_is_not_asked_early():
+    class Refilling(Stream):
+        buffer, count = torch.zeros(1), 0
+
+        def __iter__(self):
+            while True:
+                self.count += 1
+                yield self.buffer.fill_(self.count)
+
+    loader = load(Refilling(0), None, transform=T.Normalize(0, 1))
+    assert [ids(itertools.islice(loader, 2)) for _ in range(2)] == [[1, 2], [3, 4]]
+
+
+def test_attributes_that_dataloader_lets_a_program_set():
+    loader = load(Made(2, noisy), 2, num_workers=1)
+    assert loader.prefetch_factor == 2 and loader.pin_memory_device == ""
+    list(loader)
+    loader.num_workers, loader.collate_fn = 0, lambda samples: [s[2] for s in samples]
+    assert list(loader) == [[-1, -1]]
 
 
 def test_attributes():

@@ -122,6 +122,32 @@ def test_keys_of_other_types(postgres, kind, make):
     ]
 
 
+@pytest.mark.parametrize("cache", [None, "host"])
+def test_an_empty_array_among_tables_is_padded(postgres, cache):
+    source = column_of(postgres, "int[]", ["{}", "{{1,2}}", "{}", "{{3,4},{5,6}}"])
+    (x,) = load(source, 4, transform=T.Pad(), cache=cache)
+    assert x[:, :, 0].tolist() == [[0, 0], [1, 0], [0, 0], [3, 5]] and x.shape == (4, 2, 2)
+
+
+def test_columns_that_change_places_are_still_read_by_name(postgres):
+    postgres.table("id int PRIMARY KEY, junk int, x int, y int", [(n, 0, n, -n) for n in range(5)])
+    source = postgres.source("t", "x")
+    postgres.run("ALTER TABLE t DROP COLUMN junk, ADD COLUMN z int")
+    assert source[[4, 1]].tolist() == [4, 1] and ids(load(source, 5)) == [0, 1, 2, 3, 4]
+
+
+def test_a_named_parameter_is_one_parameter(long):
+    query = "SELECT n / %(size)s AS k, count(*) AS c FROM t GROUP BY n / %(size)s"
+    assert long.source(query, "c", params={"size": 10_000}).column("c").tolist() == [10_000] * 2
+
+
+def test_the_users_own_transaction_survives(long):
+    with require("psycopg").connect(long.address) as own:
+        own.execute("INSERT INTO t VALUES (-1)")
+        assert SQLSource(lambda: own, "t", "n")[0] == -1
+    assert long.run("SELECT min(n) FROM t") == [(-1,)]
+
+
 def test_named_parameters_and_a_thousand_columns(postgres):
     listed = ", ".join(f"{n} + %(add)s::int AS c{n}" for n in range(1000))
     source = postgres.source(
@@ -214,7 +240,9 @@ def test_an_error_of_the_query_arrives_at_its_batch(long):
     assert ids(batches) == [1, 0, 0]
 
 
-@pytest.mark.parametrize("password", ["hunter2", "hun@ter2", "hun/ter2?a=b", "1/hun:ter2#"])
+@pytest.mark.parametrize(
+    "password", ["hunter2", "hun@ter2", "hun/ter2?a=b", "1/hun:ter2#", "123?a=hun", "p@hun?x=1"]
+)
 def test_a_password_works_and_is_never_shown(long, cluster, password):
     user = f"u{uuid.uuid4().hex}"
     long.run(f"CREATE USER {user} PASSWORD '{password}' IN ROLE pg_read_all_data")
@@ -231,6 +259,8 @@ def test_a_password_works_and_is_never_shown(long, cluster, password):
         (f"postgresql://{user}@{place}?password={password}x", "t"),
         (f"postgresql://{user}:{password}@127.0.0.1:port/db", "t"),
         (f"postgresql:/{user}:{password}@{place}", "t"),
+        (f"postgresql://{place}?user={user};password={password}x", "t"),
+        (f"postgresql://{user}:{password}@{place}?application_name=a@127.0.0.1", "t"),
         (f"mysql://{user}:{password}@{place}", "t"),
         (f"host=127.0.0.1 password={password}", "t"),
         (lambda: psycopg.connect(f"nope://{user}:{password}@{place}"), "t"),

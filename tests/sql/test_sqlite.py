@@ -106,6 +106,18 @@ def test_two_loaders_beside_a_brief_writer(sqlite, journal):
         assert sorted(ids(batches)) == list(range(500))
 
 
+def test_rowids_that_vacuum_has_changed_are_noticed(sqlite):
+    sqlite.table("[a;b]", [(n,) for n in range(10)])
+    sqlite.run("DELETE FROM t WHERE rowid = 4")
+    source = sqlite.source("t", "a;b")
+    sqlite.run("CREATE TABLE other (x)")
+    assert source[3] == sqlite.source("SELECT [a;b] FROM t", "a;b")[3] == 4
+    sqlite.run("VACUUM")
+    sqlite.run("INSERT INTO t VALUES (99)")
+    with pytest.raises(DataError, match="VACUUM"):
+        source[3]
+
+
 def test_bad_files(sqlite, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"typo.db"):
         SQLSource(tmp_path / "typo.db", "t", "x")

@@ -155,6 +155,10 @@ def test_quoted_text_is_what_pythons_csv_wrote(read, rows, mark):
     "cells",
     [
         ["007", "12"],
+        ["042.0", "250.1"],
+        ["192.168.100.200", "172.217.169.110"],
+        ["+4915112345678", "12"],
+        ["2310009E13"],
         ["NA", "null", "None", "word"],
         ["F", "F"],
         ["no", "no"],
@@ -172,6 +176,43 @@ def test_text_stays_text(read, cells):
 
 def test_text_between_tabs_may_hold_bare_quotes(read):
     assert read('x\ty\n"Hi" he said\t1\n5" nail\t2\n') == ['"Hi" he said', '5" nail']
+
+
+def test_a_title_that_holds_a_columns_name(read):
+    assert read("Mood,,\nuser,text,mood\nann,good,pos\nbob,mood,neg\n", "mood") == ["pos", "neg"]
+
+
+def test_an_integer_is_a_position_whatever_the_header_says(read):
+    content = "1,2,3,label\n10,20,30,7\n"
+    features, label = read(content, [range(3), 3], header=True)
+    assert (features.tolist(), label.tolist()) == ([[10, 20, 30]], [7])
+    assert read(content, "3", header=True).tolist() == [30]
+
+
+def test_a_short_header_is_no_title(read):
+    assert read("name,\nfoo,1\nbar,0\n", 0, header=True) == ["foo", "bar"]
+    assert read("x\n1,5\n2,5\n", 0, header=True, decimal=",").tolist() == [1.5, 2.5]
+
+
+def test_a_quoted_empty_cell_is_a_row(read):
+    assert_same(read('x\n1.5\n""\n\n2.5\n').numpy(), [1.5, np.nan, 2.5])
+
+
+def test_a_long_whole_number_with_a_point_is_exact(read):
+    assert read("x\n9007199254740993.0\n", dtypes={"x": int}).tolist() == [2**53 + 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        ("first\nfoo,1\nbar,0\n", {"header": False}, "Line 1 .* 1 cell"),
+        ("hello\nfoo, bar\nbaz, qux\n", {}, "Line 1 .* 1 cell"),
+        ("1,a;b\n0,c;d\n", {}, "delimiter="),
+    ],
+)
+def test_no_row_is_lost_or_cut_for_a_position(read, content, options, words):
+    with pytest.raises(DataError, match=words):
+        read(content, 0, **options)
 
 
 def test_one_column_of_decimal_commas(read):
@@ -247,6 +288,11 @@ def test_what_is_in_doubt_names_the_argument_that_settles_it(
         ("x\n1.5\n", {"dtypes": {"x": int}}, "cannot hold 1.5"),
         ("xx,y\n1,2\n", {}, "no such column. It has 'xx', 'y'"),
         ("x,x\n1,2\n", {}, "2 columns"),
+        ("X,English\nSource,web\n\ntext,x\nhi,en\n", {}, "Line 1 .* header, and so could line 4"),
+        ("x\n1e400\n", {}, "cannot hold 1e400"),
+        ("x;v\n1,234;1.2\n", {}, "decimal="),
+        ("x\nMüller\n".encode("mac_roman"), {}, "encoding="),
+        ("x\n1\n", {"segment_by": "y"}, "segment_by names 'y'"),
         ("\n \n", {}, "is empty"),
         ("x\né\n".encode() + b"\xe9\n", {}, "line 3 is not UTF-8"),
         (gzip.compress(b"x\n1\n")[:-6], {}, "cut short"),

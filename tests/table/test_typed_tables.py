@@ -68,6 +68,9 @@ def test_dtypes(source_of):
     assert_same(source_of([0.1], dtypes={"x": np.float32}).column("x").numpy(), np.float32([0.1]))
     assert source_of(["1", "NA"], dtypes={"x": int}, fill={"x": 0}).column("x").tolist() == [1, 0]
     assert source_of([12], dtypes={"x": str}).column("x") == ["12"]
+    assert source_of([19700102], dtypes={"x": "%Y%m%d"})[0] == 86_400_000_000
+    with pytest.raises(DataError, match="asks for dates"):
+        source_of([1.5], dtypes={"x": "M8[s]"})
     with pytest.raises(DataError, match="row 0: uint8 cannot hold -1"):
         source_of([-1], dtypes={"x": np.uint8})
     with pytest.raises(DataError, match="no tensor for its type, struct"):
@@ -90,6 +93,20 @@ def test_a_dataframe_with_an_index_categories_images_and_series(pyarrow):
     assert source.segments == [range(2), range(2, 4)]
     with pytest.raises(DataError, match=r"column 'mixed' of the DataFrame.*one type"):
         TableSource(frame, "mixed")
+
+
+def test_a_folder_that_is_split_by_a_column(pyarrow, tmp_path):
+    table = pyarrow.table({"x": [1, 2], "zip": ["007", "123"], "kind": [5, 6]})
+    require("pyarrow.parquet").write_to_dataset(table, tmp_path, ["zip", "kind"])
+    source = TableSource(tmp_path, ["x", "zip", "kind"])
+    assert (source.column("zip"), source.column("kind").tolist()) == (["007", "123"], [5, 6])
+
+
+def test_values_that_arrow_would_merge_are_refused(pyarrow):
+    days = [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 12)]
+    for values in (["a", b"b"], days):
+        with pytest.raises(DataError, match="mixes"):
+            TableSource(require("pandas").DataFrame({"x": values}), "x")
 
 
 def test_what_is_no_table(pyarrow, tmp_path):

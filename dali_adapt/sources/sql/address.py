@@ -12,7 +12,7 @@ from .dbapi import CallableDatabase
 from .sqlite import SQLiteDatabase
 
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9]*)(?:\+\w+)?://(.*?)\s*", re.S)
-_SECRET_OPTION = re.compile(r"(?<=[?&])((?:ssl)?password)=([^&]*)&?", re.I)
+_SECRET_OPTION = re.compile(r"(?<=[?&;])((?:ssl)?password)=([^&]*)&?", re.I)
 _HOST = r"(?:\[[^\]@]*\]|[^:@/?,\[]*)(?::\d*)?"
 _PLACE = re.compile(rf"{_HOST}(?:,{_HOST})*(?:/[^@?]*)?(?:\?(?:\w+=.*)?)?", re.S)
 _FORMS = (
@@ -50,17 +50,19 @@ def database_for(given: Any) -> Database:
 
 def _split_secrets(rest: str) -> tuple[str, dict[str, str]]:
     """A URL that is safe to show, and what was taken out. A password may hold @, / or ?."""
-    account, place = "", rest
-    if not _PLACE.fullmatch(rest):
-        splits = [(rest[: at.start()], rest[at.end() :]) for at in re.finditer("@", rest)]
-        account, place = next((s for s in splits if _PLACE.fullmatch(s[1])), ("", "@"))
-        if place == "@":
-            raise ValueError(
-                "database is not a PostgreSQL URL of the form "
-                "postgresql://user:password@host:port/database?option=value."
-            )
+    account, _, place = rest.rpartition("@")
+    starts = [0, *(mark.end() for mark in re.finditer("@", account))] if account else []
+    # An @ within an option would make a host of what follows it, and send the password there.
+    within_option = any(
+        _PLACE.fullmatch(account, at) and re.match(r"[^?]*/.*\?", account[at:]) for at in starts
+    )
+    if within_option or not _PLACE.fullmatch(place):
+        raise ValueError(
+            "database is not a PostgreSQL URL of the form "
+            "postgresql://user:password@host:port/database?option=value. Write %40 for any other @."
+        )
     user, colon, password = account.partition(":")
     secrets = {"password": unquote(password)} if colon else {}
     secrets.update((name.lower(), unquote(value)) for name, value in _SECRET_OPTION.findall(place))
-    place = _SECRET_OPTION.sub("", place).rstrip("?&")
+    place = _SECRET_OPTION.sub("", place).rstrip("?&;")
     return f"postgresql://{user}{'@' * bool(user)}{place}", secrets

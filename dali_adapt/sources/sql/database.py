@@ -25,7 +25,7 @@ RETRY_SECONDS = 30.0  # long enough for a server to restart
 _MOST_DROPS = 8  # a query that ends its own connection must not be sent for ever
 _LONGEST_PAUSE = 1.0
 _SECRETS = re.compile(
-    r"(?<=://)([^:/@\s]*:)(?:\S*(?=@)|(?!\d+\b)\S+)|\b((?:password|passwd|pwd)\s*[=:]\s*)\S+", re.I
+    r"(?<=://)([^:/@\s]*:)(?!\d+\b(?!\S*@))\S+|\b((?:password|passwd|pwd)\s*[=:]\s*)\S+", re.I
 )
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()

@@ -22,14 +22,13 @@ from .text import Params, is_one_word, one_query, quoted
 _ROWS_SAMPLED_FOR_TYPES = 1000
 _MOST_BOUND_KEYS = 250  # within every database's limits on parameters and on nesting
 _NUMBER_BYTES = 8
-_PRIMARY_KEY_QUERIES = (
-    "SELECT name FROM pragma_table_info({table}) WHERE pk ORDER BY pk",
-    """SELECT k.column_name FROM information_schema.table_constraints c
+_PRIMARY_KEY_IN_SQLITE = "SELECT name FROM pragma_table_info({table}) WHERE pk ORDER BY pk"
+_PRIMARY_KEY = """
+       SELECT k.column_name FROM information_schema.table_constraints c
        JOIN information_schema.key_column_usage k ON k.constraint_name = c.constraint_name
         AND k.table_schema = c.table_schema AND k.table_name = c.table_name
        WHERE c.constraint_type = 'PRIMARY KEY' AND c.table_name = {table}
-       ORDER BY k.ordinal_position""",
-)
+       ORDER BY k.ordinal_position"""
 
 
 class CallableDatabase(Database):
@@ -94,6 +93,10 @@ def _unwrapped(connection: Any) -> Any:
     return connection.connection if isinstance(connection, _Borrowed) else connection
 
 
+def _packages(connection: Any) -> list[str]:
+    return [kind.__module__.split(".")[0] for kind in type(_unwrapped(connection)).__mro__]
+
+
 class Bound:
     """A query's parameters, with ours added after them in the driver's style."""
 
@@ -128,7 +131,7 @@ class CursorResult(Result):
 
     @classmethod
     def of(cls, connection: Any, query: str, params: Params) -> CursorResult:
-        packages = [kind.__module__.split(".")[0] for kind in type(_unwrapped(connection)).__mro__]
+        packages = _packages(connection)
         styles = [getattr(sys.modules.get(package), "paramstyle", None) for package in packages]
         mark = "`" if any("mysql" in p.lower() or p == "mariadb" for p in packages) else '"'
         table = query.strip().rstrip(";") if is_one_word(query) else None
@@ -139,6 +142,11 @@ class CursorResult(Result):
         result = cls(one_query(query), params, next(filter(None, styles), "qmark"), mark)
         result.table = table
         result.describe(connection)
+        some = result._rows(connection, result._select("*", "LIMIT 1"), result._bound())
+        if some and isinstance(some[0], Mapping):
+            raise TypeError(
+                "The connection gives rows as dicts. Have the function leave them tuples."
+            )
         return result
 
     def describe(self, connection: Any) -> None:
@@ -146,11 +154,12 @@ class CursorResult(Result):
             self.names = [column[0] for column in cursor.description]
 
     def default_key(self, connection: Any) -> list[str]:
-        for sql in _PRIMARY_KEY_QUERIES if self.table else ():
-            bound = Bound(None, self._style)
-            with contextlib.suppress(Exception):  # each database knows one of them at most
-                rows = self._rows(connection, sql.format(table=bound.add(self.table)), bound)
-                return list(dict.fromkeys(name for (name,) in rows if name in self.names))
+        # No trial and error: a failed statement would abort a transaction of the user's.
+        in_sqlite = any("sqlite" in package for package in _packages(connection))
+        sql, bound = _PRIMARY_KEY_IN_SQLITE if in_sqlite else _PRIMARY_KEY, Bound(None, self._style)
+        with contextlib.suppress(Exception):  # a database with no information_schema
+            rows = self._rows(connection, sql.format(table=bound.add(self.table)), bound)
+            return list(dict.fromkeys(name for (name,) in rows if name in self.names))
         return []
 
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:

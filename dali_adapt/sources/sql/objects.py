@@ -38,6 +38,9 @@ def kind_of(values: Sequence[Any]) -> Kind:
     if not present:
         return FLOAT
     types = Counter(map(type, present))
+    if not isinstance(present[0], sum(_TAKES.values(), ())):
+        problem = f"torch has no tensor for {present[0]!r:.80}. Select numbers or text from it"
+        raise CellError(problem, None)
     return max(
         _TAKES, key=lambda kind: sum(n for t, n in types.items() if issubclass(t, _TAKES[kind]))
     )

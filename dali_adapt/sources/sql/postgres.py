@@ -15,7 +15,7 @@ from . import result as limits
 from .database import Database
 from .postgres_wire import TypeFacts, Wire, wire_for
 from .result import ROWS_AT_ONCE, Found, Result, no_table_error
-from .text import Params, is_one_word, numbered, one_query
+from .text import Params, is_one_word, numbered, one_query, quoted
 
 try:
     import psycopg
@@ -75,7 +75,7 @@ class _IntegersDumper(Dumper):
 class PostgresDatabase(Database):
     def __init__(self, url: str, secrets: dict[str, str]) -> None:
         super().__init__()
-        self.label = repr(url)
+        self.label = repr(url.partition("?")[0])
         self._url = url
         self._secrets = secrets
 
@@ -129,11 +129,17 @@ class PostgresResult(Result):
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
         self.kinds = {column: self._wire(column).kind for column in columns}
 
+    def _by_name(self, columns: Sequence[int] = ()) -> str:
+        """The rows, for every query after the first: a table's columns may change places."""
+        used = dict.fromkeys([*self.key, *self.kinds, *columns])
+        listed = ", ".join(f"q.{quoted(self.names[column])} AS c{column}" for column in used)
+        return f"(SELECT {listed} FROM ({self._query}) q) r"
+
     def is_indexed(self, connection: Any) -> bool:
         """Also settles how keys are looked up: one by one would repeat a scan for each."""
         blank = [f"(SELECT NULL::{self._types[column].written})" for column in self.key]
         condition = " AND ".join(f"r.c{c} = {v}" for c, v in zip(self.key, blank, strict=True))
-        sql = f"EXPLAIN (FORMAT JSON) SELECT * FROM {self._rows} WHERE {condition}"
+        sql = f"EXPLAIN (FORMAT JSON) SELECT * FROM {self._by_name()} WHERE {condition}"
         cost = _one(connection, sql, self._params)[0][0]["Plan"]["Total Cost"]
         with connection.transaction():
             connection.execute("SET LOCAL enable_seqscan = off")
@@ -148,7 +154,9 @@ class PostgresResult(Result):
         order = ", ".join(f"r.c{column}" for column in self.key)
         with connection.transaction(), connection.cursor("dali_keys") as cursor:
             connection.execute("SET LOCAL cursor_tuple_fraction = 1")
-            cursor.execute(f"SELECT {listed} FROM {self._rows} ORDER BY {order}", self._params)
+            cursor.execute(
+                f"SELECT {listed} FROM {self._by_name(columns)} ORDER BY {order}", self._params
+            )
             while rows := cursor.fetchmany(ROWS_AT_ONCE):
                 yield rows
 
@@ -162,7 +170,7 @@ class PostgresResult(Result):
             equal.append(f"r.c{column} = dali_keys.k{number}{cast}")
         names = ", ".join(f"k{number}" for number in range(len(keys)))
         wanted = f"unnest({', '.join(arrays)}) WITH ORDINALITY dali_keys({names}, dali_place)"
-        matching = f"{self._rows} WHERE {' AND '.join(equal)}"
+        matching = f"{self._by_name()} WHERE {' AND '.join(equal)}"
         if self._key_by_key:  # the LIMIT keeps the planner from scanning, and still shows a repeat
             matching = f"LATERAL (SELECT * FROM {matching} LIMIT 2) r"
         return self._aggregated(
@@ -171,7 +179,7 @@ class PostgresResult(Result):
 
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
         key = f"r.c{self.key[0]}"
-        rows = f"{self._rows} WHERE {key} BETWEEN {first} AND {last}"
+        rows = f"{self._by_name()} WHERE {key} BETWEEN {first} AND {last}"
         return self._aggregated(connection, key, columns, rows, self._params)
 
     def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:

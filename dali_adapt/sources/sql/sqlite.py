@@ -49,7 +49,7 @@ class SQLiteDatabase(Database):
             raise DataError(f"{path!r} is a folder. Name a SQLite file.")
         self.label = repr(path)
         self._file = WatchedFile(path, live=True).stamp()
-        self._file.size = 0  # VACUUM shrinks a file, and keys that it changes are noticed
+        self._file.size = 0  # VACUUM shrinks a file
 
     def result(self, connection: Any, query: str, params: Params) -> Result:
         sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
@@ -99,6 +99,8 @@ class SQLiteResult(CursorResult):
     def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:
         self.table = table
         self._primary_key: list[str] = []
+        self._rowid: str | None = None
+        self._rowids_seen: tuple[Any, ...] | None = None
         if table is not None:
             query = self._table_query(connection, table)
         super().__init__(one_query(query) if table is None else query, params, "sqlite")
@@ -122,6 +124,8 @@ class SQLiteResult(CursorResult):
         """From every value, since any of them may have a type of its own."""
         listed = ", ".join(f"group_concat(DISTINCT typeof({self._column(c)}))" for c in columns)
         (found,) = self._rows(connection, self._select(listed, ""), self._bound())
+        if any(self.names[column] == self._rowid for column in self.key):
+            self._rowids_seen = self._rowids(connection, 2**63 - 1)
         in_utf8 = connection.execute("PRAGMA encoding").fetchone() == ("UTF-8",)
         for column, names in zip(columns, found, strict=True):
             self._types[column] = set((names or "").split(","))
@@ -143,6 +147,7 @@ class SQLiteResult(CursorResult):
         return all("VIRTUAL TABLE" in step or "CONSTANT ROW" in step for step in scans)
 
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
+        self._check_rowids(connection)
         if not self._aggregates(len(keys[0]), columns) or not all(map(_fits_json, keys)):
             return super().by_keys(connection, keys, columns)
         bound = self._bound()
@@ -152,6 +157,7 @@ class SQLiteResult(CursorResult):
         return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, carriers)
 
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
+        self._check_rowids(connection)
         if not self._aggregates(last - first, columns):
             return super().by_range(connection, first, last, columns)
         bound, key = self._bound(), self._listed(self.key)
@@ -160,6 +166,25 @@ class SQLiteResult(CursorResult):
         (row,) = self._rows(connection, self._select(what, rest), bound)
         ids = integers(row[0])
         return self._unpacked(connection, ids, [ids], row, columns, carriers)
+
+    def _rowids(self, connection: Any, up_to: int | None) -> tuple[Any, ...]:
+        """The schema's version, and the highest rowid and their count."""
+        (version,) = connection.execute("PRAGMA schema_version").fetchone()
+        key = f"r.{self._rowid}"
+        sql = self._select(f"max({key}), count(*)", f"WHERE {key} <= {up_to or 0}")
+        return version, *self._rows(connection, sql, self._bound())[0]
+
+    def _check_rowids(self, connection: Any) -> None:
+        """VACUUM closes the gaps between rowids. It changes the schema's version, as others do."""
+        seen = self._rowids_seen
+        if seen is None or connection.execute("PRAGMA schema_version").fetchone() == seen[:1]:
+            return
+        if (now := self._rowids(connection, seen[1]))[1:] != seen[1:]:
+            raise DataError(
+                f"The rowids of {self.label} have changed since the source was made, as VACUUM "
+                "changes them. Make the source again, or give the table a primary key."
+            )
+        self._rowids_seen = now
 
     def _aggregates(self, rows: int, columns: Sequence[int]) -> bool:
         few = rows < _FEWEST_TO_AGGREGATE or len(columns) > _MOST_AGGREGATED_COLUMNS
@@ -230,7 +255,7 @@ class SQLiteResult(CursorResult):
         free = [name for name in _ROWID_NAMES if name not in map(str.lower, places)]
         if not free or not any(has for (has,) in connection.execute(_HAS_ROWID, [table])):
             return f"SELECT * FROM {quoted(table)}"
-        self._primary_key = self._primary_key or free[:1]
+        self._primary_key, self._rowid = self._primary_key or free[:1], free[0]
         return f"SELECT *, {free[0]} AS {free[0]} FROM {quoted(table)}"
 
     def _kind(self, connection: Any, column: int, types: set[str]) -> Kind:

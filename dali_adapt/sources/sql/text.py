@@ -13,6 +13,7 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 _TOKEN = re.compile(
     r"""(?P<comment>--[^\n]*|/\*.*?\*/)
       | (?P<quoted>[Ee]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" | `[^`]*`
+          | \[[^]'"[]*;[^]'"[]*\]
           | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
       | (?P<placeholder>%(?:\((?P<name>[^)]+)\))?[sbt]\b)
       | %% | \w[\w$]* | \S""",
@@ -65,22 +66,22 @@ def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
     """From psycopg's placeholders to PostgreSQL's own. A lone % stays what it is."""
     if params is None:
         return sql, []
-    values: list[Any] = []
+    values: dict[Any, Any] = {}
 
     def replace(token: re.Match[str]) -> str:
         if not token["placeholder"]:
             return token[0].replace("%%", "%")
         key: Any = token["name"] or len(values)
         try:
-            values.append(params[key])
+            values[key] = params[key]
         except (LookupError, TypeError):
             raise ValueError(f"params has no value for the placeholder {token[0]}") from None
-        return f"${len(values)}"
+        return f"${list(values).index(key) + 1}"
 
     sql = _TOKEN.sub(replace, sql)
     if not isinstance(params, Mapping) and len(values) != len(params):
         raise ValueError(f"params has {len(params)} value(s), but query has {len(values)} %s")
-    return sql, values
+    return sql, list(values.values())
 
 
 def quoted(name: str, mark: str = '"') -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from pyarrow import types
 
 from ...values import OBJECT, objects
 from ..cells import FLOAT, TEXT, TIME, CellError, Cells, Kind
-from .columns import Table, number_kind
+from .columns import Position, Table, number_kind
 from .options import Wanted
 from .parsing import DecimalClues, parse_cells
 
@@ -20,16 +21,25 @@ _MICROSECONDS_IN = {"s": 10**6, "ms": 1000, "us": 1}
 
 
 class ArrowTable(Table):
-    def __init__(self, label: str, names: Sequence[str], column_at: Callable[[int], Any]) -> None:
+    def __init__(
+        self,
+        label: str,
+        names: Sequence[str],
+        column_at: Callable[[int], Any],
+        untyped: Sequence[str] = (),
+    ) -> None:
         self.label = label
         self.names = names
         self._column_at = column_at
+        self._untyped = untyped
 
     def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
         try:
             column = _plain(self._column_at(place))
             as_text = isinstance(wanted, np.dtype) and wanted == OBJECT
-            if wanted is not None and not as_text and _is_text(column.type):
+            asks_to_parse = wanted is not None or self.names[place] in self._untyped
+            has_digits = isinstance(wanted, str) and types.is_integer(column.type)  # 20240131
+            if has_digits or (asks_to_parse and not as_text and _is_text(column.type)):
                 texts = column.cast(pa.large_string()).fill_null("")
                 return parse_cells(texts, wanted, fill, DecimalClues(None, ",", [texts]))
             if as_text and not _is_binary(column.type):
@@ -47,8 +57,19 @@ class FrameTable(ArrowTable):
         super().__init__("the DataFrame", list(map(str, frame.columns)), self._converted)
         self._frame = frame
 
+    def place(self, name: str, argument: str) -> int:
+        """An integer that is a column's label means that column."""
+        if isinstance(name, Position) and int(name) in list(self._frame.columns):
+            name = str(int(name))
+        return super().place(name, argument)
+
     def _converted(self, place: int) -> Any:
         column = self._frame.iloc[:, place]
+        kinds = set(map(type, column)) if column.dtype == OBJECT else set()
+        for one, other in ((str, bytes), (datetime.date, datetime.datetime)):
+            if one in kinds and any(issubclass(kind, other) for kind in kinds):
+                problem = f"it mixes {one.__name__} and {other.__name__}. Give it one type"
+                raise CellError(problem, None)
         if column.dtype == OBJECT and any(
             np.ndim(cell) > 1 for cell in column.dropna()[:1] if hasattr(cell, "ndim")
         ):

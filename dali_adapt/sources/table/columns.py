@@ -9,8 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cells import BOOLEAN, FLOAT, INTEGER, CellError, Cells, Kind, column_place, plain_name
-from .options import Wanted
+from ...errors import DataError
+from ..cells import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, Kind, column_place
+from .options import Wanted, is_for_dates
+
+
+class Position(str):
+    """A column that was asked for by an integer."""
 
 
 class Table(ABC):
@@ -34,6 +39,8 @@ class Table(ABC):
         place = self.place(name, "fields")
         try:
             kind, cells = self._read(place, wanted, fill)
+            if is_for_dates(wanted) and kind.name != TIME.name:
+                raise CellError(f"dtypes asks for dates, but it holds {kind.name}s", None)
             if isinstance(wanted, np.dtype) and wanted.kind not in "MO" and wanted != kind.dtype:
                 return number_kind(wanted)._replace(shape=kind.shape), _converted(cells, wanted)
         except CellError as error:
@@ -45,11 +52,14 @@ class Table(ABC):
         return self._stored(self.place(name, "segment_by"))
 
     def place(self, name: str, argument: str) -> int:
-        """By name, or else by position."""
-        named = plain_name(name) in map(plain_name, self.names)
-        if not named and is_position(name, len(self.names)):
-            return int(name) % len(self.names)
-        return column_place(name, self.names, self.label, argument)
+        width = len(self.names)
+        if not isinstance(name, Position):
+            return column_place(name, self.names, self.label, argument)
+        if not is_position(name, width):
+            raise DataError(
+                f"{argument} names column {name}, but {self.label} has {width} column(s)."
+            )
+        return int(name) % width
 
 
 def is_position(name: str, width: int) -> bool:

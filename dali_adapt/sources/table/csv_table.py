@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,22 +23,25 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
 
 
 class CsvTable(Table):
-    def __init__(self, label: str, text: str, names: Sequence[str], options: CsvOptions) -> None:
+    def __init__(
+        self, label: str, text: str, names: Mapping[str, str], options: CsvOptions
+    ) -> None:
+        """``names`` has, for each column that is wanted, the argument that asks for it."""
         self.label = label
         if "\r" in text and text.count("\n") in (0, text.count("\r\n")):
             # Every line end has been converted, so those within cells have been too.
             text = text.replace("\r\n" if "\n" in text else "\r", "\n")
         self._text = text
-        self._layout = layout = sniff(text, names, options, label)
+        self._layout = layout = sniff(text, list(names), options, label)
         self._decimal = options.decimal
         if layout.header is None:
             self.names = list(map(str, range(layout.width)))
-            self._require_positions(names)
+            self._require_positions(list(names))
         else:
             used = max(layout.header.used_width, min(len(layout.header.cells), layout.width))
             self.names = layout.header.cells[:used]
-        for name in names:
-            self.place(name, "fields")
+        for name, argument in names.items():
+            self.place(name, argument)
         self._columns = self._split()
         self._warn_of_a_total()
 
@@ -57,7 +60,9 @@ class CsvTable(Table):
 
     def _records(self) -> Iterator[Record]:
         for first in self._layout.body[:1]:
-            yield from records(self._text, self._layout.delimiter, first.start, first.line)
+            for record in records(self._text, self._layout.delimiter, first.start, first.line):
+                if record.used_width or len(self.names) == 1:
+                    yield record
 
     def _split(self) -> list[Any]:
         layout, width = self._layout, len(self.names)

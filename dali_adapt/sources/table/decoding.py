@@ -19,7 +19,7 @@ _LIKE_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
 # Western words have an accent here and there. Other scripts give runs, or symbols within words.
 _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\x80-\x90\x98-\x9f\xa1-\xff]{5}|[A-Za-z][\x81-\x84\x86-\x89\xa2-\xa5\xb1\xb3"
-    rb"\xb6\xb9\xbc-\xbf][a-z]|[a-z][\x8a\x8c\x8e\x9f][a-z]"
+    rb"\xb6\xb9\xbc-\xbf][a-z]|[a-z][\x8a\x8c\x8e][a-z]|[A-Za-z]\x9f|\xa3[a-z\xe0-\xff]"
 )
 
 

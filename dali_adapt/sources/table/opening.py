@@ -10,11 +10,11 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.dataset
 
 from ...errors import DataError, describe_bytes, missing_file
 from .arrow import ArrowTable, FrameTable
@@ -32,7 +32,8 @@ _OTHER_FORMATS = {
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa.ArrowException)
 
 
-def open_table(table: Any, names: Sequence[str], options: CsvOptions) -> Table:
+def open_table(table: Any, fields: list[str], series: list[str], options: CsvOptions) -> Table:
+    names = dict.fromkeys(series, "segment_by") | dict.fromkeys(fields, "fields")
     if isinstance(table, (str, os.PathLike)):
         opened = _open_file(os.path.abspath(os.path.expanduser(table)), names, options)
     elif isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
@@ -50,7 +51,7 @@ def open_table(table: Any, names: Sequence[str], options: CsvOptions) -> Table:
     return opened
 
 
-def _open_file(path: str, names: Sequence[str], options: CsvOptions) -> Table:
+def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Table:
     if not os.path.exists(path):
         raise missing_file(path)
     try:
@@ -65,7 +66,8 @@ def _open_file(path: str, names: Sequence[str], options: CsvOptions) -> Table:
         raise
     except _DAMAGE as error:
         raise DataError(
-            f"Cannot read {path!r}: it is damaged or cut short ({error}). Try a fresh copy."
+            f"Cannot read {path!r} ({error}). It is damaged or cut short, or its parts differ in "
+            "their types. Try a fresh copy."
         ) from error
     if len(data) > MOST_TEXT_BYTES:
         raise DataError(
@@ -75,11 +77,19 @@ def _open_file(path: str, names: Sequence[str], options: CsvOptions) -> Table:
     return CsvTable(repr(path), decode(data, options.encoding, repr(path)), names, options)
 
 
-def _parquet(path: str, names: Sequence[str]) -> Table:
-    dataset = pq.ParquetDataset(path)
+def _parquet(path: str, names: Mapping[str, str]) -> Table:
+    dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+    stored = pyarrow.dataset.dataset(path, format="parquet").schema.names
+    # These are in the names of folders, where zip=007 would be taken for a number.
+    written = [name for name in dataset.schema.names if name not in stored]
+    if written:
+        as_text = pyarrow.dataset.partitioning(
+            pa.schema(dict.fromkeys(written, pa.string())), flavor="hive"
+        )
+        dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning=as_text)
     columns = dataset.schema.names
-    table = ArrowTable(repr(path), columns, lambda place: read[columns[place]])
-    read = dataset.read(list({columns[table.place(name, "fields")] for name in names}))
+    table = ArrowTable(repr(path), columns, lambda place: read[columns[place]], written)
+    read = dataset.to_table(list({columns[table.place(*asked)] for asked in names.items()}))
     return table
 
 

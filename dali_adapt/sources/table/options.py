@@ -53,3 +53,7 @@ def checked_dtype(name: str, given: Any) -> Wanted:
             f"not {given!r}"
         ) from None
     return np.dtype("M8[us]") if dtype.kind == "M" else delivered
+
+
+def is_for_dates(wanted: Wanted) -> bool:
+    return isinstance(wanted, str) or (wanted is not None and wanted.kind == "M")

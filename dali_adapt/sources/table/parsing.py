@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from ...values import OBJECT
 from ..cells import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
 from .dates import DATE, parse_dates
-from .options import Wanted
+from .options import Wanted, is_for_dates
 
 _MISSING = {"", "-", "--", ".", "?", "#n/a", "#na", "<na>", "n/a", "n.a.", "na", "-nan", "nan"}
 _MISSING |= {"nat", "nil", "none", "null", "\\n", "\u2013", "\u2014"}
@@ -43,6 +43,9 @@ def _number(point: str, group: str) -> str:
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 _WORDS = "|".join(word for pair in _TRUTHS + _SHORT_TRUTHS for word in pair)
 _TYPED = re.compile("|".join([*_NUMBER.values(), DATE, f"(?i:{_WORDS})"]))
+# They parse as numbers, and nobody means them so: 007, 042.1, +4915112345678, 2310009E13.
+_CODE = "[+-]?0[0-9].*|[+][0-9]{9,}|[0-9]{6,}[eE][0-9]+"
+_ADDRESS = "[12]?[0-9]{1,2}([.][0-2][0-9]{2}){3}"
 _PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
 
 
@@ -68,7 +71,8 @@ class DecimalClues:
         if self._others == {","} and (has_commas or self._delimiter != ","):
             return ","
         usual = not self._others and not has_commas and self._delimiter != ";"
-        return "." if usual or self._others == {"."} else None
+        shown = self._others == {"."} and not (has_commas and self._delimiter == ";")
+        return "." if usual or shown else None
 
     @cached_property
     def _others(self) -> set[str]:
@@ -118,8 +122,9 @@ def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> 
 
 def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.ndarray] | None:
     """None for text."""
-    if isinstance(wanted, str) or (wanted is not None and wanted.kind == "M"):
+    if is_for_dates(wanted):
         return TIME, parse_dates(cells, wanted if isinstance(wanted, str) else None)
+    assert not isinstance(wanted, str)
     if not len(cells):
         return FLOAT, np.empty(0)
     fits = {mark: _matches(cells, _NUMBER[mark]) for mark in clues.given or _NUMBER}
@@ -157,20 +162,26 @@ def _settled_mark(cells: Any, clues: DecimalClues) -> str:
 
 
 def _numbers(cells: Any, mark: str, wanted: np.dtype[Any] | None) -> tuple[Kind, np.ndarray] | None:
+    if wanted is None and (_matches(cells, _CODE).any() or _matches(cells, _ADDRESS).all()):
+        return None
     group = "," if mark == "." else "."
+    if wanted is not None and wanted.kind in "iu":  # so that a long 12.0 is not rounded as a float
+        cells = pc.replace_substring_regex(cells, f"([0-9])[{mark}]0*$", r"\1")
     if _marks(pc.match_substring_regex(cells, f"[{group}{_GAPS}\u2212]|^[+]")).any():
         cells = pc.replace_substring_regex(cells, f"[{group}{_GAPS}]|^[+]", "")
         cells = pc.replace_substring(cells, "\u2212", "-")
     if _matches(cells, "-?[0-9]+").all() and (wanted is None or wanted.kind not in "fc"):
-        if wanted is None and _matches(cells, "0[0-9]+").any():
-            return None  # codes, such as 007
         whole = np.dtype(np.uint64) if wanted == np.uint64 else INTEGER.dtype
         try:
             return INTEGER._replace(dtype=whole), cells.cast(pa.from_numpy_dtype(whole)).to_numpy()
         except pa.ArrowInvalid:
             if wanted is None:
                 return None  # too long for int64, and a float would change them
-    return FLOAT, pc.replace_substring(cells, mark, ".").cast(pa.float64()).to_numpy()
+    values = pc.replace_substring(cells, mark, ".").cast(pa.float64()).to_numpy()
+    for place in np.flatnonzero(np.isinf(values)).tolist():
+        if "inf" not in (cell := cells[place].as_py()).lower():
+            raise CellError(f"float64 cannot hold {cell}. {_AS_TEXT}", place)
+    return FLOAT, values
 
 
 def _truths(cells: Any, insist: bool) -> np.ndarray | None:

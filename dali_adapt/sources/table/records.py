@@ -45,7 +45,7 @@ def records(text: str, delimiter: str, start: int = 0, line: int = 1) -> Iterato
             stop = match.end()
             if not goes_on:
                 break
-        if any(cells):
+        if any(cells) or (len(cells) == 1 and inner is not None):  # "" is a missing value
             # Text between tabs is often written with no quoting at all.
             yield Record(line, start, stop, cells, bad_quote and delimiter != "\t")
         line += len(_LINE_END.findall(text, start, stop))
@@ -75,7 +75,9 @@ def plain_columns(text: str, delimiter: str, width: int) -> list[pa.ChunkedArray
         if not pc.any(empty).as_py():
             break
         empty = pc.and_(empty, pc.equal(column, ""))
-    return [c.filter(pc.invert(empty)) for c in columns] if pc.any(empty).as_py() else columns
+    if not pc.any(empty).as_py():
+        return columns  # type: ignore[no-any-return]
+    return [column.filter(pc.invert(empty)) for column in columns] if width > 1 else None
 
 
 def _quotes_are_plain(data: bytes, delimiter: str) -> bool:

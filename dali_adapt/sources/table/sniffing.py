@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...errors import DataError
 from ..cells import plain_name
-from .columns import is_position
+from .columns import Position, is_position
 from .options import CsvOptions
 from .parsing import is_missing, is_typed
 from .records import Record, records
@@ -40,31 +40,74 @@ def sniff(text: str, names: Sequence[str], options: CsvOptions, label: str) -> L
     samples = {mark: _sample(text, mark, start, line) for mark in delimiters}
     if not all(samples.values()):
         raise DataError(f"{label} is empty: it has neither a header nor rows.")
-    best = max(samples, key=lambda mark: _evenness(samples[mark]))
-    if not _evenness(samples[best]):
-        best = delimiters[-1]
+    best = _likeliest_delimiter(samples, options.decimal)
     sample, width = samples[best], _common_width(samples[best])
-    wanted = {plain_name(name) for name in names if not is_position(name, width)}
+    # A "3" is a name only under a header that is plain to see: any row may hold it.
+    wanted = [n for n in names if not isinstance(n, Position) and not is_position(n, width)]
     if not wanted or options.header is False:
+        _require_one_reading(samples, best, label)
         return _by_content(best, sample, options.header, label)
-
-    def promise(layout: Layout) -> tuple[int, bool, bool]:
-        cells = layout.header.cells if layout.header else []
-        found = len(wanted.intersection(map(plain_name, cells)))
-        return found, len(cells) > 1 or layout.width == 1, layout.delimiter == best
-
-    # The first of equals wins, since a cell further down may hold a column's name as its text.
-    layouts = (
-        Layout(mark, record, own[place + 1 :][:_RECORDS_TO_FIT])
-        for mark, own in samples.items()
-        for place, record in enumerate(own[:_MOST_TITLE_RECORDS])
-    )
-    if promise(likeliest := max(layouts, key=promise))[0]:
-        return likeliest
+    if named := _by_names(samples, best, wanted, label):
+        return named
     # None is there. The error that follows lists the names that are.
     first = next(record for record in sample if len(record.cells) == width)
     has_words = options.header or not any(map(is_typed, first.cells))
     return _by_content(best, sample, has_words, label)
+
+
+def _likeliest_delimiter(samples: dict[str, list[Record]], decimal: str | None) -> str:
+    uncut = [record.cells for record in samples.get(";", [])[1:]]
+    if decimal == "," and uncut and all(len(c) == 1 and is_typed(c[0]) for c in uncut):
+        return ";"  # one column of numbers
+    best = max(samples, key=lambda mark: _evenness(samples[mark]))
+    return best if _evenness(samples[best]) else list(samples)[-1]
+
+
+def _require_one_reading(samples: dict[str, list[Record]], best: str, label: str) -> None:
+    def has_values(mark: str) -> bool:
+        return any(map(is_typed, samples[mark][-1].cells))
+
+    for other, sample in samples.items():
+        as_even = _evenness(sample) == _evenness(samples[best]) > 0
+        if as_even and has_values(other) and not has_values(best):
+            raise DataError(
+                f"The cells of {label} could be set off by {best!r} or by {other!r}. Say which, "
+                "with delimiter=."
+            )
+
+
+def _by_names(
+    samples: dict[str, list[Record]], best: str, names: list[str], label: str
+) -> Layout | None:
+    wanted = set(map(plain_name, names))
+
+    def promise(mark: str, place: int) -> tuple[int, bool, bool]:
+        record, below = samples[mark][place], samples[mark][place + 1 :][:_RECORDS_TO_FIT]
+        found = len(wanted.intersection(map(plain_name, record.cells)))
+        return found, record.used_width > 1 or _common_width(below) <= 1, mark == best
+
+    promises = {
+        (mark, place): promise(mark, place)
+        for mark, sample in samples.items()
+        for place in range(min(len(sample), _MOST_TITLE_RECORDS))
+    }
+    # The first of equals, since a cell further down may hold a column's name as its text.
+    most = max(promises.values())
+    (mark, place), *others = (at for at, own in promises.items() if own == most)
+    if not promises[mark, place][0]:
+        return None
+    sample = samples[mark]
+    for later in (at for own, at in others if own == mark):
+        if (
+            sample[later].start > sample[later - 1].stop
+            and sample[later].cells != sample[place].cells
+        ):
+            raise DataError(
+                f"Line {sample[place].line} of {label} could be its header, and so could line "
+                f"{sample[later].line}, after an empty one. Remove the lines above the header, or "
+                "that empty line, or name more of the columns."
+            )
+    return Layout(mark, sample[place], sample[place + 1 :][:_RECORDS_TO_FIT])
 
 
 def _sample(text: str, mark: str, start: int, line: int) -> list[Record]:
@@ -103,6 +146,7 @@ def _by_content(mark: str, sample: list[Record], header: bool | None, label: str
         short = len(record.cells) < width or record.used_width == 1 < width
         return short and not words_and_values(record)[1] and not is_missing(record.cells[0])
 
+    is_told = header is not None
     titles = list(itertools.takewhile(could_be_a_title, sample[:-1]))
     first, *rest = sample[len(titles) :]
     if header is None:
@@ -117,7 +161,14 @@ def _by_content(mark: str, sample: list[Record], header: bool | None, label: str
                 "header=True or header=False."
             )
     if header:
+        words, values = words_and_values(first)
+        if titles and values > words:  # that is a row, so the line above it is the header
+            first, rest = titles[-1], [first, *rest]
         return Layout(mark, first, rest)
-    # With no header under it, a line that could be a row is one.
-    rows_too = [r for r in titles if len(r.cells) >= width and not words_and_values(r)[0]]
+    # With no header under it, a line that could be a row is one. A short one is then an error.
+    rows_too = [
+        record
+        for record in titles
+        if not words_and_values(record)[0] and (len(record.cells) >= width or is_told or not typed)
+    ]
     return Layout(mark, None, sample[sample.index(rows_too[0] if rows_too else first) :])

@@ -12,6 +12,7 @@ from ...errors import MissingExtraError
 from ..base import BuiltInSource
 from ..cells import ColumnRule, by_field, kept_reader, series_edges
 from ..reader import Reader
+from .columns import Position
 from .options import CsvOptions, checked_dtype
 
 
@@ -44,9 +45,10 @@ class TableSource(BuiltInSource):
         decimal: Literal["auto", ".", ","] = "auto",
         encoding: str = "auto",
     ) -> None:
-        super().__init__(_as_names(fields))
-        names = self._source_fields.names()
-        series = [] if segment_by is None else [str(segment_by)]
+        asked: dict[str, str] = {}
+        super().__init__(_as_names(fields, asked))
+        names = [asked[name] for name in self._source_fields.names()]
+        series = [] if segment_by is None else [_as_names(segment_by, asked)]
         fills = by_field("fill", fill, names)
         wanted = list(dict.fromkeys(names + series))
         types = {
@@ -59,7 +61,7 @@ class TableSource(BuiltInSource):
             )
         from .opening import open_table
 
-        opened = open_table(table, wanted, options)
+        opened = open_table(table, names, series, options)
         self._holder = opened.label
         kept = {}
         for name in names:
@@ -80,11 +82,15 @@ class TableSource(BuiltInSource):
         return f"{type(self).__name__}({self._holder}, {self._source_fields!r}, {len(self):,} rows)"
 
 
-def _as_names(fields: Any) -> Any:
+def _as_names(fields: Any, asked: dict[str, str]) -> Any:
+    """With positions as text. ``asked`` notes which those are."""
     if isinstance(fields, Mapping):
-        return {key: _as_names(entry) for key, entry in fields.items()}
-    if isinstance(fields, (int, np.integer)) and not isinstance(fields, bool):
-        return str(fields)
+        return {key: _as_names(entry, asked) for key, entry in fields.items()}
     if isinstance(fields, (list, tuple, range)) or getattr(fields, "ndim", 0) == 1:
-        return [_as_names(entry) for entry in fields]
-    return fields
+        return [_as_names(entry, asked) for entry in fields]
+    if isinstance(fields, bool) or not isinstance(fields, (str, int, np.integer)):
+        return fields
+    name = str(fields) if isinstance(fields, str) else Position(fields)
+    if type(asked.setdefault(name, name)) is not type(name):
+        raise ValueError(f"{name} is given both as a name and as a position. Use one of the two.")
+    return name

@@ -111,7 +111,7 @@ def _is_list(kind: Any) -> bool:
 
 def _scalars(column: Any) -> tuple[Kind, Cells]:
     kind = column.type
-    missing = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    missing = column.is_null().to_numpy(zero_copy_only=False)
     if _is_text(kind) or _is_binary(kind):
         return TEXT, Cells(objects(column.to_pylist()), missing)
     if types.is_date(kind):
@@ -127,6 +127,7 @@ def _scalars(column: Any) -> tuple[Kind, Cells]:
         return FLOAT, Cells(column.cast(pa.string()).cast(pa.float64()).to_numpy(False), missing)
     if types.is_floating(kind):
         values = column.to_numpy(zero_copy_only=False)
+        missing = missing | np.isnan(values)
     elif types.is_integer(kind) or types.is_boolean(kind):
         values = column.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
     else:

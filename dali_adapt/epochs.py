@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .order import Draw, EpochOrder, Order
-from .sharding import Deal, Share, leading, rank_edges
+from .sharding import Deal, Share, leading
 
 _EVERYTHING = 2**52
 
@@ -44,7 +44,7 @@ class Epoch(NamedTuple):
         return leading(spans, count - count % batch_size) if drop_last else spans
 
     def ordered(self, order: Order) -> EpochOrder:
-        return EpochOrder(order, self.draw, rank_edges(self.length, self.deals[0].world_size))
+        return EpochOrder(order, self.draw, self.deals[0].world_size)
 
 
 @dataclass

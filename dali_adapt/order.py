@@ -17,6 +17,7 @@ import torch
 
 from .permutation import Permutation, high_bits, scrambled, spread_permutation
 from .rows import compact_type, consecutive, edges_of, range_of, run_edges
+from .sharding import rank_edges
 from .workers import Once
 
 _ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS = range(6)  # independent random streams
@@ -94,16 +95,16 @@ class Stretch(NamedTuple):
 
 
 class EpochOrder:
-    """``runs`` are the edges of the ranks' first shares, which no window crosses."""
+    """No window reaches from one rank's run into the next, for the ``world_size`` at its start."""
 
-    def __init__(self, order: Order, draw: Draw, runs: np.ndarray | None = None) -> None:
+    def __init__(self, order: Order, draw: Draw, world_size: int = 1) -> None:
         self._order = order
         self._draw = draw
         self._uniform: dict[torch.device | None, Once[Permutation]] = {}
-        runs = np.array([0, order.length]) if runs is None else runs
-        self._edges = np.array([0, order.length])
+        self._edges: np.ndarray | None = None  # of the windows, where there are several
         if order.blocks is None and order.window_count == 1:
             return
+        runs = rank_edges(order.length, world_size)
         shares = np.diff(runs)
         counts = np.ceil(shares / max(1, order.length) * order.window_count).astype(np.int64)
         numbers = consecutive(np.zeros_like(counts), counts)
@@ -120,6 +121,9 @@ class EpochOrder:
     def stretches(self, spans: Iterable[range]) -> Iterator[Stretch]:
         """These positions, cut where one window ends and the next begins."""
         for span in filter(None, spans):
+            if self._edges is None:
+                yield Stretch(span.start, len(span), self._window_rows(0, self._order.length))
+                continue
             first, last = range_of(self._edges, np.array([span[0], span[-1]]))
             for start, stop in pairwise(self._edges[first : last + 2].tolist()):
                 begin, end = max(start, span.start), min(stop, span.stop)

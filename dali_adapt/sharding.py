@@ -39,6 +39,8 @@ class Share(NamedTuple):
 
     def spans(self, length: int, deals: Sequence[Deal]) -> list[range]:
         """The positions that this rank has yet to deliver. The last deal is the one under way."""
+        if self.world_size == len(deals) == 1:  # short epochs would feel the rest
+            return list(filter(None, [range(deals[0].delivered, length)]))
         left = _Positions([range(length)])
         for deal in deals[:-1]:
             runs = itertools.pairwise(rank_edges(left.count, deal.world_size).tolist())

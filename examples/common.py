@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -83,3 +84,11 @@ def worker_choices(dataset: Any, **options: Any) -> dict[str, Any]:
         )
         for workers in (0, 2)
     }
+
+
+def leave_the_group() -> None:
+    """Call it once the model is out of scope. A DDP model that outlives its gloo group can
+    deadlock in torch when it is freed."""
+    gc.collect()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -11,6 +11,7 @@ import signal
 from pathlib import Path
 
 import torch
+from common import leave_the_group
 from torch import distributed, nn
 
 from dali_adapt import ArraySource, DaliLoader
@@ -50,7 +51,6 @@ def main(options: argparse.Namespace) -> None:
             if (step := step + 1) == options.crash_after:
                 distributed.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -62,3 +62,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     main(arguments)
+    leave_the_group()

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from common import leave_the_group
 
 from dali_adapt import ArraySource, DaliLoader
 
@@ -45,7 +46,6 @@ def main(folder: Path, stop_after: int | None) -> None:
             errors += (plain(inputs) - targets).abs().flatten().tolist()
     errors = gather_object(errors)
     accelerator.print(f"mean error {sum(errors) / len(errors):.4f} over {len(errors)} rows")
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
@@ -53,3 +53,4 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, required=True, help="for the checkpoint")
     parser.add_argument("--stop-after", type=int, help="so many steps, to try resuming")
     main(**vars(parser.parse_args()))
+    leave_the_group()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from common import leave_the_group
 
 from dali_adapt import ArraySource, DaliLoader
 
@@ -62,7 +63,6 @@ def main(folder: Path, resume: str | None) -> None:
     trainer.train(resume_from_checkpoint=resume)
     loss = trainer.evaluate()["eval_loss"]
     trainer.accelerator.print(f"\nfinal loss {loss!r} after {trainer.state.global_step} steps")
-    trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
@@ -70,3 +70,4 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, required=True, help="for checkpoints")
     parser.add_argument("--resume", help="a checkpoint's folder")
     main(**vars(parser.parse_args()))
+    leave_the_group()

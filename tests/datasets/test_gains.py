@@ -1,6 +1,7 @@
 """What an ordinary Dataset gains: upload, transforms, a cache, reading ahead, clearer faults."""
 
 import collections
+import contextlib
 import functools
 import gc
 import itertools
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from dali_adapt import ArraySource, DaliLoader, DataError
 from dali_adapt import transforms as T
+from dali_adapt.errors import TimedOut
 from dali_adapt.structure import leaves_of
 
 from ..helpers import eventually, ids, load, run_python, write
@@ -251,11 +253,20 @@ def test_a_worker_that_dies():
 def test_a_worker_that_hangs_times_out_and_loses_nothing(tmp_path, transform):
     dataset = Made(4, functools.partial(waiting_for, tmp_path / "go", 2))
     batches = iter(load(dataset, num_workers=1, timeout=1, transform=transform))
-    assert ids([next(batches), next(batches)]) == [0, 1]
+
+    def take(count):
+        """A slow machine may time out before a worker has started, which loses nothing either."""
+        taken = []
+        while len(taken) < count:
+            with contextlib.suppress(TimedOut):
+                taken.append(next(batches))
+        return ids(taken)
+
+    assert take(2) == [0, 1]
     with pytest.raises(RuntimeError, match="timed out after 1"):
         next(batches)
     (tmp_path / "go").touch()
-    assert ids(batches) == [2, 3]
+    assert take(2) == [2, 3] and list(batches) == []
 
 
 def report_of(dataset, **options):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from .backends.base import Backend
@@ -15,7 +14,7 @@ from .order import Draw
 from .packed import Packed
 from .plans import Slab
 from .programs import Program
-from .rows import Picked, edges_of
+from .rows import Picked, bounds_of
 from .sources.reader import ReadContext, Reader
 from .supply import Failure
 
@@ -44,7 +43,7 @@ class Assembler:
                 return Assembled([Failure(error)])
             first_error = error
         batches = []
-        for start, stop in pairwise(edges_of(slab.sizes).tolist()):
+        for start, stop in bounds_of(slab.sizes):
             one = Slab([stop - start], lambda a=start, b=stop: slab.rows()[a:b], slab.windows)  # type: ignore[misc]
             batches += self.assemble(one, draw, resident).batches
         recurred = any(isinstance(batch, Failure) for batch in batches)

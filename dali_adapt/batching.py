@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from .backends.base import Backend
 from .packed import Packed
 from .programs import Program
-from .rows import Picked
+from .rows import Picked, bounds_of
 from .sources.column import object_bytes
 from .transforms.base import Sample
 from .values import RowType, holds_arrays, stack_ragged, torch_type, unequal_rows_error
@@ -47,7 +46,7 @@ def _object_batches(
         encoded = program.encode(values)
         rows = encoded if isinstance(encoded, Packed) else Picked(encoded)
         return field_batches(rows, program.after_encoding(), sizes, backend)
-    pieces = [values[start:stop] for start, stop in _bounds(sizes)]
+    pieces = [values[start:stop] for start, stop in bounds_of(sizes)]
     if not ragged:
         return [piece.tolist() for piece in pieces]
     batches = []
@@ -92,7 +91,7 @@ def padded_pieces(
     lengths: np.ndarray, program: Program, sizes: list[int], pad: Callable[[slice, int], Any]
 ) -> list[Any]:
     """Each batch at its own width. ``pad`` gives some rows at one width, as an array or tensor."""
-    bounds = _bounds(sizes)
+    bounds = bounds_of(sizes)
     if program.pad is None:
         widths = [_common_length(lengths[a:b], program.label) for a, b in bounds]
     elif program.pad.length is None and lengths.ndim == 1 and all(sizes):
@@ -113,7 +112,7 @@ def with_lengths(
 ) -> list[Any]:
     if program.pad is None or not program.pad.return_lengths:
         return batches
-    own = [torch.from_numpy(lengths[start:stop]) for start, stop in _bounds(sizes)]
+    own = [torch.from_numpy(lengths[start:stop]) for start, stop in bounds_of(sizes)]
     return list(zip(batches, own, strict=True))
 
 
@@ -142,7 +141,3 @@ def _common_length(lengths: np.ndarray, label: str) -> int:
     if (lengths != longest).any():
         raise unequal_rows_error(label, (int(lengths.min()),), (longest,))
     return longest
-
-
-def _bounds(sizes: list[int]) -> list[tuple[int, int]]:
-    return list(pairwise(accumulate(sizes, initial=0)))

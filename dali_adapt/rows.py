@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +87,9 @@ class RowSet:
 
 
 def concatenate(pieces: Sequence[Picked], allocate: Allocate) -> np.ndarray:
-    edges = edges_of([piece.length for piece in pieces]).tolist()
-    out = allocate((edges[-1], *pieces[0].row_shape), pieces[0].dtype)
-    for piece, (start, stop) in zip(pieces, pairwise(edges), strict=True):
+    bounds = bounds_of([piece.length for piece in pieces])
+    out = allocate((bounds[-1][1], *pieces[0].row_shape), pieces[0].dtype)
+    for piece, (start, stop) in zip(pieces, bounds, strict=True):
         piece.gather_into(out[start:stop])
     return out
 
@@ -143,6 +143,11 @@ def run_edges(keys: np.ndarray) -> np.ndarray:
 def edges_of(lengths: Any) -> np.ndarray:
     """Where consecutive ranges of these lengths start, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def bounds_of(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Start and stop of each of consecutive ranges of these lengths."""
+    return list(pairwise(accumulate(lengths, initial=0)))
 
 
 def consecutive(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

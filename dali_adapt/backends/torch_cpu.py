@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
 from ..buffers import BufferPool
-from ..rows import TILE_BYTES, Picked, take_rows
+from ..rows import TILE_BYTES, Picked, bounds_of, take_rows
 from ..transforms import Cast, Normalize
 from ..transforms.base import Sample, Transform
 from ..values import BFLOAT16, as_array, as_tensor, as_tensors, numpy_type, torch_type
@@ -50,7 +49,7 @@ class CpuBackend(Backend):
         for step in steps:
             picked = Picked(self._apply(step, picked))
         slab = picked.gather(self.allocate)
-        batches = as_tensors([slab[a:b] for a, b in pairwise(accumulate(sizes, initial=0))])
+        batches = as_tensors([slab[a:b] for a, b in bounds_of(sizes)])
         if self._moves:
             return [batch.to(self.device) for batch in batches]
         return [batch.pin_memory() for batch in batches] if self._pin else batches

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.utils.data import default_collate
 from ..assembly import Assembler
 from ..plans import Slab
 from ..programs import Program, Step, programs_for
-from ..rows import Picked
+from ..rows import Picked, bounds_of
 from ..sources.column import object_bytes
 from ..sources.fields import Fields
 from ..sources.reader import ReadContext
@@ -97,7 +96,7 @@ class SampleAssembler(Assembler):
             samples = [_object_sample(row) for row in values.tolist()]
         else:
             samples = [as_tensor(values[row, ...]) for row in range(len(values))]
-        batches = [samples[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+        batches = [samples[start:stop] for start, stop in bounds_of(sizes)]
         return batches, values.nbytes + object_bytes(values) + _SAMPLE_OVERHEAD_BYTES * len(values)
 
 

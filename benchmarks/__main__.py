@@ -10,13 +10,13 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from . import hdf5, ordinary, report, sql
+from . import hdf5, images, ordinary, report, sql
 from .measure import Measurement, behave_as_a_script, measure
 from .reber import Reber
 from .videos import Videos
 from .workload import Contender, Workload
 
-_ALL = [*hdf5.WORKLOADS, Videos(), *sql.WORKLOADS, Reber(), *ordinary.WORKLOADS]
+_ALL = [*hdf5.WORKLOADS, *images.WORKLOADS, Videos(), *sql.WORKLOADS, Reber(), *ordinary.WORKLOADS]
 WORKLOADS = {workload.name: workload for workload in _ALL}
 _HERE = Path(__file__).parent
 _HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from .backends.base import Backend
 from .batching import bytes_on_the_way, field_batches
+from .draws import Numbering
 from .errors import SampleError
 from .keeping import Kept, Window
-from .order import Draw
 from .packed import Packed
 from .plans import Slab
 from .programs import Program
@@ -31,11 +31,12 @@ class Assembler:
         self.reader = reader
         self.backend = backend
         self.programs = programs
+        self._draws_late = any(program.draws_late for program in programs)
 
-    def assemble(self, slab: Slab, draw: Draw, resident: tuple[Window, ...]) -> Assembled:
+    def assemble(self, slab: Slab, numbering: Numbering, resident: tuple[Window, ...]) -> Assembled:
         """A fault takes the place of the batch that it belongs to."""
         try:
-            return self._assemble(slab, draw, (*resident, *slab.windows))
+            return self._assemble(slab, numbering, (*resident, *slab.windows))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -43,42 +44,48 @@ class Assembler:
                 return Assembled([Failure(error)])
             first_error = error
         batches = []
-        for start, stop in bounds_of(slab.sizes):
+        for step, (start, stop) in enumerate(bounds_of(slab.sizes)):
             one = Slab([stop - start], lambda a=start, b=stop: slab.rows()[a:b], slab.windows)  # type: ignore[misc]
-            batches += self.assemble(one, draw, resident).batches
+            batches += self.assemble(one, numbering.later(step), resident).batches
         recurred = any(isinstance(batch, Failure) for batch in batches)
         return Assembled(batches, passing_error=None if recurred else first_error)
 
     def finisher(self) -> Callable[[list[Any]], Any]:
         """For the caller's thread: hands the values over, and runs the callables."""
         backend, arrange = self.backend, self.reader.fields.arrange
+        draws_late = self._draws_late
         late = [(slot, program) for slot, program in enumerate(self.programs) if program.late]
 
         if not late and backend.device.type != "cuda":
             return arrange
 
         def finish(values: list[Any]) -> Any:
+            numbering = values.pop() if draws_late else None
             values = backend.hand_over(values)
             for slot, program in late:
-                values[slot] = program.run_late(values[slot], backend.place)
+                values[slot] = program.run_late(values[slot], backend.place, numbering)
             return arrange(values)
 
         return finish
 
-    def _assemble(self, slab: Slab, draw: Draw, windows: tuple[Window, ...]) -> Assembled:
+    def _assemble(self, slab: Slab, numbering: Numbering, windows: tuple[Window, ...]) -> Assembled:
         allocate = self.backend.allocate
-        context = ReadContext(allocate, draw, Kept(windows, allocate) if windows else None)
+        context = ReadContext(
+            allocate, numbering.epoch.draw, Kept(windows, allocate) if windows else None
+        )
         started = time.perf_counter()
         fetched = self._fetch(slab, context)
         read_seconds = time.perf_counter() - started
         by_slot, size = [], 0
         for rows, program in zip(fetched, self.programs, strict=True):
             try:
-                batches, own_size = self._batches(rows, program, slab.sizes)
+                batches, own_size = self._batches(rows, program, slab.sizes, numbering)
             except SampleError as error:
                 raise program.bad_row(error, slab.rows()) from None
             by_slot.append(batches)
             size += own_size
+        if self._draws_late:
+            by_slot.append(list(map(numbering.later, range(len(slab.sizes)))))
         batch_bytes = size * max(slab.sizes) // max(1, sum(slab.sizes))
         together = list(map(list, zip(*by_slot, strict=True)))
         return Assembled(together, batch_bytes, read_seconds / len(slab.sizes))
@@ -87,8 +94,8 @@ class Assembler:
         return self.reader.fetch(slab.rows(), self.reader.slots, context)
 
     def _batches(
-        self, rows: Picked | Packed, program: Program, sizes: list[int]
+        self, rows: Picked | Packed, program: Program, sizes: list[int], numbering: Numbering
     ) -> tuple[list[Any], int]:
         """One field's values, and the bytes that they took on the way."""
-        batches = field_batches(rows, program, sizes, self.backend)
+        batches = field_batches(rows, program, sizes, self.backend, numbering)
         return batches, bytes_on_the_way(rows, program, batches)

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from .backends.base import Backend
+from .draws import Numbering
 from .packed import Packed
 from .programs import Program
 from .rows import Picked, bounds_of
+from .samplewise import sample_batches
 from .sources.column import object_bytes
 from .transforms.base import Sample
 from .values import RowType, holds_arrays, stack_ragged, torch_type, unequal_rows_error
@@ -22,6 +24,22 @@ _MOST_WASTED_VALUES = 1 << 20
 
 
 def field_batches(
+    rows: Picked | Packed,
+    program: Program,
+    sizes: list[int],
+    backend: Backend,
+    numbering: Numbering,
+) -> list[Any]:
+    if not program.by_sample:
+        return _slab_batches(rows, program, sizes, backend)
+    assert isinstance(rows, Picked)
+    values = rows.gather(backend.allocate)
+    if values.size:
+        program.check(RowType(values.dtype, values.shape[1:], holds_arrays(values)))
+    return sample_batches(values, program, sizes, backend, numbering)
+
+
+def _slab_batches(
     rows: Picked | Packed, program: Program, sizes: list[int], backend: Backend
 ) -> list[Any]:
     if isinstance(rows, Packed):
@@ -31,7 +49,7 @@ def field_batches(
     if program.encoder or program.pad:
         program.check(RowType(rows.dtype, rows.row_shape))
     if program.pad:
-        return field_batches(Packed.of(rows.gather()), program, sizes, backend)
+        return _slab_batches(Packed.of(rows.gather()), program, sizes, backend)
     program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
     return backend.batches(rows, program.early, sizes)
 
@@ -45,7 +63,7 @@ def _object_batches(
     if program.encoder:
         encoded = program.encode(values)
         rows = encoded if isinstance(encoded, Packed) else Picked(encoded)
-        return field_batches(rows, program.after_encoding(), sizes, backend)
+        return _slab_batches(rows, program.after_encoding(), sizes, backend)
     pieces = [values[start:stop] for start, stop in bounds_of(sizes)]
     if not ragged:
         return [piece.tolist() for piece in pieces]
@@ -54,7 +72,7 @@ def _object_batches(
         if program.pad:
             with program.naming_the_field():
                 packed = Packed.of(piece)
-            batches += field_batches(packed, program, [len(piece)], backend)
+            batches += _slab_batches(packed, program, [len(piece)], backend)
         else:
             stacked = stack_ragged(piece, program.label)
             program.samples(program.early, Sample(torch_type(stacked.dtype), stacked.shape[1:]))
@@ -118,7 +136,8 @@ def with_lengths(
 
 def bytes_on_the_way(rows: Picked | Packed, program: Program, batches: list[Any]) -> int:
     """The memory that these rows take, as read and after each step."""
-    if isinstance(rows, Picked) and not rows.dtype.hasobject and program.pad is None:
+    by_slab = program.pad is None and not program.by_sample
+    if isinstance(rows, Picked) and not rows.dtype.hasobject and by_slab:
         samples = program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
         return rows.length * sum(math.prod(one.shape) * one.dtype.itemsize for one in samples)
     made = 2 * result_bytes(batches)

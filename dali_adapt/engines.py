@@ -21,13 +21,14 @@ from .datasets.taking import CollatedReader, KeptSamples
 from .machine import usable_cores
 from .order import Order
 from .prefetch import Prefetcher
-from .programs import Program, programs_for
+from .programs import Program
 from .settings import Settings
 from .sharding import current_share, ranks_on_this_machine
 from .sources.fields import Fields
 from .sources.reader import Reader
 from .sources.sweep import sweep
 from .supply import Engine
+from .transform_argument import programs_for
 
 _MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
 _BATCH_BYTES_WORTH_THREADS = 32 << 10  # making smaller ones from memory is all Python
@@ -100,7 +101,8 @@ def _cached(
         getattr(pieces, "close", lambda: None)()  # stops its threads, whoever holds the traceback
         reader.release()
     small = cache.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
-    if small and not cache.has_clips and settings.cache != "disk":
+    heavy = cache.has_clips or any(program.by_sample for program in programs)
+    if small and not heavy and settings.cache != "disk":
         # Freeing a tensor gives up the GIL, and passing that to a thread costs more than the batch.
         threads = 0 if backend.device == _CPU else 1
     return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain, threads
@@ -112,7 +114,7 @@ def _delivered(
     if choice.device == _CPU and not settings.transform:
         return engine
     ahead = isinstance(engine, DatasetEngine) and settings.num_workers > 0
-    return Delivery(engine, _backend(settings, choice), settings.transform, named, ahead)
+    return Delivery(engine, _backend(settings, choice), settings, named, ahead)
 
 
 def _backend(settings: Settings, choice: BackendChoice) -> Backend:

@@ -22,12 +22,12 @@ from .epochs import Epoch, Position, Progress, Tracker
 from .errors import warn, whole_number
 from .iteration import BatchIterator
 from .plans import listed_rows
-from .programs import steps_by_key
 from .samplers import BatchingFacts, Following, OwnSampler
 from .settings import Settings
 from .sharding import REMAINDERS, Share, checked_shard, current_share, ranks_problem
 from .state import State
 from .supply import Engine, Supply
+from .transform_argument import needs_dali, steps_by_key
 from .view import DataView
 
 # DataLoader's other attributes, which programs read and set.
@@ -101,6 +101,8 @@ class DaliLoader:
         if prefetch_factor is not None:
             prefetch_factor = whole_number("prefetch_factor", prefetch_factor, least=1)
         collates = batch_size is not None
+        steps = steps_by_key(transform)
+        backend_name = check_backend(backend, needs_dali(steps))
         self._dataset = dataset
         self._is_stream = isinstance(dataset, IterableDataset)
         self._settings = settings = Settings(
@@ -120,9 +122,9 @@ class DaliLoader:
             persistent_workers=bool(persistent_workers),
             pin_memory_device=pin_memory_device,
             in_order=bool(in_order),
-            transform=steps_by_key(transform),
-            backend=check_backend(backend),
-            device=check_device(device, backend),
+            transform=steps,
+            backend=backend_name,
+            device=check_device(device, backend_name),
             seeded=seed is not None or bool(shard),
             cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
             cache_dir=arguments.checked_cache_dir(cache_dir, cache),

@@ -20,7 +20,8 @@ from .rows import compact_type, consecutive, edges_of, range_of, run_edges
 from .sharding import rank_edges
 from .workers import Once
 
-_ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS = range(6)  # independent random streams
+# Independent random streams.
+_ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS, TRANSFORMS = range(7)
 
 
 class Draw(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 from .assembly import Assembled, Assembler
 from .backends.base import Backend
 from .budget import Budget
+from .draws import Numbering
 from .epochs import Epoch
 from .errors import closed_error, warn
 from .keeping import Window
@@ -40,6 +41,7 @@ class Feed:
     plan: Plan
     in_flight: deque[tuple[Job[Assembled], tuple[Window, ...]]] = field(default_factory=deque)
     held_back: Slab | Failure | None = None
+    steps: int = 0  # submitted so far
     planned: bool = False  # every slab has been taken from the plan
     passing_error: BaseException | None = None
 
@@ -156,12 +158,14 @@ class Prefetcher(Engine):
                 job, needed = Job(partial(Assembled, [slab])), tuple[Window, ...]()
             else:
                 needed = slab.windows
-                job = Job(partial(self._assembler.assemble, slab, feed.epoch.draw, self._resident))
+                numbering = Numbering(feed.epoch, self._settings.step_size, feed.steps)
+                job = Job(partial(self._assembler.assemble, slab, numbering, self._resident))
             crowded = len(windows.union(needed)) > _MOST_WINDOWS
             windows.update(needed)
             if crowded and (feed.in_flight or not must_advance):
                 feed.held_back = slab
                 return
+            feed.steps += 1 if isinstance(slab, Failure) else len(slab.sizes)
             feed.in_flight.append((job, needed))
             self._workers.submit(job)
 

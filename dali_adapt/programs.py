@@ -1,32 +1,32 @@
-"""The ``transform`` argument, as a program of steps for each field of a batch."""
+"""One field's steps, sorted by where they run."""
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from .errors import DataError, SampleError, warn
+from .draws import Numbering
+from .errors import DataError, SampleError
 from .packed import Packed
 from .rows import edges_of, range_of
-from .sources.fields import Fields
-from .transforms import Cast, CodePoints, Labels, OneHot, Pad
-from .transforms.base import Sample, Transform
+from .transforms import Cast, CodePoints, Dali, DecodeImage, Labels, OneHot, Pad
+from .transforms.base import Sample, SampleTransform, Transform
+from .transforms.image import ImageTransform
 from .values import RowType, as_array, as_tensor, numpy_type, torch_type
 
 Step = Callable[[Any], Any]
 
-_RANDOM_TORCHVISION = ("Rand", "Augment", "AugMix", "Jitter", "GaussianBlur", "Elastic")
-
 
 class Program:
     """Our own leading transforms run ahead of the loop, in reader threads: ``encoder``, ``early``,
-    ``pad``, ``after_pad``. From the first callable on, steps run ``late``, on the caller's thread.
+    ``pad``, ``after_pad``; or ``by_sample``, where some of them treat each sample in its own way.
+    From the first callable on, steps run ``late``, on the caller's thread.
     """
 
     def __init__(self, label: str, steps: Sequence[Step]) -> None:
@@ -36,8 +36,10 @@ class Program:
         first = rest[0] if rest else None
         encodes = type(first) is CodePoints or (type(first) is Labels and first._of_text)
         self.encoder: CodePoints | Labels | None = rest.pop(0) if encodes else None
+        self.by_sample = () if encodes else _take_by_sample(rest)
         self.early = _take_leading(rest)
-        self.pad: Pad | None = rest.pop(0) if rest and type(rest[0]) is Pad else None
+        pads = rest and type(rest[0]) is Pad and not self.by_sample
+        self.pad: Pad | None = rest.pop(0) if pads else None
         self.after_pad = _take_leading(rest) if self.pad else ()
         self.late: list[Step] = rest
 
@@ -45,8 +47,19 @@ class Program:
     def runs_ahead(self) -> bool:
         return len(self.late) < len(self.steps)
 
+    @property
+    def pads_late(self) -> bool:
+        return bool(self.late) and isinstance(self.late[0], Pad)
+
+    @property
+    def draws_late(self) -> bool:
+        return any(isinstance(step, SampleTransform) for step in self.late)
+
     def check(self, kind: RowType) -> None:
         """Refuse steps that cannot work on such rows."""
+        if self.by_sample:
+            self._check_by_sample(kind)
+            return
         if kind.is_text != bool(self.encoder) and self.runs_ahead:
             raise ValueError(
                 f"{self.steps[0]!r} takes text, but {self.label} is {kind}."
@@ -99,13 +112,19 @@ class Program:
                 rows[place] = self._early(row[None])[0]
             return Packed.of(rows)
 
-    def run_late(self, value: Any, place: Step) -> Any:
+    def run_late(self, value: Any, place: Step, numbering: Numbering | None) -> Any:
         """``place`` moves what a callable made to the loader's device."""
         lengths = None
         if self.pad and self.pad.return_lengths:
             value, lengths = value
         for step in self.late:
-            value = step(value)
+            if numbering is not None and isinstance(step, SampleTransform) and _is_ours(step):
+                try:
+                    value = step._with_draws(value, numbering.draws(len(value)))
+                except SampleError as error:
+                    raise self.bad_row(error, None) from None
+            else:
+                value = step(value)
             if isinstance(step, Pad) and step.return_lengths:
                 value, lengths = value
             value = place(value)
@@ -131,65 +150,64 @@ class Program:
         where = f"Sample {error.place} of a batch" if rows is None else f"Row {rows[error.place]}"
         return DataError(f"{where} of {self.label} does not fit its transform: {error}")
 
+    def _check_by_sample(self, kind: RowType) -> None:
+        first = self.by_sample[0]
+        if kind.is_text and not isinstance(first, (DecodeImage, Dali)):
+            raise ValueError(
+                f"{first!r} takes numbers, but {self.label} is text or bytes. If those are JPEG or "
+                "PNG files, put T.DecodeImage() first."
+            )
+        if kind.dtype.hasobject:
+            return
+        if isinstance(first, DecodeImage) and not (kind.dtype.itemsize == 1 and kind.shape):
+            raise ValueError(f"{first!r} takes a file's bytes, but {self.label} is {kind}.")
+        sample = Sample(torch_type(kind.dtype), kind.shape)
+        try:
+            for step in self.by_sample:
+                if isinstance(step, ImageTransform):
+                    sample = step._result(sample)
+                elif isinstance(step, Transform):
+                    sample = self.samples([step], sample)[-1]
+                else:
+                    return  # only running it tells
+        except SampleError as error:
+            raise DataError(f"The transform of {self.label} does not fit: {error}") from None
+
     def _early(self, batch: np.ndarray) -> np.ndarray:
         for step in self.early:
             batch = as_array(step(as_tensor(batch)))
         return batch
 
 
+def _runs_on_slabs(step: Any) -> bool:
+    if not isinstance(step, Transform) or type(step).__call__ is not Transform.__call__:
+        return False
+    return not isinstance(step, Cast) or numpy_type(step.dtype) is not None  # float8 and the like
+
+
+def _treats_each_sample(step: Any) -> bool:
+    return isinstance(step, SampleTransform) and _is_ours(step)
+
+
+def _is_ours(step: SampleTransform) -> bool:
+    """A subclass with a ``__call__`` of its own is a callable like any other."""
+    return type(step).__call__ is SampleTransform.__call__
+
+
 def _take_leading(steps: list[Any]) -> tuple[Transform, ...]:
-    leading = []
-    while steps and isinstance(step := steps[0], Transform):
-        if type(step).__call__ is not Transform.__call__:
+    leading = tuple(itertools.takewhile(_runs_on_slabs, steps))
+    del steps[: len(leading)]
+    return leading
+
+
+def _take_by_sample(steps: list[Any]) -> tuple[Any, ...]:
+    leading: list[Any] = []
+    for step in steps:
+        ours = _runs_on_slabs(step) or _treats_each_sample(step)
+        if not ours or (leading and isinstance(step, DecodeImage)):
             break
-        if isinstance(step, Cast) and numpy_type(step.dtype) is None:  # float8 and the like
-            break
-        leading.append(steps.pop(0))
+        leading.append(step)
+    if not any(map(_treats_each_sample, leading)):
+        return ()
+    del steps[: len(leading)]
     return tuple(leading)
-
-
-def steps_by_key(transform: Any) -> dict[Any, list[Step]]:
-    """The ``transform`` argument, checked and in one form."""
-    if transform is None:
-        return {}
-    by_key = {}
-    for key, given in (transform if isinstance(transform, Mapping) else {0: transform}).items():
-        by_key[key] = list(given) if isinstance(given, (list, tuple)) else [given]
-        for step in by_key[key]:
-            _check_step(step, key)
-    return by_key
-
-
-def programs_for(
-    by_key: Mapping[Any, list[Step]], fields: Fields, label: Callable[[int], str]
-) -> list[Program]:
-    by_slot: list[list[Step]] = [[] for _ in fields.entries]
-    for key, steps in by_key.items():
-        named = key if isinstance(key, tuple) and key not in fields.keys else (key,)
-        for slot in dict.fromkeys(s for field in named for s in fields.slots(field, "transform")):
-            by_slot[slot] += steps
-    return [Program(label(slot), steps) for slot, steps in enumerate(by_slot)]
-
-
-def _check_step(step: Any, key: Any) -> None:
-    if isinstance(step, type) and issubclass(step, (Transform, Pad, CodePoints)):
-        raise TypeError(f"transform[{key!r}] is the class {step.__name__}; call it to make one")
-    if not callable(step):
-        raise TypeError(f"transform[{key!r}] must be a callable or a list of them, not {step!r}")
-    if name := _random_torchvision_name(step):
-        warn(
-            f"transform[{key!r}] holds torchvision's {name}. A callable gets a whole batch, so all "
-            "samples of a batch will share one random draw."
-        )
-
-
-def _random_torchvision_name(step: Any) -> str | None:
-    kind = type(step)
-    if kind.__module__.startswith("torchvision") and any(
-        word in kind.__name__ for word in _RANDOM_TORCHVISION
-    ):
-        return kind.__name__
-    inner = step if isinstance(step, torch.nn.Sequential) else getattr(step, "transforms", ())
-    if not isinstance(inner, (list, tuple, torch.nn.Sequential)):
-        return None
-    return next(filter(None, map(_random_torchvision_name, inner)), None)

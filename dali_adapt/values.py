@@ -22,6 +22,7 @@ _TORCH_TYPES: dict[np.dtype[Any], torch.dtype] = {
     )
 } | {BFLOAT16: torch.bfloat16}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class RowType(NamedTuple):
@@ -58,6 +59,11 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 def as_tensors(arrays: list[np.ndarray]) -> list[torch.Tensor]:
     """Of arrays of one type."""
     return list(map(as_tensor if arrays and arrays[0].dtype.names else torch.from_numpy, arrays))
+
+
+def as_signed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, for moving about: torch cannot index or flip most unsigned types."""
+    return tensor if tensor.requires_grad else tensor.view(_SIGNED[tensor.element_size()])
 
 
 def as_array(tensor: torch.Tensor, label: str = "a tensor") -> np.ndarray:

@@ -77,6 +77,20 @@ def routes(source):
     return [route for column in source._reader().columns() for route in column.routes]
 
 
+def gpu_operators(pipeline):
+    """The names of a GPU graph's operators, all checked as far as that needs no driver."""
+    from nvidia.dali import backend
+
+    assert pipeline.serialize()
+    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
+    operators = [(op._op.schema.Name(), op._op.device) for op in pipeline._ops]
+    working = [op for op in operators if "ExternalSource" not in op[0] and op[0] != "Constant"]
+    for name, device in working:  # inputs and arguments stay on the CPU
+        assert device in ("gpu", "mixed")
+        assert device in backend.GetSchema(name).GetSupportedBackends()
+    return [name for name, _ in working]
+
+
 def reader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali_adapt")]
 

@@ -9,7 +9,7 @@ from dali_adapt import transforms as T
 from dali_adapt.rows import Picked
 from dali_adapt.transforms.base import Sample
 
-from .helpers import load, require
+from .helpers import gpu_operators, load, require
 
 SHAPE = (3, 32, 40)
 PROGRAMS = {
@@ -34,15 +34,7 @@ def test_the_gpu_graph_serializes_and_its_operators_run_on_a_gpu(dali, name, shu
 
     dtype, steps = PROGRAMS[name]
     spec = GraphSpec(Sample(dtype, SHAPE), tuple(steps), shuffles, on_gpu=True)
-    pipeline = build_graph(spec, None).pipeline
-    assert pipeline.serialize()
-    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
-    operators = [(type(op._op).__name__, op._op.device) for op in pipeline._ops]
-    assert shuffles == any("SequenceRearrange" in name for name, _ in operators)
-    for operator, device in operators:
-        if "ExternalSource" not in operator and operator != "Constant":  # arguments stay on the CPU
-            assert device == "gpu"
-            assert device in dali.backend.GetSchema(operator).GetSupportedBackends()
+    assert shuffles == ("SequenceRearrange" in gpu_operators(build_graph(spec, None).pipeline))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

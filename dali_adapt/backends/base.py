@@ -11,10 +11,13 @@ import numpy as np
 import torch
 
 from ..buffers import BufferPool
+from ..draws import Draws
 from ..rows import Picked
 from ..structure import Path, map_leaves, moves_itself
-from ..transforms import Cast, Labels, Normalize, OneHot
+from ..transforms import Cast, Dali, Labels, Normalize, OneHot
 from ..transforms.base import Transform
+from ..transforms.decode import Encoded
+from ..transforms.geometry import Samples
 from ..transforms.normalize import FLOAT32_HOLDS
 from ..values import torch_type
 
@@ -26,6 +29,13 @@ class Front(Protocol):
         self, picked: Picked, steps: Sequence[Transform]
     ) -> tuple[torch.Tensor, Sequence[Transform]] | None:
         """The slab on the device and the steps that remain, or None if it has nothing to offer."""
+
+    def run_images(
+        self, samples: Samples | Encoded, todo: Sequence[Any]
+    ) -> tuple[Samples, int] | None:
+        """The samples after some of the stages and steps in ``todo``, and how many of those."""
+
+    def run_graph(self, samples: Any, step: Dali, draws: Draws) -> Samples: ...
 
     def close(self) -> None: ...
 

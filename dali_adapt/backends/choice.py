@@ -16,18 +16,24 @@ from .torch_cuda import CudaBackend
 _DALI_DEVICES = ("cpu", "cuda")
 
 
-def check_backend(backend: Any) -> str:
+def check_backend(backend: Any, needs_dali: bool) -> str:
     if backend not in ("auto", "dali", "torch"):
         raise ValueError(f'backend must be "auto", "dali" or "torch", not {backend!r}')
-    if backend == "dali":
-        try:
-            import nvidia.dali  # noqa: F401
-        except ImportError as error:
-            raise MissingExtraError(
-                f'backend="dali" needs NVIDIA DALI, which cannot be imported ({error}). Install '
-                'the extra dali-adapt[dali] (for CUDA 13, [dali-cu13]), or use backend="torch".'
-            ) from error
-    return str(backend)
+    if needs_dali and backend == "torch":
+        raise ValueError('T.Dali runs only on the DALI backend. Leave backend="torch" out.')
+    if backend != "dali" and not needs_dali:
+        return str(backend)
+    try:
+        import nvidia.dali  # noqa: F401
+    except ImportError as error:
+        who, other = (
+            ("T.Dali", "a callable") if needs_dali else ('backend="dali"', 'backend="torch"')
+        )
+        raise MissingExtraError(
+            f"{who} needs NVIDIA DALI, which cannot be imported ({error}). Install the extra "
+            f"dali-adapt[dali] (for CUDA 13, [dali-cu13]), or use {other}."
+        ) from error
+    return "dali"
 
 
 def check_device(device: Any, backend: str) -> torch.device | None:

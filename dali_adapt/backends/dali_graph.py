@@ -15,6 +15,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from ..transforms import Normalize, Permute
 from ..transforms.base import Sample, Transform
+from .dali_pipelines import new_pipeline
 from .folding import fold
 
 
@@ -46,13 +47,7 @@ def takes_type(dtype: torch.dtype) -> bool:
 
 def build_graph(spec: GraphSpec, device_id: int | None) -> Graph:
     """Defines the graph, which needs no driver; DALI builds it when it first runs."""
-    pipeline = Pipeline(
-        batch_size=spec.most_samples,
-        num_threads=1,  # each reader thread drives a pipeline of its own
-        device_id=device_id,
-        prefetch_queue_depth=1,
-        exec_dynamic=True,  # or outputs that the caller keeps would be overwritten
-    )
+    pipeline = new_pipeline(spec.most_samples, device_id)
     with pipeline:
         builder = _Builder(spec)
         for step in spec.steps:

@@ -7,10 +7,10 @@ import torch
 
 from ..buffers import Allocate
 from ..rows import Picked, storage_order
+from ..values import as_signed
 
 # Smaller rows cost more to sort than to gather at random, so the host puts them in order.
 ROW_BYTES_SHUFFLED_ON_DEVICE = 2048
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def stage(picked: Picked, allocate: Allocate) -> Picked:
@@ -28,9 +28,9 @@ def shuffle_rows(slab: torch.Tensor, order: np.ndarray) -> torch.Tensor:
 
 
 def select_rows(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """``rows[index]``. As signed integers, because torch cannot index most unsigned types."""
+    """``rows[index]``, of any type."""
     shape = (*index.shape, *rows.shape[1:])
-    selected = rows.view(_SIGNED[rows.element_size()]).index_select(0, index.flatten())
+    selected = as_signed(rows).index_select(0, index.flatten())
     return selected.view(rows.dtype).view(shape)
 
 

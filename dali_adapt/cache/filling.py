@@ -20,6 +20,7 @@ from ..programs import Program
 from ..settings import Settings
 from ..sources.base import stored_array
 from ..sources.reader import Reader
+from ..transforms import DecodeImage
 from ..values import RowType, holds_arrays, objects
 from .places import Device, Disk, Host, Place
 from .shelves import DenseShelf, ObjectShelf, PackedShelf, PickledShelf, Shelf, pickled
@@ -136,7 +137,10 @@ class FieldShelver:
                 return PackedShelf(off_device, program.label)
             return PackedShelf(place, program.label, partial(filler_for, program))
         if not piece.dtype.hasobject:
-            return DenseShelf(off_device if program.pad else place, program.label)
+            on_host = program.pad or any(
+                isinstance(step, DecodeImage) for step in program.by_sample
+            )
+            return DenseShelf(off_device if on_host else place, program.label)
         kind = PickledShelf if isinstance(place, Disk) else ObjectShelf
         return kind(off_device, program.label)
 

@@ -12,8 +12,10 @@ from ..assembly import Assembler
 from ..backends.base import Backend
 from ..backends.staging import own_batches, select_rows
 from ..batching import padded_pieces, result_bytes, with_lengths
+from ..draws import Numbering
 from ..plans import Slab
 from ..programs import Program
+from ..samplewise import sample_batches
 from ..sources.reader import ReadContext, Reader
 from ..transforms.base import Sample, Transform
 from ..workers import Once
@@ -68,15 +70,20 @@ class CacheAssembler(Assembler):
         rows = slab.rows_on(self.backend.device)
         return rows if self._numbers is None else self._numbers[rows]
 
-    def _batches(self, rows: Any, program: Program, sizes: list[int]) -> tuple[list[Any], int]:
+    def _batches(
+        self, rows: Any, program: Program, sizes: list[int], numbering: Numbering
+    ) -> tuple[list[Any], int]:
         if not isinstance(rows, _OnDevice):
-            return super()._batches(rows, program, sizes)
+            return super()._batches(rows, program, sizes, numbering)
         with self.backend.working():
-            if isinstance(rows.shelf, DenseShelf):
-                slab = select_rows(rows.shelf.values, rows.on_device())
-                batches: list[Any] = own_batches(_applied(program, program.early, slab), sizes)
-            else:
+            if not isinstance(rows.shelf, DenseShelf):
                 batches = self._padded(rows, program, sizes)
+            elif program.by_sample:
+                slab = select_rows(rows.shelf.values, rows.on_device())
+                batches = sample_batches(slab, program, sizes, self.backend, numbering)
+            else:
+                slab = select_rows(rows.shelf.values, rows.on_device())
+                batches = own_batches(_applied(program, program.early, slab), sizes)
         return batches, 2 * result_bytes(batches)
 
     def _padded(self, rows: _OnDevice, program: Program, sizes: list[int]) -> list[Any]:

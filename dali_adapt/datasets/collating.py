@@ -10,17 +10,21 @@ import torch
 from torch.utils.data import default_collate
 
 from ..assembly import Assembler
+from ..draws import Numbering
 from ..plans import Slab
-from ..programs import Program, Step, programs_for
+from ..programs import Program, Step
 from ..rows import Picked, bounds_of
 from ..sources.column import object_bytes
 from ..sources.fields import Fields
 from ..sources.reader import ReadContext
 from ..structure import Rows, parts_of, rebuilt
+from ..transform_argument import StepsByKey, slots_of
 from ..transforms import Pad
+from ..transforms.base import SampleTransform
 from ..values import as_array, as_tensor
 
 _SAMPLE_OVERHEAD_BYTES = 256
+_ARRAYS = (torch.Tensor, np.ndarray, bytearray, memoryview)
 
 
 def fields_of(batch: Any, parts: dict[Any, Any] | None, named: Fields | None = None) -> Fields:
@@ -33,34 +37,38 @@ def fields_of(batch: Any, parts: dict[Any, Any] | None, named: Fields | None = N
     return Fields("dict", tuple(map(str, parts)), tuple(parts))
 
 
-def choose_collate(given: Callable[[Any], Any] | None, steps: Mapping[Any, list[Step]]) -> Any:
-    pads = any(isinstance(step, Pad) for listed in steps.values() for step in listed)
-    if given is not None or not pads:
-        return given
-    return _LeavingRowsToPad(
-        {key: [s for s in own if isinstance(s, Pad)] for key, own in steps.items()}
-    )
+def choose_collate(given: Callable[[Any], Any] | None, steps: StepsByKey) -> Any:
+    # Only these facts travel to workers, since the steps may not be picklable.
+    evens = {key: [_evens_out(step) for step in own] for key, own in steps.items()}
+    keys = {key: "pad" in kinds for key, kinds in evens.items() if any(kinds)}
+    return _LeavingUnevenRows(keys) if keys and given is None else given
 
 
-class _LeavingRowsToPad:
-    """``default_collate``, but for fields with a Pad, whose rows could not be stacked."""
+def _evens_out(step: Step) -> str | None:
+    return "pad" if isinstance(step, Pad) else "size" if isinstance(step, SampleTransform) else None
 
-    def __init__(self, pads: Mapping[Any, list[Step]]) -> None:
-        self._pads = pads
+
+class _LeavingUnevenRows:
+    """``default_collate``, but for fields whose transforms take samples of differing shapes."""
+
+    def __init__(self, padded_by_key: Mapping[Any, bool]) -> None:
+        self._padded_by_key = padded_by_key
 
     def __call__(self, samples: list[Any]) -> Any:
-        if isinstance(samples[0], (torch.Tensor, np.ndarray)):
-            return _rows(samples)
+        if isinstance(samples[0], _ARRAYS):
+            uneven = any(self._padded_by_key.values()) or _are_uneven(samples)
+            return _rows(samples) if uneven else default_collate(samples)
         if (first := parts_of(samples[0])) is None:
             return default_collate(samples)
-        fields = fields_of(samples[0], first)
-        programs = programs_for(self._pads, fields, fields.label)
-        left = [
-            key
-            for (key, value), program in zip(first.items(), programs, strict=True)
-            if program.steps and not isinstance(value, (str, bytes))
-        ]
+        fields, names = fields_of(samples[0], first), list(first)
         parts = [parts_of(sample) or {} for sample in samples]
+        left = [
+            name
+            for key, padded in self._padded_by_key.items()
+            for name in map(names.__getitem__, slots_of(key, fields, "transform"))
+            if not isinstance(first[name], (str, bytes))
+            and (padded or _are_uneven([part[name] for part in parts]))
+        ]
         blanks = dict.fromkeys(left, 0)
         batch = default_collate(
             [rebuilt(s, p | blanks) for s, p in zip(samples, parts, strict=True)]
@@ -69,9 +77,22 @@ class _LeavingRowsToPad:
         return rebuilt(batch, (parts_of(batch) or {}) | rows)
 
 
+def _are_uneven(values: Sequence[Any]) -> bool:
+    if not all(isinstance(value, _ARRAYS) for value in values):
+        return False
+    buffers = isinstance(values[0], (bytearray, memoryview))
+    return buffers or len({tuple(value.shape) for value in values}) > 1
+
+
 def _rows(values: Sequence[Any]) -> Rows:
     # Arrays, because a worker would send each small tensor through a shared file of its own.
-    return Rows(as_array(v) if isinstance(v, torch.Tensor) else np.asarray(v) for v in values)
+    return Rows(map(_array, values))
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, (bytearray, memoryview)):
+        return np.frombuffer(value, np.uint8)
+    return as_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 class SampleAssembler(Assembler):
@@ -89,7 +110,9 @@ class SampleAssembler(Assembler):
         arrange, collate = self.reader.fields.arrange, self._collate
         return lambda values: collate([arrange(list(one)) for one in zip(*values, strict=True)])
 
-    def _batches(self, rows: Any, program: Program, sizes: list[int]) -> tuple[list[Any], int]:
+    def _batches(
+        self, rows: Any, program: Program, sizes: list[int], numbering: Numbering
+    ) -> tuple[list[Any], int]:
         assert isinstance(rows, Picked)
         values = rows.gather(self.backend.allocate)
         if values.dtype.hasobject:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +14,17 @@ import torch
 
 from ..backends.base import Backend
 from ..batching import field_batches
+from ..draws import Numbering
 from ..epochs import Epoch
 from ..errors import SampleError, closed_error
 from ..prefetch import stop_work
-from ..programs import Program, Step, programs_for
+from ..programs import Program
 from ..rows import Picked
+from ..settings import Settings
 from ..sources.fields import Fields
 from ..structure import is_text, map_leaves, parts_of, rebuilt
 from ..supply import Engine, Failure, Supply
+from ..transform_argument import StepsByKey, programs_for
 from ..values import as_array, numpy_type, objects
 from ..workers import Job, Workers
 from .collating import fields_of
@@ -32,18 +36,17 @@ class _Prepared(NamedTuple):
     values: list[Any]
     programs: list[Program]
     made: list[Any]  # what the backend has made, for it to hand over
+    numbering: Numbering
 
 
 class _Preparer:
-    def __init__(
-        self, backend: Backend, steps: Mapping[Any, list[Step]], named: Fields | None
-    ) -> None:
+    def __init__(self, backend: Backend, steps: StepsByKey, named: Fields | None) -> None:
         self._backend = backend
         self._steps = steps
         self._named = named
         self._known: tuple[Fields, list[Program]] | None = None
 
-    def prepare(self, batch: Any) -> _Prepared | Failure:
+    def prepare(self, batch: Any, numbering: Numbering) -> _Prepared | Failure:
         try:
             parts = parts_of(batch) if self._steps else None
             programs = list(self._programs(fields_of(batch, parts, self._named)))
@@ -52,26 +55,27 @@ class _Preparer:
             for slot, program in enumerate(programs):
                 rows = _as_rows(values[slot], program) if program.runs_ahead else None
                 if rows is not None:
-                    values[slot] = self._transformed(rows, program, made)
+                    values[slot] = self._transformed(rows, program, made, numbering)
                     continue
                 if program.runs_ahead:
                     programs[slot] = program.all_late()
                 if self._backend.device.type != "cpu":
                     values[slot] = map_leaves(
-                        lambda leaf, _: self._upload(leaf, made), values[slot]
+                        lambda leaf, _: self._upload(leaf, made, numbering), values[slot]
                     )
-            return _Prepared(batch, None if parts is None else list(parts), values, programs, made)
+            keys = None if parts is None else list(parts)
+            return _Prepared(batch, keys, values, programs, made, numbering)
         except Exception as error:
             return Failure(error)
 
     def finish(self, prepared: _Prepared) -> Any:
-        batch, keys, values, programs, made = prepared
+        batch, keys, values, programs, made, numbering = prepared
         backend = self._backend
         backend.hand_over(made)
         for slot, program in enumerate(programs):
             if not program.runs_ahead:
                 values[slot] = backend.place(values[slot])  # whatever could not go ahead
-            values[slot] = program.run_late(values[slot], backend.place)
+            values[slot] = program.run_late(values[slot], backend.place, numbering)
         return values[0] if keys is None else rebuilt(batch, dict(zip(keys, values, strict=True)))
 
     def _programs(self, fields: Fields) -> list[Program]:
@@ -79,17 +83,21 @@ class _Preparer:
             self._known = fields, programs_for(self._steps, fields, fields.label)
         return self._known[1]
 
-    def _transformed(self, rows: np.ndarray, program: Program, made: list[Any]) -> Any:
+    def _transformed(
+        self, rows: np.ndarray, program: Program, made: list[Any], numbering: Numbering
+    ) -> Any:
         picked = Picked(rows, borrowed=True)
         try:
-            (value,) = field_batches(picked, program, [len(rows)], self._backend)
+            (value,) = field_batches(picked, program, [len(rows)], self._backend, numbering)
         except SampleError as error:
             raise program.bad_row(error, None) from None
         made.append(value)
         return value
 
-    def _upload(self, leaf: Any, made: list[Any]) -> Any:
-        return self._transformed(as_array(leaf), _UPLOAD, made) if _is_plain(leaf) else leaf
+    def _upload(self, leaf: Any, made: list[Any], numbering: Numbering) -> Any:
+        if not _is_plain(leaf):
+            return leaf
+        return self._transformed(as_array(leaf), _UPLOAD, made, numbering)
 
 
 _UPLOAD = Program("a tensor", ())
@@ -108,7 +116,7 @@ def _as_rows(value: Any, program: Program) -> np.ndarray | None:
         return as_array(value)
     if is_text(value):
         return objects(value)
-    if program.pad and isinstance(value, (list, tuple)) and value:
+    if (program.pad or program.by_sample) and isinstance(value, (list, tuple)) and value:
         rows = [as_array(row) if _is_plain(row) else row for row in value]
         return objects(rows) if all(isinstance(row, np.ndarray) for row in rows) else None
     return None
@@ -125,19 +133,22 @@ class Delivery(Engine):
         self,
         inner: Engine,
         backend: Backend,
-        steps: Mapping[Any, list[Step]],
+        settings: Settings,
         named: Fields | None,
         ahead: bool,
     ) -> None:
         super().__init__()
         self._inner = inner
-        self._preparer = _Preparer(backend, steps, named)
+        self._preparer = _Preparer(backend, settings.transform, named)
+        self._step_size = settings.step_size
         self._workers = Workers(int(ahead))
         self._stop = weakref.finalize(self, stop_work, self._workers, backend, self.pid)
         self._stop.atexit = False
 
     def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
-        return _Deliveries(self, self._inner.begin(epoch, sampled))
+        return _Deliveries(
+            self, self._inner.begin(epoch, sampled), Numbering(epoch, self._step_size)
+        )
 
     def expect(self, epoch_number: int) -> None:
         self._inner.expect(epoch_number)
@@ -148,7 +159,8 @@ class Delivery(Engine):
 
 
 class _Deliveries(Supply):
-    def __init__(self, delivery: Delivery, inner: Supply) -> None:
+    def __init__(self, delivery: Delivery, inner: Supply, first: Numbering) -> None:
+        self._numberings = map(first.later, itertools.count())
         self._delivery = delivery  # which has to live as long as this does
         self._inner = inner
         self._collected: deque[Any] = deque()
@@ -186,9 +198,10 @@ class _Deliveries(Supply):
         self._collected.extend(taken or ())
 
     def _work_for(self, unfinished: Any) -> Any:
+        numbering, prepare = next(self._numberings), self._delivery._preparer.prepare
         if type(unfinished) is not Failure:
             try:
-                return partial(self._delivery._preparer.prepare, self._inner.finish(unfinished))
+                return partial(prepare, self._inner.finish(unfinished), numbering)
             except Exception as error:
                 unfinished = Failure(error)
         return lambda: unfinished

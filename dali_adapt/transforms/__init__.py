@@ -5,8 +5,34 @@ Any other callable works too: it gets a field's whole batch.
 
 from .basic import Cast, Permute
 from .classes import Labels, OneHot
+from .custom import Dali
+from .decode import DecodeImage
+from .image import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
 from .normalize import Normalize
 from .pad import Pad
 from .text import CodePoints
 
-__all__ = ["Cast", "CodePoints", "Labels", "Normalize", "OneHot", "Pad", "Permute"]
+__all__ = [
+    "Cast",
+    "CenterCrop",
+    "CodePoints",
+    "Dali",
+    "DecodeImage",
+    "Labels",
+    "Normalize",
+    "OneHot",
+    "Pad",
+    "Permute",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+]

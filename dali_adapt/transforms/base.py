@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
+
+from ..draws import Draws
 
 
 class Sample(NamedTuple):
@@ -36,3 +39,27 @@ class Transform(ABC):
             return self._of_list(batch)
         self._result(Sample.of(batch))
         return self._apply(batch).contiguous()
+
+
+class SampleTransform(ABC):
+    """Treats each sample in a way of its own: by its size, or by its random draws."""
+
+    _stream = 0
+    _of_mask = False
+
+    @property
+    def _is_random(self) -> bool:
+        return False
+
+    def _bound(self, stream: int, of_mask: bool) -> SampleTransform:
+        """A copy for one field. Fields that share a stream share their draws."""
+        bound = copy.copy(self)
+        bound._stream, bound._of_mask = stream, of_mask
+        return bound
+
+    @abstractmethod
+    def _with_draws(self, batch: Any, draws: Draws) -> Any: ...
+
+    def __call__(self, batch: Any) -> Any:
+        """Transform a batch, or a list of samples. The draws come from torch's generator."""
+        return self._with_draws(batch, Draws.from_torch(len(batch)))

@@ -1,0 +1,67 @@
+"""The random numbers of transforms. They follow a sample's place in its epoch, not its row, so a
+row that a sampler repeats is augmented anew."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .epochs import Epoch
+from .order import TRANSFORMS, Draw
+from .permutation import high_bits, scrambled
+from .rows import edges_of, range_of
+from .sharding import process_group
+
+_POSITION_BITS = 40
+
+
+class Draws(NamedTuple):
+    """Of some samples. Each random transform has a ``stream`` of its own."""
+
+    draw: Draw
+    rank: int
+    numbers: np.ndarray
+
+    @classmethod
+    def from_torch(cls, count: int) -> Draws:
+        """For a transform that is called outside a loader."""
+        return cls(Draw(int(torch.randint(2**62, (), device="cpu"))), 0, np.arange(count))
+
+    def uniform(self, stream: int, count: int) -> np.ndarray:
+        """``count`` numbers in [0, 1) for each sample."""
+        key = self.draw.key(TRANSFORMS, stream, self.rank)
+        bits = scrambled(scrambled(self.numbers, key)[:, None] + np.arange(count), key)
+        return np.asarray(high_bits(bits, 11) * 2.0**-53)
+
+    def seed(self, stream: int) -> int:
+        return int(self.uniform(stream, 1)[0, 0] * 2**31)
+
+    def at(self, places: slice | np.ndarray) -> Draws:
+        return self._replace(numbers=self.numbers[places])
+
+
+class Numbering(NamedTuple):
+    """Numbers the samples of one step, alike whether or not the epoch was resumed."""
+
+    epoch: Epoch
+    step_size: int
+    step: int = 0  # counted from the iterator's first
+
+    def later(self, steps: int) -> Numbering:
+        return self._replace(step=self.step + steps)
+
+    def draws(self, count: int) -> Draws:
+        epoch = self.epoch
+        # A batch_sampler or a collate_fn may make more samples of a step than it has positions.
+        surplus, places = np.divmod(np.arange(count), self.step_size)
+        items, rank = self.step * self.step_size + places, 0
+        if spans := [span for span in epoch.spans(1, False) if span]:
+            edges = edges_of(list(map(len, spans)))[:-1]
+            within = range_of(edges, items)
+            positions = np.array([span.start for span in spans])[within] + items - edges[within]
+        else:  # a sampler's or a stream's order, which each rank counts for itself
+            positions = epoch.deals[-1].delivered + items
+            rank = epoch.share.rank or process_group()[0]
+        return Draws(epoch.draw, rank, positions + (surplus << _POSITION_BITS))

@@ -1,0 +1,179 @@
+"""What image transforms come to once their parameters are drawn, and how torch carries that out.
+
+A stage has a line of parameters for each sample. ``sizes`` are heights and widths after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.nn.functional import interpolate
+
+from ..buffers import Allocate
+from ..values import as_array, as_signed, as_tensor
+
+Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
+
+_SAMPLE_BYTES_WORTH_A_CALL = 64 << 10
+
+
+class Crop(NamedTuple):
+    starts: np.ndarray
+    sizes: np.ndarray
+    fill: float | None = None  # None where no crop reaches past its image
+
+    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+        (top, left), (height, width) = self.starts[place].tolist(), self.sizes[place].tolist()
+        inside = image[..., max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+        if inside.shape[-2:] == (height, width):
+            return inside
+        return self._framed(inside, (max(-top, 0), max(-left, 0)), (height, width))
+
+    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
+        size = self.sizes[0]
+        before = np.maximum(0, -self.starts.min(axis=0))
+        reach = np.maximum(batch.shape[-2:], self.starts.max(axis=0) + size) + before
+        if tuple(reach) != batch.shape[-2:]:
+            batch = self._framed(batch, before.tolist(), reach.tolist())
+        index = np.vstack([np.arange(len(batch)), (self.starts + before).T])
+        bits = as_signed(batch)
+        if _on_host(batch):
+            windows: Any = sliding_window_view(bits.numpy(), tuple(size), axis=(-2, -1))
+            return torch.from_numpy(windows[index[0], ..., index[1], index[2], :, :]).view(
+                batch.dtype
+            )
+        places, tops, lefts = torch.from_numpy(index).to(batch.device)
+        windows = bits.unfold(-2, int(size[0]), 1).unfold(-2, int(size[1]), 1)
+        return windows[places, ..., tops, lefts, :, :].view(batch.dtype)  # type: ignore[no-any-return]
+
+    def _framed(self, inner: torch.Tensor, at: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+        filler = as_signed(torch.full((), self.fill or 0, dtype=inner.dtype, device="cpu"))
+        bits, shape = as_signed(inner), (*inner.shape[:-2], *size)
+        region: Any = (..., *(slice(a, a + n) for a, n in zip(at, inner.shape[-2:], strict=True)))
+        if _on_host(inner):
+            array = np.full(shape, filler.numpy())
+            array[region] = bits.numpy()
+            return torch.from_numpy(array).view(inner.dtype)
+        framed = bits.new_full(shape, filler.item())
+        framed[region] = bits
+        return framed.view(inner.dtype)
+
+
+class Resample(NamedTuple):
+    """Bilinear with antialiasing, as Pillow and torchvision do it, or by nearest neighbour."""
+
+    sizes: np.ndarray
+    nearest: bool
+
+    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+        size = tuple(self.sizes[place].tolist())
+        if image.shape[-2:] == size:
+            return image
+        return _nearest(image, size) if self.nearest else _bilinear(image, size)
+
+    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
+        return self.of_one(batch, 0)
+
+
+class Flip(NamedTuple):
+    axis: int
+    flipped: np.ndarray
+    sizes: np.ndarray
+
+    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+        if not self.flipped[place]:
+            return image
+        bits = as_signed(image)
+        if _on_host(image):
+            return torch.from_numpy(np.flip(bits.numpy(), self.axis).copy("K")).view(image.dtype)
+        return bits.flip(self.axis).view(image.dtype)
+
+    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
+        bits = as_signed(batch)
+        if _on_host(batch):
+            out = bits.numpy().copy()
+            out[self.flipped] = np.flip(out[self.flipped], self.axis)
+            return torch.from_numpy(out).view(batch.dtype)
+        flipped = torch.from_numpy(self.flipped).to(batch.device).view(-1, *[1] * (batch.ndim - 1))
+        return torch.where(flipped, bits.flip(self.axis), bits).view(batch.dtype)
+
+
+Stage = Crop | Resample | Flip
+
+
+def are_alike(sizes: np.ndarray) -> bool:
+    return bool((sizes == sizes[:1]).all())
+
+
+def through_stages(samples: Iterable[torch.Tensor], stages: Sequence[Stage]) -> Samples:
+    """The result may share memory with ``samples``, which are never written to."""
+    if isinstance(samples, torch.Tensor) and all(are_alike(stage.sizes) for stage in stages):
+        large = samples[:1].nbytes >= _SAMPLE_BYTES_WORTH_A_CALL
+        if not (large and _on_host(samples)):
+            for stage in stages:
+                samples = stage.of_all(samples)
+            return samples
+    results = []
+    for place, image in enumerate(samples):
+        for stage in stages:
+            image = stage.of_one(image, place)
+        results.append(image)
+    return results
+
+
+def stacked(samples: Samples, allocate: Allocate = np.empty, keep_layout: bool = False) -> Samples:
+    """One tensor, unless they differ. ``keep_layout`` leaves channels last in memory."""
+    if isinstance(samples, torch.Tensor) or len({(s.shape, s.dtype) for s in samples}) != 1:
+        return samples
+    first = samples[0]
+    if not _on_host(first):
+        return torch.stack(list(map(as_signed, samples))).view(first.dtype)
+    last = keep_layout and first.ndim == 3 and first.stride(0) == 1 and len(first) > 1
+    arrays = [as_array(sample.permute(1, 2, 0) if last else sample) for sample in samples]
+    out = allocate((len(arrays), *arrays[0].shape), arrays[0].dtype)
+    for place, array in enumerate(arrays):
+        out[place] = array
+    return as_tensor(out).permute(0, 3, 1, 2) if last else as_tensor(out)
+
+
+def _on_host(tensor: torch.Tensor) -> bool:
+    """There NumPy moves the values, since torch would start a team of threads under each reader."""
+    return tensor.device.type == "cpu" and not tensor.requires_grad
+
+
+def _nearest(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    """In integers, so that every device picks the same pixel where two are equally near."""
+    bits: Any = as_signed(images)
+    for axis, new in zip((-2, -1), size, strict=True):
+        index = (2 * np.arange(new) + 1) * images.shape[axis] // (2 * new)
+        if _on_host(images):
+            bits = torch.from_numpy(bits.numpy().take(index, axis))
+        else:
+            bits = bits.index_select(axis, torch.from_numpy(index).to(images.device))
+    return bits.view(images.dtype)  # type: ignore[no-any-return]
+
+
+def _bilinear(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    *leading, height, width = images.shape
+    channels = leading[-1] if leading and 0 < leading[-1] <= 4 else 1
+    flat, dtype = images[None] if images.ndim == 3 else images, images.dtype
+    if flat.ndim != 4 or flat.shape[1] != channels:
+        flat = images.reshape(-1, channels, height, width)
+    if dtype != torch.uint8 or not _on_host(images):  # only the CPU has a kernel for bytes
+        wide = dtype.itemsize >= 4 and dtype != torch.float32
+        flat = flat.to(torch.float64 if wide else torch.float32)
+    if size[1] == 1:  # torch's kernel for floats miscomputes the rows of a single column
+        flat, target = (
+            interpolate(flat, (height, 1), mode="bilinear", antialias=True).mT,
+            size[::-1],
+        )
+    else:
+        target = size
+    resized = interpolate(flat, target, mode="bilinear", antialias=True)
+    if resized.is_floating_point() and not dtype.is_floating_point:
+        resized = resized.round_()
+    return resized.to(dtype).reshape(*leading, *size)

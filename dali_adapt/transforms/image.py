@@ -1,0 +1,289 @@
+"""Crops, flips and resizing. A sample's last two axes are its height and width."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..draws import Draws
+from ..errors import SampleError, warn, whole_number
+from ..order import Draw
+from .base import Sample, SampleTransform
+from .geometry import Crop, Flip, Resample, Samples, Stage, stacked, through_stages
+
+Size = int | Sequence[int]
+
+_ATTEMPTS = 10  # at a random region that fits, as in torchvision
+_MOST_CHANNELS_LAST = 4
+
+
+class ImageTransform(SampleTransform):
+    masks: tuple[Any, ...] = ()
+    _numbers_drawn = 0  # for each sample
+
+    @property
+    def _is_random(self) -> bool:
+        return self._numbers_drawn > 0
+
+    @abstractmethod
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        """For images of these heights and widths, each with its line of random numbers."""
+
+    def _result(self, sample: Sample) -> Sample:
+        """What a sample becomes. No draw changes that."""
+        stages = plan([self], [sample], Draws(Draw(), 0, np.zeros(1, np.int64)))
+        return sample._replace(shape=(*sample.shape[:-2], *stages[-1].sizes[0].tolist()))
+
+    def _check_type(self, dtype: torch.dtype) -> None:
+        if dtype.is_complex:
+            raise SampleError(f"{self!r} takes real numbers, not {dtype}.")
+
+    def _with_draws(self, batch: Any, draws: Draws) -> Samples:
+        if not isinstance(batch, torch.Tensor):
+            if not all(isinstance(image, (torch.Tensor, np.ndarray)) for image in batch):
+                raise TypeError(f"{self!r} takes tensors. Put T.DecodeImage() before it.")
+            batch = list(map(torch.as_tensor, batch))
+        if not len(batch):
+            return batch  # type: ignore[no-any-return]
+        result = stacked(through_stages(batch, plan([self], kinds_of(batch), draws)))
+        return result.contiguous() if isinstance(result, torch.Tensor) else result
+
+
+def kinds_of(samples: Samples) -> list[Sample]:
+    """One for each sample, or one for all."""
+    if isinstance(samples, torch.Tensor):
+        return [Sample.of(samples)]
+    return [Sample(sample.dtype, tuple(sample.shape)) for sample in samples]
+
+
+def plan(steps: Sequence[ImageTransform], kinds: Sequence[Sample], draws: Draws) -> list[Stage]:
+    """Draw the parameters of consecutive steps. ``kinds`` are as from ``kinds_of``."""
+    for kind in dict.fromkeys(kinds) if steps else ():
+        try:
+            _check_image(steps[0], kind.shape)
+            for step in steps:
+                step._check_type(kind.dtype)
+        except SampleError as error:
+            error.place = kinds.index(kind)
+            raise
+    sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (len(draws.numbers), 2))
+    stages: list[Stage] = []
+    for step in steps:
+        stages += step._stages(sizes, draws.uniform(step._stream, step._numbers_drawn))
+        sizes = stages[-1].sizes
+    return stages
+
+
+def _check_image(step: ImageTransform, shape: tuple[int, ...]) -> None:
+    if len(shape) < 2:
+        raise SampleError(
+            f"{step!r} takes samples whose last two axes are height and width, but got shape "
+            f"{shape}. If it is a JPEG or PNG file's bytes, put T.DecodeImage() first."
+        )
+    if 0 in shape:
+        raise SampleError(f"{step!r} got an empty image of shape {shape}. Leave the row out.")
+    if len(shape) >= 3 and shape[-1] <= _MOST_CHANNELS_LAST < min(shape[-3:-1]):
+        axes = ", ".join(map(str, (*range(len(shape) - 3), *np.array([-1, -3, -2]) + len(shape))))
+        warn(
+            f"{step!r} takes channel-first images, so it sees a sample of shape {shape} as "
+            f"{shape[-1]} pixel(s) wide. If those are channels, put T.Permute({axes}) before it."
+        )
+
+
+class Resize(ImageTransform):
+    """To ``(height, width)``, or with one number the shorter side to that.
+
+    Bilinear with antialiasing. Fields named in ``masks`` are resized by nearest neighbour.
+    """
+
+    def __init__(self, size: Size, *, masks: Any = ()) -> None:
+        sizes = _whole_numbers("size", size, (1, 2), least=1)
+        self.size = sizes[0] if len(sizes) == 1 else sizes
+        self.masks = _fields(masks)
+
+    def __repr__(self) -> str:
+        return f"Resize({self.size}{_masks_text(self.masks)})"
+
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        if isinstance(self.size, int):
+            return [Resample(sizes * self.size // sizes.min(axis=1)[:, None], self._of_mask)]
+        return [Resample(np.broadcast_to(self.size, sizes.shape), self._of_mask)]
+
+
+class CenterCrop(ImageTransform):
+    """The middle ``size`` pixels: one number, or ``(height, width)``."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = _pair(size)
+
+    def __repr__(self) -> str:
+        return f"CenterCrop({self.size})"
+
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        starts = np.round(_spare(self, self.size, sizes, 0) / 2).astype(np.int64)
+        return [Crop(starts, np.broadcast_to(self.size, sizes.shape))]
+
+
+class RandomCrop(ImageTransform):
+    """``size`` pixels from a random place in the image, once that is padded with ``fill``.
+
+    ``padding`` is one number, ``(sideways, up and down)`` or ``(left, top, right, bottom)``.
+    """
+
+    _numbers_drawn = 2
+
+    def __init__(self, size: Size, *, padding: Size | None = 0, fill: float = 0) -> None:
+        self.size = _pair(size)
+        sides = _whole_numbers("padding", 0 if padding is None else padding, (1, 2, 4), least=0)
+        self.padding = sides * (4 // len(sides))
+        if not isinstance(fill, (int, float, np.integer, np.floating)):
+            raise TypeError(f"RandomCrop's fill must be one number, not {fill!r}")
+        self.fill: float = np.asarray(fill).item()
+
+    def __repr__(self) -> str:
+        padding = self.padding if len(set(self.padding)) > 1 else self.padding[0]
+        return f"RandomCrop({self.size}{f', padding={padding}, fill={self.fill}' * bool(padding)})"
+
+    def _check_type(self, dtype: torch.dtype) -> None:
+        super()._check_type(dtype)
+        if dtype.is_floating_point:
+            fits = not math.isfinite(self.fill) or abs(self.fill) <= torch.finfo(dtype).max
+        else:
+            low, high = (
+                (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            )
+            fits = low <= self.fill <= high and self.fill == int(self.fill)
+        if not fits:
+            raise SampleError(
+                f"{self!r} pads {dtype} data, which cannot hold {self.fill}. Put a Cast before it."
+            )
+
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        left, top, right, bottom = self.padding
+        spare = _spare(self, self.size, sizes, np.array([top + bottom, left + right]))
+        starts = (uniform * (spare + 1)).astype(np.int64) - (top, left)
+        fill = self.fill if any(self.padding) else None
+        return [Crop(starts, np.broadcast_to(self.size, sizes.shape), fill)]
+
+
+class RandomResizedCrop(ImageTransform):
+    """A random region, resized to ``size``. It is drawn as in torchvision.
+
+    ``scale`` bounds its share of the image's area, and ``ratio`` its width over its height.
+    Fields named in ``masks`` are resized by nearest neighbour.
+    """
+
+    _numbers_drawn = 2 + 2 * _ATTEMPTS
+
+    def __init__(
+        self,
+        size: Size,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        *,
+        masks: Any = (),
+    ) -> None:
+        self.size = _pair(size)
+        self.scale = _bounds("scale", scale)
+        self.ratio = _bounds("ratio", ratio)
+        self.masks = _fields(masks)
+
+    def __repr__(self) -> str:
+        return f"RandomResizedCrop({self.size}{_masks_text(self.masks)})"
+
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        for_place, for_area, for_ratio = np.split(uniform, [2, 2 + _ATTEMPTS], axis=1)
+        areas = sizes.prod(axis=1)[:, None] * np.interp(for_area, (0, 1), self.scale)
+        ratios = np.exp(np.interp(for_ratio, (0, 1), np.log(self.ratio)))
+        tried = np.round(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
+        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=-1)
+        found = fits.any(axis=1)[:, None]
+        # Where none fits: the largest central region of an allowed ratio.
+        allowed = np.clip(sizes[:, 1] / sizes[:, 0], *self.ratio)
+        largest = np.clip(np.round(sizes[:, ::-1] * allowed[:, None] ** [-1, 1]), 1, sizes)
+        regions = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], largest)
+        starts = np.where(found, for_place * (sizes - regions + 1), (sizes - regions) / 2)
+        return [
+            Crop(starts.astype(np.int64), regions.astype(np.int64)),
+            Resample(np.broadcast_to(self.size, sizes.shape), self._of_mask),
+        ]
+
+
+class _RandomFlip(ImageTransform):
+    _numbers_drawn = 1
+    _axis: int
+
+    def __init__(self, p: float = 0.5) -> None:
+        if isinstance(p, bool) or not isinstance(p, (int, float, np.floating)):
+            raise TypeError(f"p must be a probability from 0 to 1, not {p!r}")
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
+        self.p = float(p)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(p={self.p})"
+
+    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+        return [Flip(self._axis, uniform[:, 0] < self.p, sizes)]
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    """Mirror each sample left to right with probability ``p``."""
+
+    _axis = -1
+
+
+class RandomVerticalFlip(_RandomFlip):
+    """Turn each sample upside down with probability ``p``."""
+
+    _axis = -2
+
+
+def _spare(
+    step: ImageTransform, crop: tuple[int, ...], sizes: np.ndarray, added: Any
+) -> np.ndarray:
+    spare = np.asarray(sizes + added - crop)
+    if (too_small := spare < 0).any():
+        height, width = sizes[too_small.any(axis=1).argmax()]
+        raise SampleError(
+            f"{step!r} is larger than the image, which is {height} high and {width} wide. Put "
+            f"T.Resize({max(crop)}) before it, or crop less.",
+            too_small,
+        )
+    return spare
+
+
+def _whole_numbers(name: str, given: Any, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
+    listed = list(given) if isinstance(given, (list, tuple)) or np.ndim(given) else [given]
+    if len(listed) not in counts:
+        allowed = " or ".join(map(str, counts))
+        raise ValueError(f"{name} must be {allowed} numbers of pixels, not {given!r}")
+    return tuple(whole_number(name, number, least=least) for number in listed)
+
+
+def _pair(size: Size) -> tuple[int, ...]:
+    return (_whole_numbers("size", size, (1, 2), least=1) * 2)[:2]
+
+
+def _bounds(name: str, given: Any) -> tuple[float, float]:
+    wanted = f"{name} must be (lowest, highest), both above 0, not {given!r}"
+    try:
+        low, high = map(float, given)
+    except (TypeError, ValueError):
+        raise TypeError(wanted) from None
+    if not (0 < low <= high < math.inf or (name == "scale" and 0 == low < high < math.inf)):
+        raise ValueError(wanted)
+    return low, high
+
+
+def _fields(masks: Any) -> tuple[Any, ...]:
+    return tuple(masks) if isinstance(masks, (list, tuple, set)) else (masks,)
+
+
+def _masks_text(masks: tuple[Any, ...]) -> str:
+    return f", masks={list(masks)}" if masks else ""

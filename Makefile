@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/scans.py
@@ -11,6 +11,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m pytest $(ARGS)
+
+# Outside CI, since each needs its own Python and several GB of packages.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
+
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python -m benchmarks.cluster
+	.venv-$*/bin/python -m pytest --ignore tests/frameworks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,4 +32,14 @@ bench: $(READY)
 $(READY): pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt --editable ".[dev]"
+	touch $@
+
+.venv-oldest/ready: pyproject.toml constraints-oldest.txt
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	touch $@
+
+.venv-newest/ready: pyproject.toml constraints-dev.txt
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints-dev.txt --editable ".[test]"
 	touch $@

@@ -3,15 +3,19 @@
 The names in ``__all__`` are the public API. Every other module is internal.
 """
 
-from . import transforms
-from .errors import DataError, LoaderWarning
-from .loader import DaliLoader
-from .sources.arrays import ArraySource
-from .sources.base import Source
-from .sources.clips import Clips
-from .sources.hdf5.source import HDF5Source
-from .sources.sql.source import SQLSource
-from .sources.table.source import TableSource
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import transforms
+    from .errors import DataError, LoaderWarning
+    from .loader import DaliLoader
+    from .sources.arrays import ArraySource
+    from .sources.base import Source
+    from .sources.clips import Clips
+    from .sources.hdf5.source import HDF5Source
+    from .sources.sql.source import SQLSource
+    from .sources.table.source import TableSource
 
 __version__ = "0.1.0"
 
@@ -28,3 +32,29 @@ __all__ = [
     "__version__",
     "transforms",
 ]
+
+# Imported when first used, so that the command answers --help and Ctrl-C before torch has loaded.
+_HOMES = {
+    "ArraySource": "sources.arrays",
+    "Clips": "sources.clips",
+    "DaliLoader": "loader",
+    "DataError": "errors",
+    "HDF5Source": "sources.hdf5.source",
+    "LoaderWarning": "errors",
+    "SQLSource": "sources.sql.source",
+    "Source": "sources.base",
+    "TableSource": "sources.table.source",
+    "transforms": "transforms",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        globals()[name] = home if name == _HOMES[name] else getattr(home, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

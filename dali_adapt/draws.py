@@ -11,7 +11,7 @@ import torch
 from .epochs import Epoch
 from .order import TRANSFORMS, Draw
 from .permutation import high_bits, scrambled
-from .rows import edges_of, range_of
+from .rows import consecutive, edges_of, range_of
 from .sharding import process_group
 
 _POSITION_BITS = 40
@@ -52,11 +52,13 @@ class Numbering(NamedTuple):
     def later(self, steps: int) -> Numbering:
         return self._replace(step=self.step + steps)
 
-    def draws(self, count: int) -> Draws:
-        epoch = self.epoch
+    def draws(self, *sizes: int) -> Draws:
+        """For this step and the following ones, which have so many samples each."""
+        epoch, counts = self.epoch, np.array(sizes)
+        steps = self.step + np.arange(len(counts)).repeat(counts)
         # A batch_sampler or a collate_fn may make more samples of a step than it has positions.
-        surplus, places = np.divmod(np.arange(count), self.step_size)
-        items, rank = self.step * self.step_size + places, 0
+        surplus, places = np.divmod(consecutive(0 * counts, counts), self.step_size)
+        items, rank = steps * self.step_size + places, 0
         if spans := [span for span in epoch.spans(1, False) if span]:
             edges = edges_of(list(map(len, spans)))[:-1]
             within = range_of(edges, items)

@@ -1,6 +1,6 @@
 """Running a field's steps where some of them treat each sample in a way of its own.
 
-It goes batch by batch. The backend's front takes as many steps as it can, and torch the next.
+The backend's front takes as many steps as it can, and torch the next.
 """
 
 from __future__ import annotations
@@ -39,12 +39,21 @@ def sample_batches(
     numbering: Numbering,
 ) -> list[Any]:
     """``rows`` are in planned order. An array of numbers must be the slab's own."""
+    if all(sizes) and _come_out_alike(rows, program):
+        with program.naming_the_field(), backend.working():
+            return _Run(backend, numbering.draws(*sizes)).batches(rows, program, sizes)
     batches = []
     for step, (start, stop) in enumerate(bounds_of(sizes)):
         run = _Run(backend, numbering.later(step).draws(stop - start))
         with _places_from(start), program.naming_the_field(), backend.working():
-            batches.append(run.batch(rows[start:stop], program))
+            batches += run.batches(rows[start:stop], program, [stop - start])
     return batches
+
+
+def _come_out_alike(rows: np.ndarray | torch.Tensor, program: Program) -> bool:
+    """Otherwise they go batch by batch, since only the rows of one batch have to be alike."""
+    known = not any(isinstance(step, (Dali, DecodeImage)) for step in program.by_sample)
+    return known and (isinstance(rows, torch.Tensor) or not rows.dtype.hasobject)
 
 
 @contextmanager
@@ -61,20 +70,20 @@ class _Run:
         self._backend = backend
         self._draws = draws
 
-    def batch(self, rows: Any, program: Program) -> Any:
+    def batches(self, rows: Any, program: Program, sizes: list[int]) -> list[Any]:
         steps, first = list(program.by_sample), program.by_sample[0]
         if not len(rows):
-            return torch.empty(0, device=self._backend.device)
+            return [torch.empty(0, device=self._backend.device)]
         if isinstance(first, DecodeImage):
             samples = self._decoded(rows, first, steps[1:])
         else:
             samples = self._through(_as_samples(rows, isinstance(first, Dali)), steps)
         samples = stacked(samples, self._backend.allocate)
         if isinstance(samples, torch.Tensor):
-            return self._finished(samples, [])
+            return self._finished(samples, [], sizes)
         if not program.pads_late:
             raise _unequal_error(kinds := kinds_of(samples), kinds)
-        return samples
+        return [samples]
 
     def _decoded(self, rows: Any, decode: DecodeImage, steps: list[Any]) -> Samples:
         frames = rows.shape[1:] if rows.dtype.hasobject else rows.shape[1:-1]
@@ -150,17 +159,19 @@ class _Run:
             kind = step._result(kind)
         if isinstance(steps[0], Permute):  # a view, which the next step reads as it lies
             return steps[0]._apply(samples), 1
-        return self._finished(samples, steps), len(steps)
+        return self._finished(samples, steps, [len(samples)])[0], len(steps)
 
-    def _finished(self, batch: torch.Tensor, steps: list[Transform]) -> torch.Tensor:
-        """Contiguous, on the device, and with a storage of its own size."""
-        if batch.device.type == "cpu":
-            picked = Picked(as_array(batch), borrowed=not batch.is_contiguous())
-            return self._backend.batches(picked, steps, [len(batch)])[0]
+    def _finished(
+        self, slab: torch.Tensor, steps: list[Transform], sizes: list[int]
+    ) -> list[torch.Tensor]:
+        """Contiguous, on the device, and each with a storage of its own size."""
+        if slab.device.type == "cpu":
+            picked = Picked(as_array(slab), borrowed=not slab.is_contiguous())
+            return self._backend.batches(picked, steps, sizes)
         for step in steps:
-            batch = step._apply(batch)
-        (batch,) = own_batches(batch, [len(batch)])
-        return batch if batch.untyped_storage().nbytes() == batch.nbytes else batch.clone()
+            slab = step._apply(slab)
+        batches = own_batches(slab, sizes)
+        return [b if b.untyped_storage().nbytes() == b.nbytes else b.clone() for b in batches]
 
 
 def _one_by_one(step: Transform, samples: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -16,6 +16,8 @@ EXAMPLES = {
     "robot_episodes": 2000,
     "genomics": 3000,
     "reber": 1500,
+    "photos": 256,
+    "segmentation": 128,
 }
 ON_SEVERAL_RANKS = ("distributed", "with_accelerate", "with_hf_trainer")  # see frameworks/
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -20,3 +21,14 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     """
     printed = run_python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert printed.startswith(str(tmp_path / "site")) and "[-0.5, 0.0]" in printed
+
+
+def test_the_oldest_versions_that_are_tested_are_the_lowest_that_are_admitted():
+    def versions(text, sign):
+        found = re.findall(rf"([\w-]+)(?:\[\w+\])?{sign}([\d.]+)", text)
+        return {name: re.sub(r"(\.0)+$", "", version) for name, version in found}
+
+    project = (ROOT / "pyproject.toml").read_text().split("dependencies = ", 1)[1]
+    admitted = versions(project, ">=")
+    assert admitted.pop("nvidia-dali-cuda130") == admitted["nvidia-dali-cuda120"]
+    assert admitted == versions((ROOT / "constraints-oldest.txt").read_text(), "==")

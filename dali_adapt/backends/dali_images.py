@@ -22,14 +22,15 @@ from .dali_pipelines import Pipelines, run
 
 IMAGE_TYPES = (torch.uint8, torch.int16, torch.uint16, torch.float32)  # what DALI can resize
 _MOST_SAMPLES = 1 << 14  # several of DALI's kernels put samples on a grid axis of 65,535
-_FEWEST_SAMPLES_ALLOWED_FOR = 256
+_FEW_SAMPLES = 1 << 10
+_VALUES_WORTH_A_SAMPLE_ON_THE_CPU = 16 << 10
 _MOST_CHANNELS = 1 << 10
 _CHANNELS_LAST = (1, 2, 0)
 
 
 def runs_as_on_a_gpu(pipelines: Pipelines) -> bool:
-    """In CPU mode DALI resizes at a quarter of torch's speed, and normalizes channel-first images
-    quicker when that is not fused. So there it is spared both."""
+    """CPU mode leaves out what is quicker without DALI: resizing, which takes it four times as long
+    as torch; small images, for each of which it charges; and fusing on channel-first images."""
     return pipelines.on_gpu
 
 
@@ -44,6 +45,8 @@ def run_images(
     fully = runs_as_on_a_gpu(pipelines)
     stages = list(itertools.takewhile(partial(_takes, fully), todo))
     if not (stages or encoded) or count > _MOST_SAMPLES or not _can_feed(samples, kinds):
+        return None
+    if not (fully or encoded or math.prod(kinds[0].shape) >= _VALUES_WORTH_A_SAMPLE_ON_THE_CPU):
         return None
     layout = "HWC" if isinstance(samples, Encoded) or _has_channels_last(samples) else "CHW"
     sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (count, 2))
@@ -60,7 +63,7 @@ def run_images(
         operations=tuple(map(Operation.of, stages)),
         statistics=statistics,
         result_layout=("HWC" if permutes else "CHW") if statistics else layout,
-        most_samples=max(_FEWEST_SAMPLES_ALLOWED_FOR, 1 << (count - 1).bit_length()),
+        most_samples=_FEW_SAMPLES if count <= _FEW_SAMPLES else _MOST_SAMPLES,
         on_gpu=pipelines.on_gpu,
     )
     if not pipelines.has_room_for(spec):

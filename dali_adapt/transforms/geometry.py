@@ -42,10 +42,11 @@ class Crop(NamedTuple):
         index = np.vstack([np.arange(len(batch)), (self.starts + before).T])
         bits = as_signed(batch)
         if _on_host(batch):
-            windows: Any = sliding_window_view(bits.numpy(), tuple(size), axis=(-2, -1))
-            return torch.from_numpy(windows[index[0], ..., index[1], index[2], :, :]).view(
-                batch.dtype
+            windows: Any = sliding_window_view(
+                bits.contiguous().numpy(), tuple(size), axis=(-2, -1)
             )
+            crops = _lines(windows)[index[0], ..., index[1], index[2], :, :]
+            return torch.from_numpy(crops.view(windows.dtype)).view(batch.dtype)
         places, tops, lefts = torch.from_numpy(index).to(batch.device)
         windows = bits.unfold(-2, int(size[0]), 1).unfold(-2, int(size[1]), 1)
         return windows[places, ..., tops, lefts, :, :].view(batch.dtype)  # type: ignore[no-any-return]
@@ -56,7 +57,10 @@ class Crop(NamedTuple):
         region: Any = (..., *(slice(a, a + n) for a, n in zip(at, inner.shape[-2:], strict=True)))
         if _on_host(inner):
             array = np.full(shape, filler.numpy())
-            array[region] = bits.numpy()
+            if bits.stride(-1) == 1 and bits.numel():
+                _lines(array[region])[...] = _lines(bits.numpy())
+            else:
+                array[region] = bits.numpy()
             return torch.from_numpy(array).view(inner.dtype)
         framed = bits.new_full(shape, filler.item())
         framed[region] = bits
@@ -96,10 +100,13 @@ class Flip(NamedTuple):
         bits = as_signed(batch)
         if _on_host(batch):
             out = bits.numpy().copy()
-            out[self.flipped] = np.flip(out[self.flipped], self.axis)
+            chosen = np.flatnonzero(self.flipped)
+            images = out.take(chosen, axis=0)
+            flipped = _mirrored_lines(images) if self.axis == -1 else _lines(images)[..., ::-1, :]
+            _lines(out)[chosen] = flipped
             return torch.from_numpy(out).view(batch.dtype)
-        flipped = torch.from_numpy(self.flipped).to(batch.device).view(-1, *[1] * (batch.ndim - 1))
-        return torch.where(flipped, bits.flip(self.axis), bits).view(batch.dtype)
+        where = torch.from_numpy(self.flipped).to(batch.device).view(-1, *[1] * (batch.ndim - 1))
+        return torch.where(where, bits.flip(self.axis), bits).view(batch.dtype)
 
 
 Stage = Crop | Resample | Flip
@@ -143,6 +150,21 @@ def stacked(samples: Samples, allocate: Allocate = np.empty, keep_layout: bool =
 def _on_host(tensor: torch.Tensor) -> bool:
     """There NumPy moves the values, since torch would start a team of threads under each reader."""
     return tensor.device.type == "cpu" and not tensor.requires_grad
+
+
+def _lines(images: np.ndarray) -> np.ndarray:
+    """Each line of pixels as one element, which NumPy copies several times as fast."""
+    return images.view(np.dtype((np.void, images.shape[-1] * images.itemsize)))
+
+
+def _mirrored_lines(images: np.ndarray) -> np.ndarray:
+    """All values backwards in one long run, bytes eight at a time; then the lines back in order."""
+    flat = images.reshape(-1)
+    if images.itemsize == 1 and not flat.size % 8:
+        backwards = flat.view(np.uint64)[::-1].byteswap().view(images.dtype)
+    else:
+        backwards = flat[::-1].copy()
+    return _lines(backwards.reshape(-1, images.shape[-1]))[::-1].reshape(*images.shape[:-1], 1)
 
 
 def _nearest(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .backends.base import Backend
@@ -11,10 +12,13 @@ from .batching import bytes_on_the_way, field_batches
 from .draws import Numbering
 from .errors import SampleError
 from .keeping import Kept, Window
+from .machine import major_faults
+from .meter import BYTES_USED, READ, TRANSFORM, count, reassign, stage
 from .packed import Packed
 from .plans import Slab
 from .programs import Program
 from .rows import Picked, bounds_of
+from .sources.column import picked_bytes
 from .sources.reader import ReadContext, Reader
 from .supply import Failure
 
@@ -50,6 +54,10 @@ class Assembler:
         recurred = any(isinstance(batch, Failure) for batch in batches)
         return Assembled(batches, passing_error=None if recurred else first_error)
 
+    @property
+    def runs_callables(self) -> bool:
+        return any(program.late for program in self.programs)
+
     def finisher(self) -> Callable[[list[Any]], Any]:
         """For the caller's thread: hands the values over, and runs the callables."""
         backend, arrange = self.backend, self.reader.fields.arrange
@@ -74,12 +82,15 @@ class Assembler:
             allocate, numbering.epoch.draw, Kept(windows, allocate) if windows else None
         )
         started = time.perf_counter()
-        fetched = self._fetch(slab, context)
+        with stage(READ):
+            fetched = self._fetch(slab, context)
         read_seconds = time.perf_counter() - started
+        count(BYTES_USED, sum(picked_bytes(rows) for rows in fetched if isinstance(rows, Picked)))
         by_slot, size = [], 0
         for rows, program in zip(fetched, self.programs, strict=True):
             try:
-                batches, own_size = self._batches(rows, program, slab.sizes, numbering)
+                with stage(TRANSFORM), _page_faults_as_reading(rows):
+                    batches, own_size = self._batches(rows, program, slab.sizes, numbering)
             except SampleError as error:
                 raise program.bad_row(error, slab.rows()) from None
             by_slot.append(batches)
@@ -99,3 +110,15 @@ class Assembler:
         """One field's values, and the bytes that they took on the way."""
         batches = field_batches(rows, program, sizes, self.backend, numbering)
         return batches, bytes_on_the_way(rows, program, batches)
+
+
+@contextmanager
+def _page_faults_as_reading(rows: Any) -> Iterator[None]:
+    """Mapped rows come from storage only when a transform touches them."""
+    if not (isinstance(rows, Picked) and rows.borrowed):
+        yield
+        return
+    faults, off_processor = major_faults(), time.perf_counter() - time.thread_time()
+    yield
+    if major_faults() > faults:
+        reassign(READ, time.perf_counter() - time.thread_time() - off_processor)

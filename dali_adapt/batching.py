@@ -15,11 +15,10 @@ from .packed import Packed
 from .programs import Program
 from .rows import Picked, bounds_of
 from .samplewise import sample_batches
-from .sources.column import object_bytes
+from .sources.column import picked_bytes
 from .transforms.base import Sample
 from .values import RowType, holds_arrays, stack_ragged, torch_type, unequal_rows_error
 
-_ROWS_SAMPLED_FOR_SIZE = 4
 _MOST_WASTED_VALUES = 1 << 20
 
 
@@ -141,12 +140,7 @@ def bytes_on_the_way(rows: Picked | Packed, program: Program, batches: list[Any]
         samples = program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
         return rows.length * sum(math.prod(one.shape) * one.dtype.itemsize for one in samples)
     made = 2 * result_bytes(batches)
-    if isinstance(rows, Packed) or not rows.length:
-        return made
-    some = rows.base[
-        slice(_ROWS_SAMPLED_FOR_SIZE) if rows.rows is None else rows.rows[:_ROWS_SAMPLED_FOR_SIZE]
-    ]
-    return made + (some.nbytes + object_bytes(some)) * rows.length // len(some)
+    return made if isinstance(rows, Packed) else made + picked_bytes(rows)
 
 
 def result_bytes(batches: list[Any]) -> int:

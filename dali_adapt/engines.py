@@ -52,7 +52,7 @@ def checked_programs(reader: Reader, settings: Settings) -> list[Program]:
 def source_engine(
     reader: Reader, budget: Budget, settings: Settings, choice: BackendChoice
 ) -> Engine:
-    threads = settings.num_workers or _chosen_threads(reader, settings)
+    threads = settings.num_workers or chosen_threads(reader, settings)
     programs = checked_programs(reader, settings)
     if settings.collate_fn:
         backend = make_backend("torch", _CPU, settings.memory_limit, pin=False)
@@ -80,7 +80,7 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
             plain = Assembler(
                 reader, checked_programs(reader, settings), _backend(settings, choice)
             )
-            threads = _chosen_threads(reader, settings)
+            threads = chosen_threads(reader, settings)
             assembler, threads = _cached(plain, reader.pieces(), settings, threads)
             budget = Budget(Order(reader.length, settings.shuffle), settings.memory_limit)
             return Prefetcher(assembler, budget, settings, threads)
@@ -121,7 +121,7 @@ def _backend(settings: Settings, choice: BackendChoice) -> Backend:
     return make_backend(choice.name, choice.device, settings.memory_limit, settings.pin_memory)
 
 
-def _chosen_threads(reader: Reader, settings: Settings) -> int:
+def chosen_threads(reader: Reader, settings: Settings) -> int:
     ranks = ranks_on_this_machine(current_share(settings.shard, settings.remainder))
     cores = max(2, usable_cores()) // ranks
     scratch = max([1, *(column.scratch_bytes for column in reader.columns())])

@@ -6,10 +6,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 from .epochs import Progress, Tracker
 from .errors import TimedOut
+from .meter import CALLABLES, WAIT, Meter, is_traced, named_range, report_to
 from .supply import Failure, Supply
 
 Begin = Callable[[], tuple[Supply, Progress, Tracker]]
@@ -24,12 +27,13 @@ class BatchIterator:
     _progress: Progress
     _tracker: Tracker
 
-    def __init__(self, begin: Begin, count: Callable[[], int]) -> None:
+    def __init__(self, begin: Begin, count: Callable[[], int], meter: Meter) -> None:
+        self._meter = meter
         self._begin: Begin | None = begin
         self._count = count
         self._supply: Supply | None = None
         self._pid = os.getpid()
-        self._ready: deque[Any] = deque()
+        self._ready: deque[tuple[Any, int]] = deque()  # each with its number of rows
         self._lock = threading.Lock()
         self._interrupted = False
 
@@ -41,17 +45,22 @@ class BatchIterator:
 
     def __next__(self) -> Any:
         try:
-            unfinished = self._ready.popleft()
+            unfinished, rows = self._ready.popleft()
         except IndexError:
             unfinished = _NOTHING
         if unfinished is _NOTHING:
-            unfinished = self._refill()
+            unfinished, rows = self._wait_for_more()
+        meter = self._meter
+        meter.last_seen = perf_counter()
         progress = self._tracker.latest = self._progress
         progress.steps += 1
         try:
             if type(unfinished) is Failure:
                 raise unfinished.error
-            return self._finish(unfinished)
+            batch = self._finish(unfinished)
+            meter.batches += 1
+            meter.rows += rows
+            return batch
         except StopIteration as error:  # it would end the epoch without a word
             raise RuntimeError("A dataset or a transform raised StopIteration") from error
         except KeyboardInterrupt:
@@ -68,7 +77,19 @@ class BatchIterator:
     def __reduce__(self) -> Any:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
 
-    def _refill(self) -> Any:
+    def _wait_for_more(self) -> tuple[Any, int]:
+        if self._begin is None and self._supply is None and not self._interrupted:
+            raise StopIteration
+        asked, starts_epoch = perf_counter(), self._begin is not None
+        outer = report_to(self._meter)
+        try:
+            with named_range(WAIT):
+                return self._refill()
+        finally:
+            report_to(outer)
+            self._meter.note_wait(asked, starts_epoch)
+
+    def _refill(self) -> tuple[Any, int]:
         if self._supply is not None and self._pid != os.getpid():
             raise RuntimeError(
                 "This iterator was started before the process forked, and its threads did not come "
@@ -78,6 +99,8 @@ class BatchIterator:
             if self._begin is not None:
                 self._supply, self._progress, self._tracker = self._begin()
                 self._finish, self._pid, self._begin = self._supply.finish, os.getpid(), None
+                if self._supply.runs_callables:
+                    self._finish = partial(_timed, self._finish, self._meter)
             while not self._ready:
                 if self._interrupted:
                     self._interrupted = False
@@ -97,8 +120,8 @@ class BatchIterator:
             if (taken := supply.take()) is None:
                 self._progress.ended = True
                 self._break_off(interrupted=False)
-            else:
-                self._ready.extend(taken)
+            elif taken:
+                self._ready.extend(zip(taken, supply.sizes, strict=True))
         except TimedOut:
             raise
         except BaseException as error:
@@ -108,3 +131,15 @@ class BatchIterator:
     def _break_off(self, interrupted: bool) -> None:
         self._ready.clear()
         self._supply, self._finish, self._interrupted = None, list, interrupted
+
+
+def _timed(finish: Callable[[Any], Any], meter: Meter, unfinished: Any) -> Any:
+    asked = meter.last_seen
+    try:
+        if not is_traced():
+            return finish(unfinished)
+        with named_range(CALLABLES):
+            return finish(unfinished)
+    finally:
+        meter.last_seen = now = perf_counter()
+        meter.callable_seconds += now - asked

@@ -20,12 +20,15 @@ from .cache.store import stored_part
 from .engines import checked_programs
 from .epochs import Epoch, Position, Progress, Tracker
 from .errors import warn, whole_number
+from .explanation import explanation
 from .iteration import BatchIterator
+from .meter import Meter
 from .plans import listed_rows
 from .samplers import BatchingFacts, Following, OwnSampler
 from .settings import Settings
 from .sharding import REMAINDERS, Share, checked_shard, current_share, ranks_problem
 from .state import State
+from .stats import Stats, stats_of
 from .supply import Engine, Supply
 from .transform_argument import needs_dali, steps_by_key
 from .view import DataView
@@ -195,7 +198,7 @@ class DaliLoader:
         return self._settings.steps(self._items_per_epoch())
 
     def __iter__(self) -> BatchIterator:
-        return BatchIterator(self._begin_epoch, self.__len__)
+        return BatchIterator(self._begin_epoch, self.__len__, self._meter)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration epoch ``epoch``, and tell a sampler that wants to know."""
@@ -239,6 +242,14 @@ class DaliLoader:
         if saved.sampler_epoch is not None:
             self._following.tell(saved.sampler_epoch)
 
+    def stats(self) -> Stats:
+        """Where the time has gone so far. It prints as a table of stages, with advice."""
+        return stats_of(self._meter, self._settings)
+
+    def explain(self) -> str:
+        """How each field is read and transformed, the kind of shuffle, backend, device, memory."""
+        return explanation(self._dataset, self._view(), self._settings, self._choice)
+
     def close(self) -> None:
         """Stop threads and workers, and free memory and files. Iterating starts them again."""
         self._running = None
@@ -255,7 +266,7 @@ class DaliLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_seen", "_choice", "_running", "_engines", "_begun")
+        local = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
         state = {name: value for name, value in self.__dict__.items() if name not in local}
         return {**state, "_tracker": copy.deepcopy(self._tracker)}  # for copy.copy, too
 
@@ -271,6 +282,7 @@ class DaliLoader:
         self._seen = None
         self._begun: tuple[DataView, int | None] | None = None  # with the sampler's epoch
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
+        self._meter = Meter()
         self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import psutil
+
+if sys.platform != "win32":
+    import resource
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -28,3 +32,8 @@ def free_memory() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         return min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
     return free
+
+
+def major_faults() -> int:
+    """How often this process has had to wait for a mapped page."""
+    return 0 if sys.platform == "win32" else resource.getrusage(resource.RUSAGE_SELF).ru_majflt

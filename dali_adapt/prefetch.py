@@ -6,9 +6,10 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .draws import Numbering
 from .epochs import Epoch
 from .errors import closed_error, warn
 from .keeping import Window
+from .meter import PLAN, stage
 from .order import Draw
 from .plans import MakeWindow, OwnPlan, Plan, SampledPlan, Slab
 from .settings import Settings
@@ -33,13 +35,19 @@ _SLABS_PER_THREAD = 2
 _MOST_WINDOWS = 2
 
 
+class InFlight(NamedTuple):
+    job: Job[Assembled]
+    windows: tuple[Window, ...]
+    sizes: list[int]
+
+
 @dataclass
 class Feed:
     """One epoch's slabs."""
 
     epoch: Epoch
     plan: Plan
-    in_flight: deque[tuple[Job[Assembled], tuple[Window, ...]]] = field(default_factory=deque)
+    in_flight: deque[InFlight] = field(default_factory=deque)
     held_back: Slab | Failure | None = None
     steps: int = 0  # submitted so far
     planned: bool = False  # every slab has been taken from the plan
@@ -76,7 +84,7 @@ class Prefetcher(Engine):
         if epoch.deals == ((1, 0),):  # else some of the rows are another rank's, or delivered
             for window in self._resident:
                 window.fill_when_idle(self._workers)
-        return _Slabs(self, feed, assembler.finisher())
+        return _Slabs(self, feed, assembler)
 
     def expect(self, epoch_number: int) -> None:
         if self._next_epoch is not None and self._next_epoch.epoch.draw.epoch != epoch_number:
@@ -89,19 +97,23 @@ class Prefetcher(Engine):
         if self._workers.closed and (feed.in_flight or not feed.planned):
             raise closed_error()
         if feed.in_flight:
-            self._workers.wait_for(feed.in_flight[0][0], self._settings.timeout)
+            self._workers.wait_for(feed.in_flight[0].job, self._settings.timeout)
 
     def take(self, feed: Feed) -> Sequence[Any] | None:
         """Nothing yet, where there is a slab to wait for first."""
-        assembled = feed.in_flight.popleft()[0].result() if feed.in_flight else Assembled([])
+        assembled = feed.in_flight.popleft().job.result() if feed.in_flight else Assembled([])
         self._resize_slabs(assembled)
         try:
-            self._top_up(feed)
+            with stage(PLAN):
+                self._top_up(feed)
         except BaseException:
             self._drop_next_epoch()  # it may have been left half planned
             raise
         feed.passing_error = assembled.passing_error
         return assembled.batches if assembled.batches or feed.in_flight else None
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self._workers.paused()
 
     def close(self) -> None:
         self._stop()
@@ -115,8 +127,8 @@ class Prefetcher(Engine):
 
     def _drop_next_epoch(self) -> None:
         dropped, self._next_epoch = self._next_epoch, None
-        for job, _ in dropped.in_flight if dropped else ():
-            job.cancel()
+        for slab in dropped.in_flight if dropped else ():
+            slab.job.cancel()
 
     def _feed(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Feed:
         settings, budget, reader = self._settings, self._budget, self._open_assembler().reader
@@ -137,7 +149,7 @@ class Prefetcher(Engine):
         for current in (feed, self._next_epoch):
             if current is None:
                 return
-            windows.update(window for _, needed in current.in_flight for window in needed)
+            windows.update(window for slab in current.in_flight for window in slab.windows)
             self._submit(current, room, windows, must_advance=current is feed)
             room -= len(current.in_flight)
             for window in current.plan.upcoming_windows():
@@ -165,8 +177,9 @@ class Prefetcher(Engine):
             if crowded and (feed.in_flight or not must_advance):
                 feed.held_back = slab
                 return
-            feed.steps += 1 if isinstance(slab, Failure) else len(slab.sizes)
-            feed.in_flight.append((job, needed))
+            sizes = [0] if isinstance(slab, Failure) else slab.sizes
+            feed.steps += len(sizes)
+            feed.in_flight.append(InFlight(job, needed, sizes))
             self._workers.submit(job)
 
     def _resize_slabs(self, last: Assembled) -> None:
@@ -187,15 +200,16 @@ class Prefetcher(Engine):
 
 
 class _Slabs(Supply):
-    def __init__(self, prefetcher: Prefetcher, feed: Feed, finish: Callable[[Any], Any]) -> None:
+    def __init__(self, prefetcher: Prefetcher, feed: Feed, assembler: Assembler) -> None:
         self._prefetcher = prefetcher
         self._feed = feed
-        self.finish = finish
+        self.finish, self.runs_callables = assembler.finisher(), assembler.runs_callables
 
     def wait(self) -> None:
         self._prefetcher.wait(self._feed)
 
     def take(self) -> Sequence[Any] | None:
+        self.sizes = self._feed.in_flight[0].sizes if self._feed.in_flight else ()
         return self._prefetcher.take(self._feed)
 
 

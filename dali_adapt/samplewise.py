@@ -18,6 +18,7 @@ from .backends.base import Backend
 from .backends.staging import own_batches
 from .draws import Draws, Numbering
 from .errors import SampleError
+from .meter import DECODE, TRANSFORM, stage
 from .programs import Program
 from .rows import Picked, bounds_of, run_edges
 from .transforms import Dali, DecodeImage, Permute
@@ -129,8 +130,9 @@ class _Run:
                 kinds = samples.kinds if isinstance(samples, Encoded) else kinds_of(samples)
                 todo[: len(images)] = plan(images, kinds, self._draws)
             if isinstance(samples, Encoded) or isinstance(todo[0], Stage):
-                done = front.run_images(samples, todo) if front else None
-                samples, used = done or self._stages_in_torch(samples, _leading(todo, Stage))
+                with stage(DECODE if isinstance(samples, Encoded) else TRANSFORM):
+                    done = front.run_images(samples, todo) if front else None
+                    samples, used = done or self._stages_in_torch(samples, _leading(todo, Stage))
             elif isinstance(todo[0], Dali):
                 assert front is not None  # checked when the backend was chosen
                 samples, used = front.run_graph(samples, todo[0], self._draws), 1

@@ -94,3 +94,17 @@ def leaves_of(value: Any) -> dict[Path, Any]:
     found: dict[Path, Any] = {}
     map_leaves(lambda leaf, path: found.setdefault(path, leaf), value)
     return found
+
+
+def rows_in(batch: Any) -> int:
+    """The length of its first field."""
+    for _ in range(_MOST_DEPTH):
+        if isinstance(batch, (torch.Tensor, np.ndarray)):
+            return batch.shape[0] if batch.ndim else 1
+        if type(batch) is list and batch and isinstance(batch[0], torch.Tensor):
+            batch = batch[0]
+        elif parts := parts_of(batch):
+            batch = next(iter(parts.values()))
+        else:
+            break
+    return len(batch) if isinstance(batch, (list, tuple, range)) else 1

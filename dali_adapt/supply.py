@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from .epochs import Epoch
@@ -20,6 +21,8 @@ class Supply(ABC):
     """One epoch on its way to one iterator, on the caller's thread."""
 
     finish: Callable[[Any], Any]  # from an unfinished batch to what the caller gets
+    runs_callables = False  # whether finishing takes any time to speak of
+    sizes: Sequence[int] = ()  # the rows of each batch that ``take`` returned last
 
     def wait(self) -> None:  # noqa: B027
         """Block until ``take`` need not. Whatever this raises, nothing is lost."""
@@ -45,6 +48,10 @@ class Engine(ABC):
     @abstractmethod
     def expect(self, epoch_number: int) -> None:
         """Drop the work done ahead, unless it is for this epoch."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Within it, the reader threads do no work ahead."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...

@@ -46,12 +46,12 @@ class DataView:
     def order(self) -> Order:
         if self.reader is None:
             return Order(self.length, self._settings.shuffle)
-        return self._budget.order
+        return self.budget.order
 
     def start(self, choice: BackendChoice) -> Engine:
         if self.reader is None:
             return dataset_engine(self._dataset, self._settings, choice)
-        return source_engine(self.reader, self._budget, self._settings, choice)
+        return source_engine(self.reader, self.budget, self._settings, choice)
 
     def identity(self) -> tuple[int | None, str]:
         """The number of rows, and a digest."""
@@ -78,7 +78,7 @@ class DataView:
         return digest(self.reader.identity())
 
     @cached_property
-    def _budget(self) -> Budget:
+    def budget(self) -> Budget:
         assert self.reader is not None
         settings = self._settings
         if settings.cache:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import os
 import queue
@@ -15,6 +16,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from .errors import TimedOut, closed_error
+from .meter import current_meter, report_to
 
 Result = TypeVar("Result")
 
@@ -82,6 +84,7 @@ class Workers:
         self.count = count
         self.closed = False
         self._pid = os.getpid()
+        self._meter = current_meter()
         self._jobs: deque[Callable[[], None]] = deque()
         self._chores: deque[Callable[[], None]] = deque()
         self._tickets: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -129,6 +132,27 @@ class Workers:
             if timeout and time.monotonic() >= deadline:
                 raise TimedOut(f"DaliLoader timed out after {timeout} seconds")
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Entered once every thread has finished what it was doing."""
+        idle, resumed = threading.Semaphore(0), threading.Event()
+
+        def hold() -> None:
+            idle.release()
+            while not (self.closed or resumed.wait(_POLL_SECONDS)):
+                pass
+
+        try:
+            for _ in self._threads:
+                self._jobs.appendleft(hold)
+                self._tickets.put(None)
+            for _ in self._threads:
+                while not (self.closed or idle.acquire(timeout=_POLL_SECONDS)):
+                    pass
+            yield
+        finally:
+            resumed.set()
+
     def close(self) -> None:
         self.stop()
         if self._pid != os.getpid() or threading.current_thread() in self._threads:
@@ -146,6 +170,7 @@ class Workers:
             self._tickets.put(None)
 
     def _serve(self) -> None:
+        report_to(self._meter)
         while not self.closed:
             self._tickets.get()
             self._run_one()

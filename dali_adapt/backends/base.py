@@ -14,12 +14,12 @@ from ..buffers import BufferPool
 from ..draws import Draws
 from ..rows import Picked
 from ..structure import Path, map_leaves, moves_itself
-from ..transforms import Cast, Dali, Labels, Normalize, OneHot
+from ..transforms import Dali
 from ..transforms.base import Transform
 from ..transforms.decode import Encoded
 from ..transforms.geometry import Samples
-from ..transforms.normalize import FLOAT32_HOLDS
 from ..values import torch_type
+from .division import needed_steps
 
 
 class Front(Protocol):
@@ -54,7 +54,7 @@ class Backend(ABC):
     ) -> list[torch.Tensor]:
         """Finished batches of these sizes. ``picked.base`` is never written to."""
         front = self.front if picked.length * picked.row_bytes else None
-        return self._batches(picked, _needed(steps, torch_type(picked.dtype)), sizes, front)
+        return self._batches(picked, needed_steps(steps, torch_type(picked.dtype)), sizes, front)
 
     def uneven_batches(
         self, arrays: list[np.ndarray], steps: Sequence[Transform]
@@ -90,18 +90,3 @@ class Backend(ABC):
         if self.front is not None:
             self.front.close()
         self._pool.close()
-
-
-def _needed(steps: Sequence[Transform], dtype: torch.dtype) -> list[Transform]:
-    """Without the casts that change no result, so that what follows them can be fused."""
-    needed = []
-    for step, following in zip(steps, [*steps[1:], None], strict=False):
-        if isinstance(step, Cast):
-            absorbed = isinstance(following, Normalize) and dtype in FLOAT32_HOLDS
-            if step.dtype == dtype or (step.dtype == torch.float32 and absorbed):
-                continue
-            dtype = step.dtype
-        elif isinstance(step, (Labels, Normalize, OneHot)):
-            dtype = torch.int64 if isinstance(step, Labels) else torch.float32
-        needed.append(step)
-    return needed

@@ -14,9 +14,10 @@ from ..rows import Picked
 from ..transforms.base import Sample, Transform
 from ..values import torch_type
 from .dali_custom import run_graph
-from .dali_graph import Graph, GraphSpec, build_graph, leading_steps, takes_type
+from .dali_graph import Graph, GraphSpec, build_graph
 from .dali_images import run_images
 from .dali_pipelines import Pipelines, run
+from .division import leading_steps, takes_type
 from .staging import ROW_BYTES_SHUFFLED_ON_DEVICE
 
 _ROW_BYTES_FED_IN_PLACE = 96 << 10

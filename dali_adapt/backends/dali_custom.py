@@ -15,8 +15,8 @@ from ..draws import Draws
 from ..errors import SampleError
 from ..transforms import Dali
 from ..transforms.geometry import Samples
-from .dali_graph import takes_type
 from .dali_pipelines import Pipelines, built, new_pipeline, run
+from .division import takes_type
 
 
 @dataclass(frozen=True)

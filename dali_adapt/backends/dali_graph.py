@@ -5,7 +5,6 @@ DALI charges for each sample, so a sample is a whole slab, with the rows as its 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,16 +32,6 @@ class Graph(NamedTuple):
     input_view: tuple[int, ...]  # a slab is fed as ``slab.reshape(-1, *input_view)``
     constants: dict[str, np.ndarray]  # fed with every slab
     result: Sample
-
-
-def leading_steps(steps: Sequence[Transform]) -> tuple[Transform, ...]:
-    """The steps that DALI computes as torch would. Its casts round and saturate, unlike ours."""
-    count = next((n for n, s in enumerate(steps) if not isinstance(s, (Normalize, Permute))), None)
-    return tuple(steps[:count])
-
-
-def takes_type(dtype: torch.dtype) -> bool:
-    return not dtype.is_complex and dtype != torch.bfloat16
 
 
 def build_graph(spec: GraphSpec, device_id: int | None) -> Graph:

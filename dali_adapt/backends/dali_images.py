@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,21 +16,13 @@ from ..transforms.base import Sample
 from ..transforms.decode import Encoded
 from ..transforms.geometry import Resample, Samples, Stage, are_alike
 from ..transforms.image import kinds_of
+from . import division
 from .dali_image_graph import ImageSpec, Operation, build_image_graph, parameters
 from .dali_pipelines import Pipelines, run
 
-IMAGE_TYPES = (torch.uint8, torch.int16, torch.uint16, torch.float32)  # what DALI can resize
 _MOST_SAMPLES = 1 << 14  # several of DALI's kernels put samples on a grid axis of 65,535
 _FEW_SAMPLES = 1 << 10
-_VALUES_WORTH_A_SAMPLE_ON_THE_CPU = 16 << 10
-_MOST_CHANNELS = 1 << 10
 _CHANNELS_LAST = (1, 2, 0)
-
-
-def runs_as_on_a_gpu(pipelines: Pipelines) -> bool:
-    """CPU mode leaves out what is quicker without DALI: resizing, which takes it four times as long
-    as torch; small images, for each of which it charges; and fusing on channel-first images."""
-    return pipelines.on_gpu
 
 
 def run_images(
@@ -42,11 +33,9 @@ def run_images(
     kinds = samples.kinds if isinstance(samples, Encoded) else kinds_of(samples)
     count = len(kinds) if encoded else len(samples)
     dtype, leading = kinds[0].dtype, kinds[0].shape[:-2]
-    fully = runs_as_on_a_gpu(pipelines)
+    fully = division.runs_as_on_a_gpu(pipelines.on_gpu)
     stages = list(itertools.takewhile(partial(_takes, fully), todo))
-    if not (stages or encoded) or count > _MOST_SAMPLES or not _can_feed(samples, kinds):
-        return None
-    if not (fully or encoded or math.prod(kinds[0].shape) >= _VALUES_WORTH_A_SAMPLE_ON_THE_CPU):
+    if not (stages or encoded) or count > _MOST_SAMPLES or not _can_feed(samples, kinds, fully):
         return None
     layout = "HWC" if isinstance(samples, Encoded) or _has_channels_last(samples) else "CHW"
     sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (count, 2))
@@ -88,21 +77,19 @@ def run_images(
 
 
 def _takes(fully: bool, stage: Any) -> bool:
-    """Not a mask's resizing: between two pixels, DALI's rounding would choose otherwise."""
     if isinstance(stage, Resample):
-        return fully and not stage.nearest
+        return division.takes_resizing(stage.nearest, fully)
     return isinstance(stage, Stage)
 
 
-def _can_feed(samples: Samples | Encoded, kinds: list[Sample]) -> bool:
+def _can_feed(samples: Samples | Encoded, kinds: list[Sample], fully: bool) -> bool:
     first = kinds[0]
     if any((kind.dtype, kind.shape[:-2]) != (first.dtype, first.shape[:-2]) for kind in kinds):
         return False
     if isinstance(samples, Encoded):  # decoders differ on how colour becomes grey
         plain = all(h.plain and h.channels <= first.shape[0] for h in samples.headers)
         return plain and first.shape[0] in (1, 3)
-    few = math.prod(first.shape[:-2]) <= _MOST_CHANNELS
-    return few and first.dtype in IMAGE_TYPES and samples[0].device.type == "cpu"
+    return division.takes_pixels(first, fully) and samples[0].device.type == "cpu"
 
 
 def _has_channels_last(samples: Samples) -> bool:

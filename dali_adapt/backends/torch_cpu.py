@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..buffers import BufferPool
+from ..meter import UPLOAD, stage
 from ..rows import TILE_BYTES, Picked, bounds_of, take_rows
 from ..transforms import Cast, Normalize
 from ..transforms.base import Sample, Transform
@@ -51,7 +52,8 @@ class CpuBackend(Backend):
         slab = picked.gather(self.allocate)
         batches = as_tensors([slab[a:b] for a, b in bounds_of(sizes)])
         if self._moves:
-            return [batch.to(self.device) for batch in batches]
+            with stage(UPLOAD):
+                return [batch.to(self.device) for batch in batches]
         return [batch.pin_memory() for batch in batches] if self._pin else batches
 
     def _apply(self, step: Transform, picked: Picked) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import meter
 from ..buffers import BufferPool
 from ..rows import Picked
 from ..transforms.base import Transform
@@ -28,8 +29,9 @@ class CudaBackend(Backend):
     ) -> list[torch.Tensor]:
         with self.working():
             staged = stage(picked, self.allocate)
-            done = front.run(staged, steps) if front is not None else None
-            slab, steps = done or (self._upload(staged), steps)
+            with meter.stage(meter.UPLOAD):
+                done = front.run(staged, steps) if front is not None else None
+                slab, steps = done or (self._upload(staged), steps)
             for step in steps:
                 slab = step._apply(slab)
             return own_batches(slab, sizes)
@@ -45,7 +47,8 @@ class CudaBackend(Backend):
                 # copy has ended, and leaves batches that are ready for any stream.
                 finished = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                 finished.record(self._stream)
-                finished.synchronize()
+                with meter.stage(meter.UPLOAD):
+                    finished.synchronize()
 
     def _upload(self, staged: Picked) -> torch.Tensor:
         slab = as_tensor(staged.base).to(self.device, non_blocking=True)

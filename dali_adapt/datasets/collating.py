@@ -106,6 +106,10 @@ class SampleAssembler(Assembler):
     def _fetch(self, slab: Slab, context: ReadContext) -> Sequence[Any]:
         return self._fetching._fetch(slab, context)
 
+    @property
+    def runs_callables(self) -> bool:
+        return True
+
     def finisher(self) -> Callable[[list[Any]], Any]:
         arrange, collate = self.reader.fields.arrange, self._collate
         return lambda values: collate([arrange(list(one)) for one in zip(*values, strict=True)])

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..batching import field_batches
 from ..draws import Numbering
 from ..epochs import Epoch
 from ..errors import SampleError, closed_error
+from ..meter import CALLABLES, TRANSFORM, stage
 from ..prefetch import stop_work
 from ..programs import Program
 from ..rows import Picked
@@ -88,7 +90,8 @@ class _Preparer:
     ) -> Any:
         picked = Picked(rows, borrowed=True)
         try:
-            (value,) = field_batches(picked, program, [len(rows)], self._backend, numbering)
+            with stage(TRANSFORM):
+                (value,) = field_batches(picked, program, [len(rows)], self._backend, numbering)
         except SampleError as error:
             raise program.bad_row(error, None) from None
         made.append(value)
@@ -153,6 +156,9 @@ class Delivery(Engine):
     def expect(self, epoch_number: int) -> None:
         self._inner.expect(epoch_number)
 
+    def paused(self) -> AbstractContextManager[None]:
+        return self._inner.paused()
+
     def close(self) -> None:
         self._stop()
         self._inner.close()
@@ -165,9 +171,10 @@ class _Deliveries(Supply):
         self._inner = inner
         self._collected: deque[Any] = deque()
         self._jobs: deque[Job[Any]] = deque()
+        self._sizes: deque[int] = deque()
         self._ended = False
         self._halt: Exception | None = None  # raised once the batches before it are out
-        self.finish = delivery._preparer.finish
+        self.finish, self.runs_callables = delivery._preparer.finish, True
 
     def take(self) -> Sequence[Any] | None:
         workers = self._delivery._workers
@@ -181,6 +188,7 @@ class _Deliveries(Supply):
                 self._collect()
         if self._jobs:
             workers.wait_for(self._jobs[0])
+            self.sizes = (self._sizes.popleft(),)
             return (self._jobs.popleft().result(),)
         if self._halt is None:
             return None
@@ -196,12 +204,14 @@ class _Deliveries(Supply):
             return
         self._ended = taken is None
         self._collected.extend(taken or ())
+        self._sizes.extend(self._inner.sizes if taken else ())
 
     def _work_for(self, unfinished: Any) -> Any:
         numbering, prepare = next(self._numberings), self._delivery._preparer.prepare
         if type(unfinished) is not Failure:
             try:
-                return partial(prepare, self._inner.finish(unfinished), numbering)
+                with stage(CALLABLES) if self._inner.runs_callables else nullcontext():
+                    return partial(prepare, self._inner.finish(unfinished), numbering)
             except Exception as error:
                 unfinished = Failure(error)
         return lambda: unfinished

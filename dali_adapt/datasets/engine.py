@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..epochs import Epoch
 from ..errors import TimedOut, closed_error
+from ..meter import DATASET, stage
 from ..order import WORKERS, Order
 from ..plans import listed_rows
 from ..settings import Settings
 from ..sharding import process_group
+from ..structure import rows_in
 from ..supply import Engine, Failure, Supply
 from .faults import explained, from_a_worker, note_open_handles
 
@@ -41,12 +44,14 @@ class _Indices:
     def follow(self, steps: Iterable[Any]) -> None:
         self._steps = steps
         self.issued = 0
+        self.sizes: deque[int] = deque()  # of the steps that are out
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
         try:
             for step in self._steps:
                 self.issued += 1
+                self.sizes.append(len(step) if isinstance(step, Sized) else 1)
                 yield step
         except Exception as error:
             self.error = error
@@ -60,6 +65,7 @@ class _Run:
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.indices = indices
         self.has_workers = loader.num_workers > 0
+        self._collates = loader.batch_size is not None
         self.received = 0
         self.at_start_of: Epoch | None = None
         self.failed = False
@@ -75,6 +81,11 @@ class _Run:
         # DataLoader's next() adds only a profiler's label, which costs more than all of ours.
         direct = None if self.is_stream else getattr(self.batches, "_next_data", None)
         return direct() if direct else next(self.batches)  # type: ignore[arg-type]
+
+    def rows_in(self, batch: Any) -> int:
+        if self.indices.sizes:
+            return self.indices.sizes.popleft()
+        return rows_in(batch) if self._collates else 1
 
     def close(self) -> None:
         batches, self.batches = self.batches, None
@@ -200,7 +211,8 @@ class _Batches(Supply):
                 "iterator at a time, or persistent_workers=False."
             )
         try:
-            batch = run.next_batch()
+            with stage(DATASET):
+                batch = run.next_batch()
         except StopIteration as stop:
             if run.received >= run.indices.issued:
                 return self._end()
@@ -211,6 +223,7 @@ class _Batches(Supply):
             run.failed = True
             raise
         run.received += 1
+        self.sizes = (run.rows_in(batch),)
         if self._left is not None:
             self._left -= 1
             if not self._left:

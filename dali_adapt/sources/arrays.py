@@ -128,6 +128,9 @@ class ArrayColumn(Column):
         self._array = array
         self._files = [file] if file else []
 
+    def described(self) -> list[str]:
+        return [f"gathered from {'a memory map' if self._files else 'memory'}"]
+
     def in_place(self, rows: np.ndarray) -> Picked | None:
         picked = Picked(self._array, rows, borrowed=True)
         return picked if picked.dtype == self.row_type.dtype else None
@@ -158,6 +161,11 @@ class SlicedColumn(Column):
         if isinstance(chunks, tuple) and chunks and isinstance(chunks[0], int):
             self.heights[0] = max(1, min(chunks[0], length))
             self.costly = self.banded
+
+    def described(self) -> list[str]:
+        chunks = f", in its chunks of {self.heights[0]:,} rows" * self.banded
+        alone = ", one thread at a time since it may not be safe for more" * (not self._thread_safe)
+        return [f"sliced from a {type(self._array).__name__}{chunks}{alone}"]
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         row_bytes = math.prod(self.row_type.shape) * self.row_type.dtype.itemsize

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ..errors import DataError, nearest_first
+from ..meter import BYTES_READ, count
 from ..rows import Picked, checked_rows, edges_of, storage_order
 from ..values import (
     OBJECT,
@@ -24,6 +25,7 @@ from ..values import (
     delivered_type,
     holds_arrays,
 )
+from .column import estimated_bytes
 from .fields import Fields, FieldsArgument
 from .reader import NamedReader, ReadContext, Reader
 
@@ -176,6 +178,7 @@ class SubclassReader(NamedReader):
             # Copied at once: read() may have returned its own data, or a buffer that it reuses.
             copy = context.allocate(stored.shape, delivered_type(stored.dtype, label))
             convert(stored, copy, label, distinct)
+            count(BYTES_READ, estimated_bytes(copy))
             named[name] = Picked(copy, restore)
         return named
 
@@ -184,6 +187,9 @@ class SubclassReader(NamedReader):
 
     def label(self, slot: int) -> str:
         return f"{super().label(slot)} of {type(self._source).__name__}"
+
+    def routes(self, slot: int) -> Iterator[tuple[str, None]]:
+        yield f"from {type(self._source).__name__}.read, many rows a call, in ascending order", None
 
     def release(self) -> None:
         if isinstance(self._source, BuiltInSource):

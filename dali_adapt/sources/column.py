@@ -11,7 +11,8 @@ import numpy as np
 
 from ..buffers import Allocate
 from ..errors import DataError
-from ..rows import Picked, range_of, storage_order
+from ..meter import BYTES_READ, READ, count, stage
+from ..rows import Picked, range_of, run_edges, storage_order
 from ..values import RowType
 from .watch import WatchedFile
 
@@ -41,6 +42,10 @@ class Column(ABC):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Write distinct, ascending ``rows`` to ``out``, decoding each chunk once."""
 
+    @abstractmethod
+    def described(self) -> list[str]:
+        """How it is stored and read, and why, for ``explain()``."""
+
     def in_place(self, rows: np.ndarray) -> Picked | None:
         """Any rows without reading them, where the column is addressable as an array."""
         return None
@@ -56,12 +61,23 @@ class Column(ABC):
     def read_checked(self, rows: np.ndarray, out: np.ndarray) -> None:
         """``read``, then a check of the files: h5py reads zeros from one that shrank meanwhile."""
         try:
-            self.read(rows, out)
+            with stage(READ):
+                self.read(rows, out)
         finally:
             self.check_files(rows)
+        count(BYTES_READ, estimated_bytes(out) * self._rows_decoded_for(rows) // max(1, len(rows)))
+
+    def _rows_decoded_for(self, rows: np.ndarray) -> int:
+        if not self.banded or not len(rows):
+            return len(rows)
+        starts = band_starts(self.edges, self.heights, rows)
+        starts = starts[run_edges(starts)[:-1]]
+        segments = range_of(self.edges, starts)
+        return int(np.minimum(self.heights[segments], self.edges[segments + 1] - starts).sum())
 
     def pick(self, rows: np.ndarray, allocate: Allocate) -> Picked:
         if (found := self.in_place(rows)) is not None:
+            count(BYTES_READ, picked_bytes(found))
             return found
         distinct, restore = storage_order(rows)
         out = allocate((len(distinct), *self.row_type.shape), self.row_type.dtype)
@@ -87,8 +103,8 @@ class Column(ABC):
         for row in self._evenly_spaced(_ROWS_SAMPLED_FOR_IDENTITY):
             yield from value_bytes(row)
 
-    def _evenly_spaced(self, count: int) -> Iterator[np.ndarray]:
-        for row in np.unique(np.linspace(0, self.length - 1, min(count, self.length), dtype=int)):
+    def _evenly_spaced(self, most: int) -> Iterator[np.ndarray]:
+        for row in np.unique(np.linspace(0, self.length - 1, min(most, self.length), dtype=int)):
             try:
                 self.check_files(row[None])
                 yield self.pick(row[None], np.empty).gather()
@@ -109,6 +125,20 @@ def object_bytes(values: np.ndarray) -> int:
         return 0
     sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
     return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES
+
+
+def estimated_bytes(values: np.ndarray) -> int:
+    return picked_bytes(Picked(values))
+
+
+def picked_bytes(picked: Picked) -> int:
+    """Objects are judged from evenly spaced rows."""
+    size = picked.length * picked.row_bytes
+    if not picked.base.dtype.hasobject or not size:
+        return size
+    spaced = slice(None, None, picked.length // _ROWS_SAMPLED_FOR_SIZE + 1)
+    some = picked.base[spaced if picked.rows is None else picked.rows[spaced]]
+    return size + object_bytes(some) * picked.length // len(some)
 
 
 def value_bytes(values: np.ndarray) -> Iterator[bytes]:

@@ -105,6 +105,10 @@ class Reader(ABC):
     def label(self, slot: int) -> str:
         return self.fields.label(slot)
 
+    def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
+        """How a slot is stored and read, in words, with the column that each line is about."""
+        return iter(())
+
     def release(self) -> None:
         """Close files and connections. They are opened again when needed."""
         for column in self.columns():
@@ -195,6 +199,10 @@ class ColumnReader(NamedReader):
     def label(self, slot: int) -> str:
         entry = self.fields.entries[slot]
         return self._located[entry].label if isinstance(entry, str) else super().label(slot)
+
+    def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
+        columns = dict.fromkeys(self._located[name].column for name in self.fields.names([slot]))
+        return ((route, column) for column in columns for route in column.described())
 
     def _stored(
         self, rows: np.ndarray, names: Sequence[str]

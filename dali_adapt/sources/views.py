@@ -68,6 +68,9 @@ class ReaderView(Reader):
     def label(self, slot: int) -> str:
         return self.inner.label(slot)
 
+    def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
+        return self.inner.routes(slot)
+
     def release(self) -> None:
         self.inner.release()
 
@@ -148,6 +151,10 @@ class JoinedReader(Reader):
 
     def is_current(self) -> bool:
         return all(part.is_current() for part in self._parts)
+
+    def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
+        for part, own in zip(self._parts, self._slots, strict=True):
+            yield from part.routes(own[slot])
 
     def release(self) -> None:
         for part in self._parts:

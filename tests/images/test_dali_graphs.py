@@ -36,10 +36,10 @@ def fn():
 def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch):
     from dataclasses import replace
 
-    from dali_adapt.backends import dali, dali_images
+    from dali_adapt.backends import dali, dali_images, division
 
     specs, build = set(), dali_images.build_image_graph
-    monkeypatch.setattr(dali_images, "runs_as_on_a_gpu", lambda _: True)
+    monkeypatch.setattr(division, "runs_as_on_a_gpu", lambda _: True)
     monkeypatch.setattr(dali_images, "build_image_graph", lambda s, d: specs.add(s) or build(s, d))
     monkeypatch.setattr(dali, "build_graph", None)
     steps = [T.DecodeImage() if step is DECODE else step for step in GRAPHS[operators]]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import DataError
+from ...meter import READ, reassign
 from ...rows import runs_of
 from ..readahead import merged, storage_is_cold, will_need
 from .chunk_index import ChunkIndex, read_at
@@ -30,6 +32,7 @@ class _Band(NamedTuple):
 
 class ChunkedRows(StoredRows):
     route = "chunks, decoded directly"
+    why = "its filters are known, so threads work outside h5py's lock"
     costly = True
 
     def __init__(
@@ -106,7 +109,9 @@ class ChunkedRows(StoredRows):
                 will_need(descriptor, starts, stops)
             for first, last in merged(starts, stops, _READ_BYTES):
                 base = extents[first][1]
+                asked = perf_counter()
                 data = memoryview(read_at(descriptor, base, extents[last][2] - base))
+                reassign(READ, perf_counter() - asked)
                 for chunk, start, stop in extents[first : last + 1]:
                     yield chunk, data[start - base : stop - base]
 

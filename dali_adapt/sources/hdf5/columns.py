@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ...errors import DataError
+from ...meter import DECODE, stage
 from ...rows import Picked, edges_of, range_of, runs_of
 from ...values import OBJECT, RowType, convert, decode_texts, delivered_type, objects
 from ..column import Column
@@ -44,12 +46,18 @@ class HDF5Column(Column):
         self.heights = np.clip([part.height for part in parts], 1, np.maximum(lengths, 1))
         self._parts, self._part_edges = _joined(parts, lengths)
         self.routes = sorted({part.route for part in self._parts})
+        self._described = list(
+            dict.fromkeys(f"{part.layout}; path: {part.route}, since {part.why}" for part in parts)
+        )
         # Python runs once for each part that a slab touches, which outweighs copying small rows.
         scattered = len(self._parts) > _FEW_PARTS and first.row_bytes < _SMALL_ROW_BYTES
         steady = not any(part.about.file.written_here for part in parts)
         self.costly = steady and (scattered or any(part.costly for part in parts))
         self.scratch_bytes = max(part.scratch_bytes for part in parts)
         self._all_files = list(dict.fromkeys(file for part in parts for file in part.files))
+
+    def described(self) -> list[str]:
+        return self._described
 
     def in_place(self, rows: np.ndarray) -> Picked | None:
         part = self._parts[0] if len(self._parts) == 1 else None
@@ -64,10 +72,11 @@ class HDF5Column(Column):
         for start, stop in runs_of(owners):
             part = self._parts[owners[start]]
             own = rows[start:stop] - self._part_edges[owners[start]]
-            if self._is_delivered_as_stored(part.about, "|"):
-                part.read(own, out[start:stop])
-            else:
-                self._read_converting(part, own, out[start:stop])
+            with stage(DECODE) if part.compressed else nullcontext():
+                if self._is_delivered_as_stored(part.about, "|"):
+                    part.read(own, out[start:stop])
+                else:
+                    self._read_converting(part, own, out[start:stop])
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[WatchedFile]:
         if rows is None or len(self._all_files) == 1:

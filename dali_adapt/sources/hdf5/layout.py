@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
+from typing import Any
 
 import h5py
 import numpy as np
@@ -13,7 +15,7 @@ from ...errors import DataError, describe_bytes
 from ..watch import WatchedFile
 from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
-from .codecs import Filter, can_decode
+from .codecs import GZIP, Filter, can_decode
 from .elsewhere import external_files, if_relative, virtual_sources
 from .file import HDF5File, OpenFiles
 from .library import LibraryRows, VirtualRows
@@ -22,6 +24,11 @@ from .stored import Description, StoredRows
 
 MOST_CHUNK_BYTES = 1 << 30
 _MOST_VIRTUAL_DEPTH = 16
+_LAYOUTS = {
+    h5py.h5d.COMPACT: "compact",
+    h5py.h5d.CONTIGUOUS: "contiguous",
+    h5py.h5d.VIRTUAL: "virtual",
+}
 
 
 def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Description:
@@ -43,6 +50,22 @@ def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Descrip
 
 def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> StoredRows:
     creation = dataset.id.get_create_plist()
+    rows = _chosen(dataset, creation, about, files)
+    rows.layout = sys.intern(describe_layout(creation))
+    rows.compressed = creation.get_nfilters() > 0
+    return rows
+
+
+def describe_layout(creation: Any) -> str:
+    if creation.get_layout() != h5py.h5d.CHUNKED:
+        return "external" if creation.get_external_count() else _LAYOUTS[creation.get_layout()]
+    names = ", ".join(one.name for one in _listed_filters(creation))
+    return f"chunks of {creation.get_chunk()} with {names or 'no filter'}"
+
+
+def _chosen(
+    dataset: h5py.Dataset, creation: Any, about: Description, files: OpenFiles
+) -> StoredRows:
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
         needs, height = _virtual_needs(dataset, about, files, depth=0)
@@ -108,14 +131,23 @@ def _holds_whole_rows(index: ChunkIndex, about: Description, chunk_shape: tuple[
     return rows_are_runs and whole and bool((index.sizes == height * about.row_bytes).all())
 
 
-def _filters(dataset: h5py.Dataset) -> list[Filter]:
+def _listed_filters(creation: Any) -> list[Filter]:
     """All of them, in order. ``dataset.compression`` leaves some out."""
-    creation = dataset.id.get_create_plist()
     listed = map(creation.get_filter, range(creation.get_nfilters()))
-    filters = [
-        Filter(number, values, name.decode(errors="replace").split(";")[0] or str(number))
+    return [
+        Filter(
+            number,
+            values,
+            "gzip"
+            if number == GZIP
+            else name.decode(errors="replace").split(";")[0] or str(number),
+        )
         for number, _, values, name in listed
     ]
+
+
+def _filters(dataset: h5py.Dataset) -> list[Filter]:
+    filters = _listed_filters(dataset.id.get_create_plist())
     if _unavailable(filters):
         with contextlib.suppress(ImportError):
             import hdf5plugin  # noqa: F401  (importing registers its filters)

@@ -34,6 +34,7 @@ class LibraryRows(StoredRows):
     ) -> None:
         super().__init__(about)
         self.route = f"h5py ({reason})"
+        self.why = "only h5py is sure to read it right, though one thread at a time"
         self.height = height
         self.files = (about.file, *also_needs)
         # What a writer in this process changes must show, so its rows are not kept.

@@ -22,6 +22,7 @@ class MappedRows(StoredRows):
     """
 
     route = "mapped"
+    why = "the rows lie in the file as they will in memory"
 
     def __init__(self, about: Description, starts: np.ndarray, offsets: np.ndarray) -> None:
         super().__init__(about)
@@ -73,6 +74,7 @@ class TransposedRows(StoredRows):
     """A contiguous dataset whose sample axis is not its first: each row is spread all over it."""
 
     route = "mapped, transposed"
+    why = "the sample axis is not the first, so each row is spread over the dataset"
     costly = True
 
     def __init__(self, about: Description, axis: int, offset: int) -> None:

@@ -58,6 +58,9 @@ class StoredRows(ABC):
     """The rows of a dataset, in the type that h5py gives them."""
 
     route: str  # how they are read
+    why = ""
+    layout = ""  # how they are stored
+    compressed = False
     height = 1  # see Column
     costly = False
     scratch_bytes = 0

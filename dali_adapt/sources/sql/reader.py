@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ... import meter
 from ...errors import DataError
 from ...rows import Picked, storage_order
 from ...values import RowType
 from ..cells import CellError, ColumnRule, join_rows
-from ..column import object_bytes
+from ..column import estimated_bytes
 from ..fields import Fields
 from ..reader import NamedReader, ReadContext, slot_type
 from .database import Database
@@ -21,7 +22,6 @@ from .result import ROWS_AT_ONCE, Found, Result
 
 _QUERY_BYTES = 16 << 20
 _FIRST_QUERY_ROWS = 64
-_ROWS_SAMPLED_FOR_SIZE = 16
 
 
 class KeyedReader(NamedReader):
@@ -57,7 +57,8 @@ class KeyedReader(NamedReader):
             count = self._rows_at_once.get(tuple(names), _FIRST_QUERY_ROWS)
             pieces.append(self._read(distinct[done : done + count], names))
             done += count
-            size = sum(map(_estimated_bytes, pieces[-1]))
+            size = sum(map(estimated_bytes, pieces[-1]))
+            meter.count(meter.BYTES_READ, size)
             fitting = _QUERY_BYTES * len(pieces[-1][0]) // max(1, size)
             self._rows_at_once[tuple(names)] = max(1, min(fitting, ROWS_AT_ONCE))
         joined = map(join_rows, zip(*pieces, strict=True))
@@ -66,6 +67,11 @@ class KeyedReader(NamedReader):
     def label(self, slot: int) -> str:
         entry = self.fields.entries[slot]
         return self._columns[entry][1].label if isinstance(entry, str) else super().label(slot)
+
+    def routes(self, slot: int) -> Iterator[tuple[str, None]]:
+        key = ", ".join(repr(self._result.names[column]) for column in self._result.key)
+        where = self._database.label
+        yield f"fetched from {where} by the key {key}, many batches a query and thread", None
 
     def identity(self) -> Iterator[bytes]:
         yield from super().identity()
@@ -119,8 +125,3 @@ class KeyedReader(NamedReader):
                 "the source again, and use a query that gives the same rows each time."
             )
         return np.argsort(ids)[-len(rows) :]
-
-
-def _estimated_bytes(values: np.ndarray) -> int:
-    step = len(values) // _ROWS_SAMPLED_FOR_SIZE + 1
-    return values.nbytes + object_bytes(values[::step]) * step

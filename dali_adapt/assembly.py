@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .backends.base import Backend
 from .batching import bytes_on_the_way, field_batches
@@ -87,16 +90,18 @@ class Assembler:
         read_seconds = time.perf_counter() - started
         count(BYTES_USED, sum(picked_bytes(rows) for rows in fetched if isinstance(rows, Picked)))
         by_slot, size = [], 0
-        for rows, program in zip(fetched, self.programs, strict=True):
+        for slot, (rows, program) in enumerate(zip(fetched, self.programs, strict=True)):
             try:
                 with stage(TRANSFORM), _page_faults_as_reading(rows):
                     batches, own_size = self._batches(rows, program, slab.sizes, numbering)
             except SampleError as error:
-                raise program.bad_row(error, slab.rows()) from None
+                stored_at = self.reader.stored_at(slot, int(slab.rows()[error.place]))
+                raise program.bad_row(error, slab.rows(), stored_at) from None
             by_slot.append(batches)
             size += own_size
         if self._draws_late:
-            by_slot.append(list(map(numbering.later, range(len(slab.sizes)))))
+            each = np.split(slab.rows(), np.cumsum(slab.sizes[:-1], dtype=int))
+            by_slot.append(list(itertools.starmap(numbering.later, enumerate(each))))
         batch_bytes = size * max(slab.sizes) // max(1, sum(slab.sizes))
         together = list(map(list, zip(*by_slot, strict=True)))
         return Assembled(together, batch_bytes, read_seconds / len(slab.sizes))

@@ -33,8 +33,8 @@ def field_batches(
         return _slab_batches(rows, program, sizes, backend)
     assert isinstance(rows, Picked)
     values = rows.gather(backend.allocate)
-    if values.size:
-        program.check(RowType(values.dtype, values.shape[1:], holds_arrays(values)))
+    if values.size and values.dtype.hasobject:
+        program.check(RowType(values.dtype, (), holds_arrays(values)))
     return sample_batches(values, program, sizes, backend, numbering)
 
 

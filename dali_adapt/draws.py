@@ -3,7 +3,8 @@ row that a sampler repeats is augmented anew."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +24,12 @@ class Draws(NamedTuple):
     draw: Draw
     rank: int
     numbers: np.ndarray
+    sizes_seen: dict[tuple[int, int], list[int]]  # by stream and number, for fields to compare
 
     @classmethod
     def from_torch(cls, count: int) -> Draws:
         """For a transform that is called outside a loader."""
-        return cls(Draw(int(torch.randint(2**62, (), device="cpu"))), 0, np.arange(count))
+        return cls(Draw(int(torch.randint(2**62, (), device="cpu"))), 0, np.arange(count), {})
 
     def uniform(self, stream: int, count: int) -> np.ndarray:
         """``count`` numbers in [0, 1) for each sample."""
@@ -42,15 +44,18 @@ class Draws(NamedTuple):
         return self._replace(numbers=self.numbers[places])
 
 
-class Numbering(NamedTuple):
+@dataclass(frozen=True)
+class Numbering:
     """Numbers the samples of one step, alike whether or not the epoch was resumed."""
 
     epoch: Epoch
     step_size: int
     step: int = 0  # counted from the iterator's first
+    rows: Any = None  # of this step, for messages, where they are known
+    sizes_seen: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
-    def later(self, steps: int) -> Numbering:
-        return self._replace(step=self.step + steps)
+    def later(self, steps: int, rows: Any = None) -> Numbering:
+        return Numbering(self.epoch, self.step_size, self.step + steps, rows, self.sizes_seen)
 
     def draws(self, *sizes: int) -> Draws:
         """For this step and the following ones, which have so many samples each."""
@@ -66,4 +71,4 @@ class Numbering(NamedTuple):
         else:  # a sampler's or a stream's order, which each rank counts for itself
             positions = epoch.deals[-1].delivered + items
             rank = epoch.share.rank or process_group()[0]
-        return Draws(epoch.draw, rank, positions + (surplus << _POSITION_BITS))
+        return Draws(epoch.draw, rank, positions + (surplus << _POSITION_BITS), self.sizes_seen)

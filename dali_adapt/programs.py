@@ -122,7 +122,7 @@ class Program:
                 try:
                     value = step._with_draws(value, numbering.draws(len(value)))
                 except SampleError as error:
-                    raise self.bad_row(error, None) from None
+                    raise self.bad_row(error, numbering.rows) from None
             else:
                 value = step(value)
             if isinstance(step, Pad) and step.return_lengths:
@@ -146,9 +146,11 @@ class Program:
             kind = DataError if isinstance(error, DataError) else ValueError
             raise kind(f"The transform of {self.label} does not fit: {error}") from None
 
-    def bad_row(self, error: SampleError, rows: np.ndarray | None) -> DataError:
-        where = f"Sample {error.place} of a batch" if rows is None else f"Row {rows[error.place]}"
-        return DataError(f"{where} of {self.label} does not fit its transform: {error}")
+    def bad_row(self, error: SampleError, rows: Any, stored_at: str = "") -> DataError:
+        known = isinstance(rows, (np.ndarray, list, tuple, range)) and error.place < len(rows)
+        where = f"Row {rows[error.place]}" if known else f"Sample {error.place} of a batch"
+        aside = f", which is {stored_at}," if stored_at else ""
+        return DataError(f"{where} of {self.label}{aside} does not fit its transform: {error}")
 
     def _check_by_sample(self, kind: RowType) -> None:
         first = self.by_sample[0]

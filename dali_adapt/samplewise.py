@@ -70,9 +70,11 @@ class _Run:
     def __init__(self, backend: Backend, draws: Draws) -> None:
         self._backend = backend
         self._draws = draws
+        self._must_be_alike = False
 
     def batches(self, rows: Any, program: Program, sizes: list[int]) -> list[Any]:
         steps, first = list(program.by_sample), program.by_sample[0]
+        self._must_be_alike = not program.pads_late
         if not len(rows):
             return [torch.empty(0, device=self._backend.device)]
         if isinstance(first, DecodeImage):
@@ -82,7 +84,7 @@ class _Run:
         samples = stacked(samples, self._backend.allocate)
         if isinstance(samples, torch.Tensor):
             return self._finished(samples, [], sizes)
-        if not program.pads_late:
+        if self._must_be_alike:
             raise _unequal_error(kinds := kinds_of(samples), kinds)
         return [samples]
 
@@ -115,12 +117,25 @@ class _Run:
         """Bounds the memory of whole images, which may be far larger than what is kept of them."""
         decoded = np.cumsum([math.prod(kind.shape) for kind in encoded.kinds])
         pieces = decoded // _DECODED_BYTES_AT_ONCE + np.arange(len(decoded)) // MOST_SAMPLES_AT_ONCE
+        if pieces[-1] and self._must_be_alike:
+            self._refuse_unequal_early(encoded, steps)
         results = []
         for start, stop in itertools.pairwise(run_edges(pieces).tolist()):
             with _places_from(start):
                 run = _Run(self._backend, self._draws.at(slice(start, stop)))
                 results.append(run._through(encoded.at(slice(start, stop)), steps))
         return _joined(results, self._backend)
+
+    def _refuse_unequal_early(self, encoded: Encoded, steps: list[Any]) -> None:
+        images = _leading(steps, ImageTransform)
+        if len(_leading(steps[len(images) :], Transform)) + len(images) < len(steps):
+            return
+        kinds = encoded.kinds
+        if stages := plan(images, kinds, self._draws):
+            sizes = zip(kinds, stages[-1].sizes.tolist(), strict=True)
+            kinds = [Sample(kind.dtype, (kind.shape[0], *size)) for kind, size in sizes]
+        if len(set(kinds)) > 1:
+            raise _unequal_error(kinds, kinds)
 
     def _through(self, samples: Any, steps: Sequence[Any]) -> Samples:
         todo = list(steps)

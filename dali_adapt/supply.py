@@ -23,6 +23,7 @@ class Supply(ABC):
     finish: Callable[[Any], Any]  # from an unfinished batch to what the caller gets
     runs_callables = False  # whether finishing takes any time to speak of
     sizes: Sequence[int] = ()  # the rows of each batch that ``take`` returned last
+    indices: Any = None  # of the dataset, where that was one batch and they are known
 
     def wait(self) -> None:  # noqa: B027
         """Block until ``take`` need not. Whatever this raises, nothing is lost."""

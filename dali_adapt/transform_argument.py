@@ -48,10 +48,13 @@ def programs_for(by_key: StepsByKey, fields: Fields, label: Callable[[int], str]
             masks |= _masks(step, slots[key], fields)
     for key, steps in by_key.items():
         for step in steps:
-            stream = next(streams) if isinstance(step, SampleTransform) and step._is_random else 0
-            for slot in slots[key]:
-                own = isinstance(step, SampleTransform)
-                by_slot[slot].append(step._bound(stream, slot in masks) if own else step)  # type: ignore[attr-defined]
+            if not isinstance(step, SampleTransform):
+                own = dict.fromkeys(slots[key], step)
+            else:
+                stream, shared = next(streams) if step._is_random else 0, len(slots[key]) > 1
+                own = {slot: step._bound(stream, slot in masks, shared) for slot in slots[key]}
+            for slot, bound in own.items():
+                by_slot[slot].append(bound)
     programs = [Program(label(slot), steps) for slot, steps in enumerate(by_slot)]
     for program in programs:
         if late := [step for step in program.late if isinstance(step, Dali)]:

@@ -128,6 +128,14 @@ def decode_leniently(text: bytes) -> str:
         return text.decode("latin-1")
 
 
+def stored_bytes(value: str | bytes) -> bytes:
+    """A binary file that is stored as a string is no UTF-8, so it has arrived as Latin-1."""
+    try:
+        return value.encode("latin-1") if isinstance(value, str) else value
+    except UnicodeEncodeError:
+        return str(value).encode(errors="surrogatepass")
+
+
 def objects(items: Sequence[Any]) -> np.ndarray:
     """One element per item, even where the items are arrays of one length."""
     return np.fromiter(items, object, len(items))

@@ -124,7 +124,7 @@ def test_ctrl_c_fork_and_exit_in_mid_epoch(tmp_path, backend):
                 try:
                     list(started)
                 except RuntimeError as error:
-                    os.write(1, b"%r\n" % ("forked" in str(error)))  # whole, beside its twin
+                    os.write(1, b"%r " % ("forked" in str(error)))  # whole, beside its twin
                 sys.exit()
         assert check([first, *started]) == list(range(600))
         print(os.wait()[1], os.wait()[1])

@@ -15,8 +15,12 @@ from ..draws import Draws
 from ..errors import SampleError
 from ..transforms import Dali
 from ..transforms.geometry import Samples
+from ..values import stored_bytes
 from .dali_pipelines import Pipelines, built, new_pipeline, run
 from .division import takes_type
+
+# An old torch cannot describe these to DALI while they are on the GPU.
+_FED_FROM_THE_HOST = (torch.bool, torch.uint16, torch.uint32, torch.uint64)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,9 @@ def build_custom_graph(spec: CustomSpec, device_id: int | None) -> CustomGraph:
         if not isinstance(result, DataNode):
             raise TypeError(f"{spec.step!r} must return one DALI node, not {result!r:.80}")
         pipeline.set_outputs(result.gpu() if spec.on_gpu else result)
-    pipeline.serialize()  # which lists the operators
+    pipeline._build_graph()  # which lists the operators
+    if not any(op.name == "rows" for op in pipeline._ops):
+        raise ValueError(f"{spec.step!r} must compute its result from the node that it gets.")
     random = [op._op for op in pipeline._ops if op._op.schema.HasRandomSeedArg()]
     if any(op._init_args.get("seed") not in (None, -1) for op in random):
         raise ValueError(
@@ -79,12 +85,14 @@ def _rows(samples: Any, step: Dali) -> tuple[Any, str]:
     if not isinstance(first, torch.Tensor):
         if (wrong := np.array([not isinstance(row, (str, bytes)) for row in samples])).any():
             raise SampleError(f"{step!r} got {samples[wrong.argmax()]!r:.80}.", wrong)
-        files = (row.encode() if isinstance(row, str) else row for row in samples)
-        return [np.frombuffer(file, np.uint8) for file in files], "bytes"
+        return [np.frombuffer(stored_bytes(row), np.uint8) for row in samples], "bytes"
     if not takes_type(first.dtype):
         raise ValueError(f"{step!r} cannot take {first.dtype}, which DALI lacks. Cast it first.")
-    listed = isinstance(samples, list)
-    if first.is_cuda:
-        return [row.contiguous() for row in samples] if listed else samples.contiguous(), "gpu"
-    rows = [row.contiguous().numpy() for row in samples] if listed else samples.contiguous().numpy()
-    return rows, "bytes" if (first.dtype, first.ndim) == (torch.uint8, 1) else "cpu"
+    is_bytes = (first.dtype, first.ndim) == (torch.uint8, 1)
+    on_gpu = first.is_cuda and not is_bytes and first.dtype not in _FED_FROM_THE_HOST
+
+    def fed(rows: torch.Tensor) -> Any:
+        return rows.contiguous() if on_gpu else rows.contiguous().numpy(force=True)
+
+    rows = list(map(fed, samples)) if isinstance(samples, list) else fed(samples)
+    return rows, "gpu" if on_gpu else "bytes" if is_bytes else "cpu"

@@ -5,8 +5,11 @@ Nothing in it is random: each sample's parameters are fed beside it.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,10 +47,12 @@ class ImageSpec:
     result_layout: str
     most_samples: int
     on_gpu: bool
+    decodes_regions: bool = True
 
     @property
     def crops_in_decoding(self) -> bool:
-        return bool(self.decoded_channels) and self.operations[:1] == (Operation("crop"),)
+        may = self.decodes_regions and bool(self.decoded_channels)
+        return may and self.operations[:1] == (Operation("crop"),)
 
     @property
     def fused_from(self) -> int:
@@ -60,6 +65,16 @@ class ImageSpec:
 
 class ImageGraph(NamedTuple):
     pipeline: Pipeline
+
+
+@cache
+def gpu_decodes_regions() -> bool:
+    """nvImageCodec 0.9 is reported to crash on that: github.com/NVIDIA/nvImageCodec/issues/55."""
+    for cuda in (12, 13):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if metadata.version(f"nvidia-nvimgcodec-cu{cuda}").startswith("0.9."):
+                return False
+    return True
 
 
 def build_image_graph(spec: ImageSpec, device_id: int | None) -> ImageGraph:

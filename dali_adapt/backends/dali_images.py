@@ -17,8 +17,14 @@ from ..transforms.decode import Encoded
 from ..transforms.geometry import Resample, Samples, Stage, are_alike
 from ..transforms.image import kinds_of
 from . import division
-from .dali_image_graph import ImageSpec, Operation, build_image_graph, parameters
-from .dali_pipelines import Pipelines, run
+from .dali_image_graph import (
+    ImageSpec,
+    Operation,
+    build_image_graph,
+    gpu_decodes_regions,
+    parameters,
+)
+from .dali_pipelines import Pipelines, cause_of, run
 
 _MOST_SAMPLES = 1 << 14  # several of DALI's kernels put samples on a grid axis of 65,535
 _FEW_SAMPLES = 1 << 10
@@ -54,6 +60,7 @@ def run_images(
         result_layout=("HWC" if permutes else "CHW") if statistics else layout,
         most_samples=_FEW_SAMPLES if count <= _FEW_SAMPLES else _MOST_SAMPLES,
         on_gpu=pipelines.on_gpu,
+        decodes_regions=not pipelines.on_gpu or gpu_decodes_regions(),
     )
     if not pipelines.has_room_for(spec):
         return None
@@ -68,7 +75,7 @@ def run_images(
             raise
         for _ in samples.decoded():  # DALI does not say whose file is damaged; this raises for it
             pass
-        warn(f"DALI failed on a batch of images, so Pillow decodes it: {str(error)[-300:]}")
+        warn(f"DALI failed on a batch of images, so Pillow decodes it: {cause_of(error)}")
         return None
     if not permutes:
         seen = partial(_channels_first, spec.result_layout, leading)

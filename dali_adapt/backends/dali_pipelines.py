@@ -95,6 +95,12 @@ def run(pipeline: Pipeline, inputs: dict[str, Any]) -> Samples:
     return list(map(torch.from_dlpack, output))  # type: ignore[attr-defined]
 
 
+def cause_of(error: RuntimeError) -> str:
+    """DALI's own words, without the tracebacks around them."""
+    said = str(error).rpartition("encountered:")[2].partition("C++ context")[0]
+    return " ".join(said.partition("Current pipeline object")[0].split())
+
+
 def _abandon_inherited_pipelines() -> None:
     """A forked child has their objects but not their threads, and would hang on stopping them."""
     global _graph_lock

@@ -21,7 +21,8 @@ from .staging import own_batches, shuffle_rows, stage
 
 class CudaBackend(Backend):
     def __init__(self, device: torch.device, idle_limit: int) -> None:
-        super().__init__(device, BufferPool(idle_limit, partial(_pinned, device), smallest=1))
+        pool = BufferPool(idle_limit, partial(_pinned, device), smallest=1)
+        super().__init__(device, pool)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def _batches(
@@ -59,11 +60,13 @@ class CudaBackend(Backend):
         stream = torch.cuda.current_stream(self.device)
         for value in values:
             tensor = value[0] if type(value) is tuple else value
-            if isinstance(tensor, torch.Tensor):
+            # DALI's memory is not resizable. It waits for the device before it is freed.
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage().resizable():
                 tensor.record_stream(stream)
         return values
 
 
 def _pinned(device: torch.device, size: int) -> np.ndarray:
+    size = 1 << (size - 1).bit_length()  # torch pins that much anyway, and the pool should know
     with torch.cuda.device(device):  # or pinning would start a context on the first GPU
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import platform
 import re
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 from rich.text import Text
 
 from .. import __version__
+from ..errors import LoaderWarning
 from ..machine import usable_cores
 from .checks import CHECKS, Setting
 from .terminal import console, one_line, table
@@ -36,7 +38,9 @@ def examine() -> int:
                 out.print(Text(f"  not run  {name}: {reason}", "dim"))
                 continue
             try:
-                check(setting)
+                with warnings.catch_warnings():  # a fallback to Pillow or torch is no pass
+                    warnings.simplefilter("error", LoaderWarning)
+                    check(setting)
             except Exception as error:
                 failed += 1
                 problem = one_line(f"{type(error).__name__}: {error}")

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from ..assembly import Assembler
 from ..draws import Numbering
 from ..plans import Slab
-from ..programs import Program, Step
+from ..programs import Program
 from ..rows import Picked, bounds_of
 from ..sources.column import object_bytes
 from ..sources.fields import Fields
@@ -21,7 +21,7 @@ from ..structure import Rows, parts_of, rebuilt
 from ..transform_argument import StepsByKey, slots_of
 from ..transforms import Pad
 from ..transforms.base import SampleTransform
-from ..values import as_array, as_tensor
+from ..values import as_array, as_tensor, objects
 
 _SAMPLE_OVERHEAD_BYTES = 256
 _ARRAYS = (torch.Tensor, np.ndarray, bytearray, memoryview)
@@ -39,13 +39,12 @@ def fields_of(batch: Any, parts: dict[Any, Any] | None, named: Fields | None = N
 
 def choose_collate(given: Callable[[Any], Any] | None, steps: StepsByKey) -> Any:
     # Only these facts travel to workers, since the steps may not be picklable.
-    evens = {key: [_evens_out(step) for step in own] for key, own in steps.items()}
-    keys = {key: "pad" in kinds for key, kinds in evens.items() if any(kinds)}
-    return _LeavingUnevenRows(keys) if keys and given is None else given
-
-
-def _evens_out(step: Step) -> str | None:
-    return "pad" if isinstance(step, Pad) else "size" if isinstance(step, SampleTransform) else None
+    padded_by_key = {
+        key: any(isinstance(step, Pad) for step in own)
+        for key, own in steps.items()
+        if any(isinstance(step, (Pad, SampleTransform)) for step in own)
+    }
+    return _LeavingUnevenRows(padded_by_key) if padded_by_key and given is None else given
 
 
 class _LeavingUnevenRows:
@@ -78,10 +77,18 @@ class _LeavingUnevenRows:
 
 
 def _are_uneven(values: Sequence[Any]) -> bool:
+    if _is_a_clip(values[0]):  # default_collate would put its frames before the samples
+        return True
     if not all(isinstance(value, _ARRAYS) for value in values):
         return False
     buffers = isinstance(values[0], (bytearray, memoryview))
     return buffers or len({tuple(value.shape) for value in values}) > 1
+
+
+def _is_a_clip(value: Any) -> bool:
+    if type(value) not in (list, tuple) or not value:
+        return False
+    return all(isinstance(frame, (bytes, *_ARRAYS)) for frame in value)
 
 
 def _rows(values: Sequence[Any]) -> Rows:
@@ -90,6 +97,10 @@ def _rows(values: Sequence[Any]) -> Rows:
 
 
 def _array(value: Any) -> np.ndarray:
+    if _is_a_clip(value):
+        frames = [frame if isinstance(frame, bytes) else _array(frame) for frame in value]
+        files = isinstance(frames[0], bytes) or _are_uneven(frames)
+        return objects(frames) if files else np.stack(frames)
     if isinstance(value, (bytearray, memoryview)):
         return np.frombuffer(value, np.uint8)
     return as_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)

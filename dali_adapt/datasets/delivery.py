@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ..backends.base import Backend
 from ..batching import field_batches
 from ..draws import Numbering
 from ..epochs import Epoch
-from ..errors import SampleError, closed_error
+from ..errors import SampleError, closed_error, warn
 from ..meter import CALLABLES, TRANSFORM, stage
 from ..prefetch import stop_work
 from ..programs import Program
@@ -26,7 +26,8 @@ from ..settings import Settings
 from ..sources.fields import Fields
 from ..structure import is_text, map_leaves, parts_of, rebuilt
 from ..supply import Engine, Failure, Supply
-from ..transform_argument import StepsByKey, programs_for
+from ..transform_argument import programs_for
+from ..transforms.image import ImageTransform
 from ..values import as_array, numpy_type, objects
 from ..workers import Job, Workers
 from .collating import fields_of
@@ -42,9 +43,10 @@ class _Prepared(NamedTuple):
 
 
 class _Preparer:
-    def __init__(self, backend: Backend, steps: StepsByKey, named: Fields | None) -> None:
+    def __init__(self, backend: Backend, settings: Settings, named: Fields | None) -> None:
         self._backend = backend
-        self._steps = steps
+        self._steps = settings.transform
+        self._collates = settings.collates
         self._named = named
         self._known: tuple[Fields, list[Program]] | None = None
 
@@ -57,6 +59,8 @@ class _Preparer:
             for slot, program in enumerate(programs):
                 rows = _as_rows(values[slot], program) if program.runs_ahead else None
                 if rows is not None:
+                    if rows.ndim == 3 and not self._collates:
+                        _warn_of_channels_as_samples(program, rows.shape)
                     values[slot] = self._transformed(rows, program, made, numbering)
                     continue
                 if program.runs_ahead:
@@ -93,7 +97,7 @@ class _Preparer:
             with stage(TRANSFORM):
                 (value,) = field_batches(picked, program, [len(rows)], self._backend, numbering)
         except SampleError as error:
-            raise program.bad_row(error, None) from None
+            raise program.bad_row(error, numbering.rows) from None
         made.append(value)
         return value
 
@@ -104,6 +108,14 @@ class _Preparer:
 
 
 _UPLOAD = Program("a tensor", ())
+
+
+def _warn_of_channels_as_samples(program: Program, shape: tuple[int, ...]) -> None:
+    if any(isinstance(step, ImageTransform) and step._is_random for step in program.by_sample):
+        warn(
+            f"With batch_size=None, {program.label} of shape {shape} is taken for a batch of grey "
+            "images, and each gets its own draws. For single images, use batch_size=1."
+        )
 
 
 def _is_plain(value: Any) -> bool:
@@ -121,7 +133,9 @@ def _as_rows(value: Any, program: Program) -> np.ndarray | None:
         return objects(value)
     if (program.pad or program.by_sample) and isinstance(value, (list, tuple)) and value:
         rows = [as_array(row) if _is_plain(row) else row for row in value]
-        return objects(rows) if all(isinstance(row, np.ndarray) for row in rows) else None
+        if not all(isinstance(row, np.ndarray) for row in rows):
+            return None
+        return np.stack(rows) if rows[0].dtype.hasobject else objects(rows)  # clips of files
     return None
 
 
@@ -142,7 +156,7 @@ class Delivery(Engine):
     ) -> None:
         super().__init__()
         self._inner = inner
-        self._preparer = _Preparer(backend, settings.transform, named)
+        self._preparer = _Preparer(backend, settings, named)
         self._step_size = settings.step_size
         self._workers = Workers(int(ahead))
         self._stop = weakref.finalize(self, stop_work, self._workers, backend, self.pid)
@@ -150,7 +164,7 @@ class Delivery(Engine):
 
     def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
         return _Deliveries(
-            self, self._inner.begin(epoch, sampled), Numbering(epoch, self._step_size)
+            self, self._inner.begin(epoch, sampled), partial(Numbering, epoch, self._step_size)
         )
 
     def expect(self, epoch_number: int) -> None:
@@ -165,8 +179,10 @@ class Delivery(Engine):
 
 
 class _Deliveries(Supply):
-    def __init__(self, delivery: Delivery, inner: Supply, first: Numbering) -> None:
-        self._numberings = map(first.later, itertools.count())
+    def __init__(
+        self, delivery: Delivery, inner: Supply, numbering: Callable[..., Numbering]
+    ) -> None:
+        self._numbering, self._steps = numbering, itertools.count()
         self._delivery = delivery  # which has to live as long as this does
         self._inner = inner
         self._collected: deque[Any] = deque()
@@ -182,7 +198,7 @@ class _Deliveries(Supply):
             raise closed_error()
         while len(self._jobs) <= workers.count and not self._ended and self._halt is None:
             if self._collected:
-                self._jobs.append(Job(self._work_for(self._collected.popleft())))
+                self._jobs.append(Job(self._work_for(*self._collected.popleft())))
                 workers.submit(self._jobs[-1])
             else:
                 self._collect()
@@ -203,11 +219,12 @@ class _Deliveries(Supply):
             self._halt = error
             return
         self._ended = taken is None
-        self._collected.extend(taken or ())
+        self._collected.extend((one, self._inner.indices) for one in taken or ())
         self._sizes.extend(self._inner.sizes if taken else ())
 
-    def _work_for(self, unfinished: Any) -> Any:
-        numbering, prepare = next(self._numberings), self._delivery._preparer.prepare
+    def _work_for(self, unfinished: Any, indices: Any) -> Any:
+        numbering = self._numbering(next(self._steps), indices)
+        prepare = self._delivery._preparer.prepare
         if type(unfinished) is not Failure:
             try:
                 with stage(CALLABLES) if self._inner.runs_callables else nullcontext():

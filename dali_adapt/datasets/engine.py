@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,14 +44,14 @@ class _Indices:
     def follow(self, steps: Iterable[Any]) -> None:
         self._steps = steps
         self.issued = 0
-        self.sizes: deque[int] = deque()  # of the steps that are out
+        self.out: deque[Any] = deque()  # the steps whose batches have yet to come
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
         try:
             for step in self._steps:
                 self.issued += 1
-                self.sizes.append(len(step) if isinstance(step, Sized) else 1)
+                self.out.append(step)
                 yield step
         except Exception as error:
             self.error = error
@@ -66,6 +66,7 @@ class _Run:
         self.indices = indices
         self.has_workers = loader.num_workers > 0
         self._collates = loader.batch_size is not None
+        self._in_order = getattr(loader, "in_order", True)
         self.received = 0
         self.at_start_of: Epoch | None = None
         self.failed = False
@@ -82,10 +83,13 @@ class _Run:
         direct = None if self.is_stream else getattr(self.batches, "_next_data", None)
         return direct() if direct else next(self.batches)  # type: ignore[arg-type]
 
-    def rows_in(self, batch: Any) -> int:
-        if self.indices.sizes:
-            return self.indices.sizes.popleft()
-        return rows_in(batch) if self._collates else 1
+    def rows_of(self, batch: Any) -> tuple[int, Any]:
+        """How many rows the batch that has just come holds, and which, where that is known."""
+        if not self.indices.out:
+            return rows_in(batch) if self._collates else 1, None
+        step = self.indices.out.popleft()
+        listed = isinstance(step, (list, range)) or getattr(step, "ndim", 0) > 0
+        return (len(step), step if self._in_order else None) if listed else (1, None)
 
     def close(self) -> None:
         batches, self.batches = self.batches, None
@@ -223,7 +227,8 @@ class _Batches(Supply):
             run.failed = True
             raise
         run.received += 1
-        self.sizes = (run.rows_in(batch),)
+        count, self.indices = run.rows_of(batch)
+        self.sizes = (count,)
         if self._left is not None:
             self._left -= 1
             if not self._left:

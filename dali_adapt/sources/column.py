@@ -46,6 +46,10 @@ class Column(ABC):
     def described(self) -> list[str]:
         """How it is stored and read, and why, for ``explain()``."""
 
+    def stored_at(self, row: int) -> str:
+        """See Reader."""
+        return ""
+
     def in_place(self, rows: np.ndarray) -> Picked | None:
         """Any rows without reading them, where the column is addressable as an array."""
         return None

@@ -109,6 +109,10 @@ class Reader(ABC):
         """How a slot is stored and read, in words, with the column that each line is about."""
         return iter(())
 
+    def stored_at(self, slot: int, row: int) -> str:
+        """Where a row lies, in words, if its number and the slot's label do not tell."""
+        return ""
+
     def release(self) -> None:
         """Close files and connections. They are opened again when needed."""
         for column in self.columns():
@@ -203,6 +207,10 @@ class ColumnReader(NamedReader):
     def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
         columns = dict.fromkeys(self._located[name].column for name in self.fields.names([slot]))
         return ((route, column) for column in columns for route in column.described())
+
+    def stored_at(self, slot: int, row: int) -> str:
+        column, at = next(self._stored(np.array([row]), self.fields.names([slot])))
+        return column.stored_at(int(at[0]))
 
     def _stored(
         self, rows: np.ndarray, names: Sequence[str]

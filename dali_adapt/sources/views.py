@@ -71,6 +71,12 @@ class ReaderView(Reader):
     def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
         return self.inner.routes(slot)
 
+    def stored_at(self, slot: int, row: int) -> str:
+        if self.has_clips:
+            return ""
+        inner = int(self.inner_rows(np.array([row]))[0])
+        return self.inner.stored_at(slot, inner) or f"row {inner} of the source" * (inner != row)
+
     def release(self) -> None:
         self.inner.release()
 
@@ -155,6 +161,11 @@ class JoinedReader(Reader):
     def routes(self, slot: int) -> Iterator[tuple[str, Column | None]]:
         for part, own in zip(self._parts, self._slots, strict=True):
             yield from part.routes(own[slot])
+
+    def stored_at(self, slot: int, row: int) -> str:
+        number, _, (own,) = next(self._route(np.array([row])))
+        part, slot = self._parts[number], self._slots[number][slot]
+        return part.stored_at(slot, int(own)) or f"row {own} of {part.label(slot)}"
 
     def release(self) -> None:
         for part in self._parts:

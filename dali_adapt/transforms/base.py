@@ -46,15 +46,16 @@ class SampleTransform(ABC):
 
     _stream = 0
     _of_mask = False
+    _is_shared = False  # by several fields
 
     @property
     def _is_random(self) -> bool:
         return False
 
-    def _bound(self, stream: int, of_mask: bool) -> SampleTransform:
+    def _bound(self, stream: int, of_mask: bool, is_shared: bool) -> SampleTransform:
         """A copy for one field. Fields that share a stream share their draws."""
         bound = copy.copy(self)
-        bound._stream, bound._of_mask = stream, of_mask
+        bound._stream, bound._of_mask, bound._is_shared = stream, of_mask, is_shared
         return bound
 
     @abstractmethod

@@ -12,11 +12,11 @@ import torch
 
 from ..draws import Draws
 from ..errors import MissingExtraError, SampleError
+from ..values import stored_bytes
 from .base import Sample, SampleTransform
-from .geometry import Samples, stacked
+from .geometry import MOST_PIXELS, Samples, stacked
 from .image_headers import Header, read_header
 
-MOST_PIXELS = 80_000_000
 # torchvision's names, with Pillow's mode and the channels.
 _MODES = {"RGB": ("RGB", 3), "GRAY": ("L", 1), "RGB_ALPHA": ("RGBA", 4), "UNCHANGED": ("", 0)}
 _OTHER_NAMES = {"L": "GRAY", "GREY": "GRAY", "RGBA": "RGB_ALPHA"}
@@ -27,7 +27,7 @@ class DecodeImage(SampleTransform):
     """JPEG or PNG bytes to uint8 images, channels first. EXIF orientation is not applied.
 
     ``mode`` is "RGB", "GRAY", "RGB_ALPHA", or "UNCHANGED", which keeps a file's channels, a
-    palette's indices and 16-bit grey.
+    palette's indices, and grey values of 1 to 16 bits.
     """
 
     def __init__(self, mode: str = "RGB") -> None:
@@ -48,7 +48,7 @@ class DecodeImage(SampleTransform):
         files, headers, kinds = [], [], []
         for place, value in enumerate(values):
             try:
-                files.append(_file_in(value))
+                files.append(_without_padding(_file_in(value)))
                 headers.append(read_header(files[-1]))
                 kinds.append(self._kind(headers[-1]))
             except SampleError as error:
@@ -65,9 +65,9 @@ class DecodeImage(SampleTransform):
                 f"its header claims {width:,} by {height:,} pixels, and the limit is "
                 f"{MOST_PIXELS:,} in all. Store it in tiles, or leave the row out with a Subset."
             )
-        if self._of_mask and self.mode == "GRAY" and (palette or bits == 16):
+        if self._of_mask and self.mode != "UNCHANGED" and (palette or bits == 16):
             raise SampleError(
-                f"{self!r} would turn this mask's classes into brightnesses, since it has "
+                f"{self!r} would turn this mask's classes into colours, since it has "
                 f"{'a palette' if palette else '16 bits'}. Use DecodeImage('UNCHANGED')."
             )
         deep = self.mode == "UNCHANGED" and bits == 16
@@ -90,13 +90,15 @@ class Encoded(NamedTuple):
 
     def decoded(self) -> Iterator[torch.Tensor]:
         """By Pillow, which releases the GIL. Channels stay last in memory."""
-        for place, (file, kind) in enumerate(zip(self.files, self.kinds, strict=True)):
+        for place, (file, header, kind) in enumerate(zip(*self[1:], strict=True)):
             try:
                 pixels = _pixels(file, _MODES[self.step.mode][0], kind)
             except MemoryError:
                 raise
             except Exception as error:  # Pillow has many types for a damaged file
                 raise _undecodable(place, error) from None
+            if self.step.mode == "UNCHANGED" and header.bits < 8 and not header.palette:
+                pixels //= 255 // (2**header.bits - 1)  # Pillow stretches them to 255
             yield torch.from_numpy(pixels.reshape(*kind.shape[1:], -1)).permute(2, 0, 1)
 
 
@@ -120,8 +122,13 @@ def _pixels(file: memoryview, mode: str, kind: Sample) -> np.ndarray:
 
 
 def _file_in(value: Any) -> memoryview:
-    if isinstance(value, str):  # HDF5 strings that are no UTF-8 arrive as Latin-1
-        value = value.encode("latin-1", "replace")
+    if isinstance(value, str) and value.isprintable() and value:
+        raise SampleError(
+            f"DecodeImage takes a file's bytes, but got the text {value!r:.80}. If that is a path, "
+            "read the file in a Dataset or a Source."
+        )
+    if isinstance(value, str):
+        value = stored_bytes(value)
     if isinstance(value, torch.Tensor) and value.dtype.itemsize == 1:
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.itemsize == 1:
@@ -135,8 +142,13 @@ def _file_in(value: Any) -> memoryview:
     )
     raise SampleError(
         f"DecodeImage takes a file's bytes, or a row of uint8 that holds them, but got {what}. "
-        "Leave it out for pixels."
+        "Leave it out for pixels. With batch_size=None, a sample must be a list of files."
     )
+
+
+def _without_padding(file: memoryview) -> memoryview:
+    """No whole file ends in a zero. A decoder would take those after a cut one for pixels."""
+    return file if not len(file) or file[-1] else memoryview(bytes(file).rstrip(b"\0"))
 
 
 def _undecodable(place: int, cause: Exception) -> SampleError:

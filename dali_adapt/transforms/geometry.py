@@ -18,7 +18,9 @@ from ..values import as_array, as_signed, as_tensor
 
 Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
 
+MOST_PIXELS = 80_000_000
 _SAMPLE_BYTES_WORTH_A_CALL = 64 << 10
+_MOST_REDUCTION_ON_A_GPU = 32  # beyond it, torch's filter outgrows a kernel's shared memory
 
 
 class Crop(NamedTuple):
@@ -181,6 +183,8 @@ def _nearest(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
 
 def _bilinear(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
     *leading, height, width = images.shape
+    if images.is_cuda and max(height / size[0], width / size[1]) > _MOST_REDUCTION_ON_A_GPU:
+        return _bilinear(images.cpu(), size).to(images.device)
     channels = leading[-1] if leading and 0 < leading[-1] <= 4 else 1
     flat, dtype = images[None] if images.ndim == 3 else images, images.dtype
     if flat.ndim != 4 or flat.shape[1] != channels:

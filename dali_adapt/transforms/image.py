@@ -14,7 +14,7 @@ from ..draws import Draws
 from ..errors import SampleError, warn, whole_number
 from ..order import Draw
 from .base import Sample, SampleTransform
-from .geometry import Crop, Flip, Resample, Samples, Stage, stacked, through_stages
+from .geometry import MOST_PIXELS, Crop, Flip, Resample, Samples, Stage, stacked, through_stages
 
 Size = int | Sequence[int]
 
@@ -36,7 +36,7 @@ class ImageTransform(SampleTransform):
 
     def _result(self, sample: Sample) -> Sample:
         """What a sample becomes. No draw changes that."""
-        stages = plan([self], [sample], Draws(Draw(), 0, np.zeros(1, np.int64)))
+        stages = plan([self], [sample], Draws(Draw(), 0, np.zeros(1, np.int64), {}))
         return sample._replace(shape=(*sample.shape[:-2], *stages[-1].sizes[0].tolist()))
 
     def _check_type(self, dtype: torch.dtype) -> None:
@@ -68,15 +68,43 @@ def plan(steps: Sequence[ImageTransform], kinds: Sequence[Sample], draws: Draws)
             _check_image(steps[0], kind.shape)
             for step in steps:
                 step._check_type(kind.dtype)
+                _check_for_mask(step, kind)
         except SampleError as error:
             error.place = kinds.index(kind)
             raise
     sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (len(draws.numbers), 2))
     stages: list[Stage] = []
     for step in steps:
+        if step._is_shared and isinstance(step, (RandomCrop, RandomResizedCrop)):
+            _require_shared_sizes(step, sizes, draws)
         stages += step._stages(sizes, draws.uniform(step._stream, step._numbers_drawn))
         sizes = stages[-1].sizes
     return stages
+
+
+def _require_shared_sizes(step: ImageTransform, sizes: np.ndarray, draws: Draws) -> None:
+    for place, (number, size) in enumerate(
+        zip(draws.numbers.tolist(), sizes.tolist(), strict=True)
+    ):
+        if (other := draws.sizes_seen.setdefault((step._stream, number), size)) != size:
+            raise SampleError(
+                f"{step!r} would cut unrelated regions from the fields that share it, since one is "
+                f"{other[0]} by {other[1]} pixels and this one {size[0]} by {size[1]}. Put a "
+                "Resize to one size before it, or look for an image that is stored turned.",
+                np.arange(len(sizes)) == place,
+            )
+
+
+def _check_for_mask(step: ImageTransform, kind: Sample) -> None:
+    blends = isinstance(step, (Resize, RandomResizedCrop)) and not (step.masks or step._of_mask)
+    like_a_mask = kind.dtype in (torch.bool, torch.int32, torch.int64) or (
+        len(kind.shape) == 2 and not kind.dtype.is_floating_point
+    )
+    if blends and step._is_shared and like_a_mask:
+        warn(
+            f"{step!r} blends neighbouring values of a {kind.dtype} field of shape {kind.shape}. "
+            "If those are classes, name the field in masks=."
+        )
 
 
 def _check_image(step: ImageTransform, shape: tuple[int, ...]) -> None:
@@ -111,8 +139,18 @@ class Resize(ImageTransform):
 
     def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
         if isinstance(self.size, int):
-            return [Resample(sizes * self.size // sizes.min(axis=1)[:, None], self._of_mask)]
-        return [Resample(np.broadcast_to(self.size, sizes.shape), self._of_mask)]
+            new = sizes * self.size // sizes.min(axis=1)[:, None]
+        else:
+            new = np.broadcast_to(self.size, sizes.shape)
+        if (too_large := new.prod(axis=1, dtype=float) > MOST_PIXELS).any():
+            height, width = sizes[too_large.argmax()]
+            raise SampleError(
+                f"{self!r} would make more than {MOST_PIXELS:,} pixels of an image that is "
+                f"{height} high and {width} wide. Give it a smaller (height, width), or leave the "
+                "row out.",
+                too_large,
+            )
+        return [Resample(new, self._of_mask)]
 
 
 class CenterCrop(ImageTransform):

@@ -59,7 +59,7 @@ def _jpeg(data: memoryview) -> Header:
         raise ValueError(f"its header describes {len(frames)} pictures")
     marker, bits, height, width, channels = frames[0]
     common = marker in _JPEG_COMMON_FRAMES and bits == 8 and channels in (1, 3)
-    plain = tidy and common and _ends_with(data, b"\xff\xd9")
+    plain = tidy and common and bytes(data[-2:]) == b"\xff\xd9"
     return Header(height, width, min(channels, 3), bits, False, plain)
 
 
@@ -78,8 +78,3 @@ def _png(data: memoryview) -> Header:
         plain = plain and kind not in _PNG_CHUNKS_READ_IN_SEVERAL_WAYS
         at += length + 12
     return Header(height, width, _PNG_CHANNELS[colour], bits, colour == _PNG_PALETTE, plain)
-
-
-def _ends_with(data: memoryview, end: bytes) -> bool:
-    """Files in rows of one width are followed by zeros."""
-    return data[-len(end) :] == end or (not data[-1] and bytes(data).rstrip(b"\0").endswith(end))

@@ -55,3 +55,15 @@ def test_wrong_values_fail_their_checks_and_no_others(monkeypatch, capsys):
 )
 def test_it_names_the_dali_build_that_matches(driver, builds, advice):
     assert advice in doctor.dali_advice(driver, builds)
+
+
+@pytest.mark.filterwarnings("ignore::dali_adapt.LoaderWarning")
+def test_a_fallback_from_dalis_decoder_is_no_pass(monkeypatch, capsys):
+    def broken(*_):
+        raise RuntimeError("nvImageCodec failure")
+
+    require("nvidia.dali")
+    monkeypatch.setattr("dali_adapt.backends.dali_images.run", broken)
+    monkeypatch.setattr(doctor, "settings", lambda: [Setting("dali", "cpu")])
+    monkeypatch.setattr(doctor, "CHECKS", {"JPEG": CHECKS["DecodeImage, of JPEG"]})
+    assert doctor.examine() == 1 and "nvImageCodec failure" in capsys.readouterr().out

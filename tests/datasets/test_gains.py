@@ -117,7 +117,7 @@ def test_dali_does_the_work_and_workers_fork_beside_it(backend):
         for _ in range(8):
             assert all((next(busy) == 0.5).all() for _ in range(200))
             assert torch.cat(list(loader))[:, 0].tolist() == list(range(9))
-        pipelines = getattr(sys.modules.get("dali_adapt.backends.dali"), "_pipelines", ())
+        pipelines = getattr(sys.modules.get("dali_adapt.backends.dali_pipelines"), "_pipelines", ())
         del busy
         print(len(pipelines))
     """

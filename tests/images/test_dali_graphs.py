@@ -5,10 +5,10 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from dali_adapt import ArraySource
+from dali_adapt import ArraySource, HDF5Source
 from dali_adapt import transforms as T
 
-from ..helpers import epoch, gpu_operators, joined, load, require
+from ..helpers import epoch, gpu_operators, joined, load, require, write
 from .pictures import Listed, encoded, noise
 
 X = noise(12, 3, 20, 24)
@@ -55,6 +55,8 @@ def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch):
     (spec,) = specs
     found = gpu_operators(build(replace(spec, on_gpu=True), None).pipeline)
     assert [name.split("__")[-1] for name in found] == operators.split()
+    whole = replace(spec, on_gpu=True, decodes_regions=False)
+    assert not any("ImageSlice" in name for name in gpu_operators(build(whole, None).pipeline))
 
 
 @pytest.mark.parametrize("fed_from", ["bytes", "cpu", "gpu"])
@@ -123,3 +125,12 @@ def test_an_operators_error_takes_only_its_batch(fn):
     with pytest.raises(RuntimeError, match="out of range"):
         next(batches)
     assert next(batches).tolist() == [4, 4]
+
+
+def test_it_gets_the_bytes_of_a_string_as_stored_and_may_call_python(fn, tmp_path):
+    file = encoded(X[0], "JPEG")
+    source = HDF5Source(write(tmp_path / "a.h5", x=np.array([file])), "x")
+    step = T.Dali(lambda node: fn.python_function(node, function=np.copy))
+    assert joined(load(source, transform=step, backend="dali")).tobytes() == file
+    with pytest.raises(ValueError, match="from the node that it gets"):
+        list(load(source, transform=T.Dali(lambda _: fn.zeros(shape=[1])), backend="dali"))

@@ -76,7 +76,7 @@ def test_unchanged_keeps_a_palettes_indices_and_sixteen_bits(way):
     )
     assert_array_equal(decoded([encoded(deep)], T.DecodeImage("UNCHANGED"), way)[0], deep)
     assert_array_equal(decoded([encoded(deep)], T.DecodeImage("GRAY"), way)[0], deep >> 8)
-    with pytest.raises(DataError, match=r"classes into brightnesses.*UNCHANGED"):
+    with pytest.raises(DataError, match=r"classes into colours.*UNCHANGED"):
         decoded([palette], [T.DecodeImage("GRAY"), T.Resize(4, masks=0)], way)
 
 
@@ -231,3 +231,49 @@ def test_any_damage_gives_an_image_or_a_data_error(kind, edits):
         file[at : at + 2] = new
     with contextlib.suppress(DataError):
         assert T.DecodeImage()([bytes(file)]).shape[:2] == (1, 3)
+
+
+def test_a_cut_jpeg_is_noticed_before_any_length_of_padding(way):
+    file = np.frombuffer(encoded(PHOTO, "JPEG"), "u1")
+    with pytest.raises(DataError, match="truncated"):
+        decoded([np.pad(file[:-200], (0, 9000))], T.DecodeImage(), way)
+
+
+def test_a_mask_keeps_its_classes_or_is_refused(way):
+    bits = encoded((GREY > 110) * np.uint8(255), convert="1")
+    assert_array_equal(decoded([bits], T.DecodeImage("UNCHANGED"), way)[0], GREY > 110)
+    with pytest.raises(DataError, match=r"16 bits.*UNCHANGED"):
+        decoded([encoded(GREY.astype("u2"))], [T.DecodeImage(), T.Resize(4, masks=0)], way)
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_a_datasets_list_of_frames_is_a_clip(backend, as_files):
+    frame = np.vstack([grid(30, 40), grid(30, 40)[:1]]).astype("u1")
+    dataset = [([encoded(frame) if as_files else torch.tensor(frame)] * 5, 0)] * 4
+    steps = [T.DecodeImage()] * as_files + [T.RandomCrop(2)]
+    clips, _ = epoch(load(dataset, 4, transform=steps, backend=backend, seed=0))
+    assert clips.shape == (4, 5, 3, 2, 2)
+    assert (clips == clips[:, :1]).all() and len(np.unique(clips, axis=0)) == 4
+
+
+def test_a_bad_file_is_named_wherever_it_lies(tmp_path):
+    good = [encoded(PHOTO)] * 4
+    bad = [*good[:2], b"oops", *good[:1]]
+    parts = [in_hdf5(tmp_path / "1.h5", good), in_hdf5(tmp_path / "2.h5", bad)]
+    for dataset, steps, message in (
+        (HDF5Source(tmp_path / "*.h5", "image"), [], r"Row 6 .*which is row 2 of .*2\.h5"),
+        (parts[0] + parts[1], [], r"Row 6 .*which is row 2 of .*2\.h5"),
+        (torch.utils.data.Subset(parts[1], [3, 2]), [], r"Row 1 .*which is row 2 of the source"),
+        (good + bad, [], "Row 6 of"),
+        (Listed(x=good + bad), [list], "Row 6 of"),
+        (["cat.jpg"], [], "If that is a path"),
+    ):
+        with pytest.raises(DataError, match=message):
+            list(load(dataset, 3, True, transform=[*steps, T.DecodeImage()]))
+
+
+def test_large_images_of_differing_sizes_are_refused_before_they_are_decoded(monkeypatch):
+    monkeypatch.setattr(samplewise, "_DECODED_BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("dali_adapt.transforms.decode._pixels", None)
+    with pytest.raises(DataError, match=r"Row 3 .*Add a crop"):
+        decoded([encoded(PHOTO)] * 3 + [encoded(IMAGES[0])], T.DecodeImage(), "torch")

@@ -263,3 +263,27 @@ def test_channels_last_are_pointed_out():
 def test_wrong_arguments_are_refused(make, error):
     with pytest.raises(error):
         make()
+
+
+@pytest.mark.parametrize("step", [T.RandomCrop(8), T.RandomResizedCrop(8, masks=1)])
+@pytest.mark.parametrize("ordinary", [False, True])
+def test_fields_that_share_a_crop_must_be_of_one_size(backend, step, ordinary):
+    images, masks = [noise(3, 20, 24)] * 8, [noise(20, 24)] * 8
+    masks[6] = noise(24, 20)
+    dataset = list(zip(images, masks, strict=True)) if ordinary else Listed(a=images, b=masks)
+    batches = iter(load(dataset, 4, transform={(0, 1): step}, backend=backend))
+    next(batches)
+    with pytest.raises(DataError, match=r"Row 6 .*20 by 24 pixels and this one 24 by 20"):
+        next(batches)
+
+
+def test_a_forgotten_mask_and_an_unbatched_image_are_pointed_out():
+    with pytest.warns(LoaderWarning, match="name the field in masks="):
+        load(ArraySource([noise(2, 3, 9, 9), noise(2, 9, 9)]), transform={(0, 1): T.Resize(4)})
+    with pytest.warns(LoaderWarning, match="use batch_size=1"):
+        list(load([noise(3, 9, 9)], None, transform=T.RandomCrop(4)))
+
+
+def test_a_sliver_is_not_resized_beyond_the_pixel_limit():
+    with pytest.raises(DataError, match=r"Row 0 .*80,000,000 pixels.* 1 high and 6000 wide"):
+        through([noise(1, 1, 6000)], [T.Resize(256), T.CenterCrop(224)], "torch")

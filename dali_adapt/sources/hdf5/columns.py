@@ -32,6 +32,7 @@ class HDF5Column(Column):
         self, parts: Sequence[StoredRows], lengths: Sequence[int], members: Sequence[Member]
     ) -> None:
         self._members = members
+        self._abouts = [part.about for part in parts]
         self.member_types = [_common_type(parts, lengths, member) for member in members]
         first = parts[0].about
         if len(members) == 1:
@@ -58,6 +59,11 @@ class HDF5Column(Column):
 
     def described(self) -> list[str]:
         return self._described
+
+    def stored_at(self, row: int) -> str:
+        segment = int(range_of(self.edges, np.array(row)))
+        about = self._abouts[segment]
+        return f"row {row - self.edges[segment]} of {about.label}" if len(self._abouts) > 1 else ""
 
     def in_place(self, rows: np.ndarray) -> Picked | None:
         part = self._parts[0] if len(self._parts) == 1 else None

@@ -7,6 +7,7 @@ READY := .venv/ready
 
 demo: $(READY)
 	$(BIN)/python examples/scans.py
+	$(BIN)/dali-adapt bench
 
 test: $(READY)
 	$(BIN)/python -m benchmarks.cluster

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import transforms
+    from .comparison.contest import compare
     from .errors import DataError, LoaderWarning
     from .loader import DaliLoader
     from .sources.arrays import ArraySource
@@ -30,6 +31,7 @@ __all__ = [
     "Source",
     "TableSource",
     "__version__",
+    "compare",
     "transforms",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "SQLSource": "sources.sql.source",
     "Source": "sources.base",
     "TableSource": "sources.table.source",
+    "compare": "comparison.contest",
     "transforms": "transforms",
 }
 

@@ -6,6 +6,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from types import GenericAlias
 from typing import Any, Literal
@@ -277,6 +278,24 @@ class DaliLoader:
     def __repr__(self) -> str:
         shuffle = self._settings.shuffle
         return f"DaliLoader({self._dataset!r}, batch_size={self.batch_size}, shuffle={shuffle})"
+
+    @contextmanager
+    def _stand_in(self, borrow: bool) -> Iterator[DaliLoader]:
+        """A copy to be timed, with a position of its own. It may borrow a cache that is filled."""
+        twin = copy.copy(self)
+        twin._following = copy.copy(self._following)
+        twin._seen, twin._choice = self._view(), self._choice
+        twin._running = self._running if borrow and self._settings.cache else None
+        try:
+            with self._meter.undone() if twin._running else self._paused():
+                yield twin
+        finally:
+            for engine in list(twin._engines):
+                engine.close()
+
+    def _paused(self) -> AbstractContextManager[None]:
+        running = self._running and self._running[1].pid == os.getpid()
+        return self._running[1].paused() if self._running and running else nullcontext()
 
     def _start_afresh(self) -> None:
         self._seen = None

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +43,16 @@ class Meter:
         for totals in list(self._by_thread.values()):
             summed.update(dict(totals))
         return summed  # type: ignore[no-any-return]
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """What threads add within it does not count."""
+        before = self.totals()
+        try:
+            yield
+        finally:
+            for name, total in self.totals().items():
+                self.own_totals()[name] -= total - before[name]  # type: ignore[assignment]
 
     def note_wait(self, asked: float, starts_epoch: bool) -> None:
         now = perf_counter()

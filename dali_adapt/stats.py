@@ -21,6 +21,7 @@ from .meter import (
     Meter,
 )
 from .settings import Settings
+from .transforms import DecodeImage
 from .wording import Report, counted, duration, three_figures
 
 _NEGLIGIBLE_WAIT = 0.05
@@ -49,9 +50,12 @@ _DIAGNOSES = {
         "flight,{cache} or move the data to a faster disk."
     ),
     DECODE: (
-        "decoding, which would take more cores. For compressed chunks, raise memory_limit until "
-        "the data fits,{cache} or use a quicker codec such as LZ4; store JPEG and PNG files near "
-        "the size that you train on."
+        "decoding compressed chunks. Raise memory_limit until the data fits,{cache} use more "
+        "cores, or compress with a quicker codec such as LZ4."
+    ),
+    "images": (
+        "decoding images. Store them near the size that you train on, use more cores, or decode "
+        "JPEG on a GPU with the DALI backend."
     ),
     UPLOAD: 'the upload and the work on the device. Store a narrower type, or try cache="device".',
     TRANSFORM: "the transforms. They are quicker on a GPU, with more cores, or after a crop.",
@@ -153,6 +157,9 @@ def _cure_for_stalls(settings: Settings, spent: Mapping[str, float]) -> str | No
 def _diagnosis(cause: str, waste: float, settings: Settings) -> str:
     if cause == PLAN and settings.user_sampler is not None:
         cause = "sampler"
+    steps = (step for own in settings.transform.values() for step in own)
+    if cause == DECODE and any(isinstance(step, DecodeImage) for step in steps):
+        cause = "images"
     if cause in (READ, DECODE) and waste > _WASTEFUL_READING:
         return _DIAGNOSES["waste"].format(cause=cause, waste=waste, cache=_cache_hint(settings))
     return _DIAGNOSES[cause].format(cache=_cache_hint(settings))

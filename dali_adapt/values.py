@@ -33,8 +33,8 @@ class RowType(NamedTuple):
     ragged: bool = False
 
     def __str__(self) -> str:
-        kind = "variable-length rows" if self.ragged else self.dtype
-        return f"{'text' if self.is_text else kind} of shape {self.shape}"
+        kind = "variable-length rows" if self.ragged else "text" if self.is_text else self.dtype
+        return str(kind) if self.ragged and not self.shape else f"{kind} of shape {self.shape}"
 
     @property
     def is_text(self) -> bool:

@@ -83,6 +83,7 @@ class Workers:
     def __init__(self, count: int) -> None:
         self.count = count
         self.closed = False
+        self._is_paused = False
         self._pid = os.getpid()
         self._meter = current_meter()
         self._jobs: deque[Callable[[], None]] = deque()
@@ -135,7 +136,10 @@ class Workers:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Entered once every thread has finished what it was doing."""
-        idle, resumed = threading.Semaphore(0), threading.Event()
+        if self._is_paused:
+            yield
+            return
+        idle, resumed, self._is_paused = threading.Semaphore(0), threading.Event(), True
 
         def hold() -> None:
             idle.release()
@@ -151,6 +155,7 @@ class Workers:
                     pass
             yield
         finally:
+            self._is_paused = False
             resumed.set()
 
     def close(self) -> None:

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import dali_adapt
+
 from .helpers import ROOT, require, run_python
 
 EXAMPLES = {
@@ -90,3 +92,10 @@ def test_the_benchmark_runs_as_a_command(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "reber", "--only", "torch", *options]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     assert "| reber | DaliLoader, torch |" in (tmp_path / "results.md").read_text("utf-8")
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    names = [*dali_adapt.__all__, *dali_adapt.transforms.__all__]
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+    assert all(getattr(dali_adapt, name) for name in dali_adapt.__all__)

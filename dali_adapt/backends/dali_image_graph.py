@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, backend, fn, types
 
 from ..machine import usable_cores
 from ..transforms.geometry import Crop, Flip, Resample, Stage
@@ -124,9 +124,10 @@ def _pixels(spec: ImageSpec) -> Any:
     options = {
         "device": "mixed" if spec.on_gpu else "cpu",
         "output_type": types.RGB if spec.decoded_channels == 3 else types.GRAY,
-        "adjust_orientation": False,
         "jpeg_fancy_upsampling": True,  # as libjpeg does
     }
+    if backend.GetSchema("decoders__Image").HasArgument("adjust_orientation"):
+        options["adjust_orientation"] = False  # an older DALI never does
     if not spec.crops_in_decoding:
         return fn.decoders.image(files, **options)
     region = {"start": _fed("start", 0), "shape": _fed("size", 0), "axes": [0, 1]}

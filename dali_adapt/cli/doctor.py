@@ -19,7 +19,7 @@ from .. import __version__
 from ..errors import LoaderWarning
 from ..machine import usable_cores
 from .checks import CHECKS, Setting
-from .terminal import console, one_line, table
+from .terminal import console, one_line, print_table
 
 _PACKAGES = ("torch", "numpy", "h5py", "pillow", "hdf5plugin", "imagecodecs", "psycopg", "pyarrow")
 _DALI_BUILDS = {12: "nvidia-dali-cuda120", 13: "nvidia-dali-cuda130"}
@@ -29,7 +29,7 @@ _EXTRAS = {12: "dali", 13: "dali-cu13"}
 def examine() -> int:
     """Prints the report, and returns how many checks failed."""
     out = console()
-    out.print(table(["", ""], facts()))
+    print_table(out, ["", ""], facts())
     failed = 0
     for setting in settings():
         out.print(Text(f"\n{setting}", "bold"))

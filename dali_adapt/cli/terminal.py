@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -34,10 +33,13 @@ def one_line(message: str) -> str:
     return printable(" ".join(line.strip() for line in message.strip().split("\n")))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_header=any(header), show_edge=False, pad_edge=False)
+def print_table(out: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, show_header=any(header), pad_edge=False, header_style="underline")
     for title in header:
-        made.add_column(Text(title), overflow="fold")
+        table.add_column(Text(title), overflow="fold")
     for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    return made
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    for line in out.render_lines(table, pad=False):
+        text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+        text.rstrip()
+        out.print(text, soft_wrap=True)

@@ -25,11 +25,13 @@ from .faults import explained, from_a_worker, note_open_handles
 _inherited_iterators: list[Any] = []
 
 
-def worker_options(settings: Settings) -> dict[str, Any]:
+def worker_options(settings: Settings, count: int | None = None) -> dict[str, Any]:
     """The DataLoader arguments that say how its workers run."""
     names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context")
     options = {name: getattr(settings, name) for name in (*names, "prefetch_factor")}
-    if not settings.num_workers:  # it may have been set since the others were checked
+    if count is not None:
+        options.update(num_workers=count, timeout=0)
+    if not options["num_workers"]:  # it may have been set since the others were checked
         options.update(prefetch_factor=None, multiprocessing_context=None)
     return options if settings.in_order else {**options, "in_order": False}
 

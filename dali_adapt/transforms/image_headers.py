@@ -27,6 +27,10 @@ class Header(NamedTuple):
     plain: bool  # whole, and of a kind that all decoders agree on
 
 
+def is_image_file(start: bytes) -> bool:
+    return start.startswith((b"\xff\xd8\xff", _PNG_START))
+
+
 def read_header(data: memoryview) -> Header:
     """Raises ValueError with a clause that says what is wrong."""
     try:

@@ -135,7 +135,11 @@ class Normalize(Transform):
         self._laid_out("std", self._std, sample.shape)
         return sample._replace(dtype=torch.float32)
 
-    def _apply(self, batch: torch.Tensor) -> torch.Tensor:
+    def _in_place(self, batch: Any) -> torch.Tensor:
+        """For a batch that may be overwritten."""
+        return self._apply(batch, copy=False) if isinstance(batch, torch.Tensor) else self(batch)
+
+    def _apply(self, batch: torch.Tensor, copy: bool = True) -> torch.Tensor:
         sample = Sample.of(batch)
         shapes = [self._laid_out("", v, sample.shape).shape for v in (self._mean, self._std)]
         key = (batch.device, batch.dtype, self.axis, *shapes)
@@ -147,7 +151,7 @@ class Normalize(Transform):
                 torch.from_numpy(statistics.scale).to(batch.device),
             )
         mean, scale = self._on_device[key]
-        return batch.to(mean.dtype, copy=True).sub_(mean).mul_(scale).float()
+        return batch.to(mean.dtype, copy=copy).sub_(mean).mul_(scale).float()
 
 
 def _statistic(name: str, value: Any) -> np.ndarray:

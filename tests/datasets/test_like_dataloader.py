@@ -119,6 +119,10 @@ def test_workers_are_told_of_the_users_own_dataset(dataset, tmp_path):
 
 def test_out_of_order_does_not_wait_for_a_slow_batch(tmp_path):
     dataset = Made(4, functools.partial(waiting_for, tmp_path / "go", 0))
+    if torch.__version__ < "2.6":  # DataLoader has no such argument yet
+        with pytest.raises(TypeError, match="in_order"):
+            list(load(dataset, num_workers=2, in_order=False))
+        return
     batches = iter(load(dataset, num_workers=2, in_order=False))
     assert next(batches).tolist() == [1]
     (tmp_path / "go").touch()

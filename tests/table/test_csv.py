@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import lzma
+import sys
 import zipfile
 
 import numpy as np
@@ -142,7 +143,8 @@ def test_without_a_header_columns_go_by_position(read, title):
         read(title + written(header=()), "name")
 
 
-CELLS = st.text('ab ,;"\n\t\r\0é', max_size=4).map(lambda text: f"{text}z{text}")
+NUL = "\0" * (sys.version_info >= (3, 11))  # which Python's csv could not write before
+CELLS = st.text(f'ab ,;"\n\t\r{NUL}é', max_size=4).map(lambda text: f"{text}z{text}")
 
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(",;\t"))
@@ -323,7 +325,9 @@ def test_a_header_alone_gives_no_batches_and_a_total_a_warning(read):
 @pytest.mark.parametrize("path", corpus_files("csv"), ids=lambda path: path.name)
 def test_the_corpus_equals_pandas_reading(path):
     named = path.name.startswith("deeprank")
-    frame = require("pandas").read_csv(path, header=0 if named else None)
+    frame = require("pandas").read_csv(
+        path, header=0 if named else None, float_precision="round_trip"
+    )
     fields = [n if str(name).startswith("Unnamed") else name for n, name in enumerate(frame)]
     expected = [c.tolist() if c.dtype.kind == "O" else c.to_numpy() for _, c in frame.items()]
     assert_columns(epoch(load(TableSource(path, fields), 1000)), expected)

@@ -76,7 +76,7 @@ class PostgresDatabase(Database):
     def __init__(self, url: str, secrets: dict[str, str]) -> None:
         super().__init__()
         self.label = repr(url.partition("?")[0])
-        self._url = url
+        self.url = url  # without its passwords
         self._secrets = secrets
 
     def result(self, connection: Any, query: str, params: Params) -> Result:
@@ -91,7 +91,7 @@ class PostgresDatabase(Database):
         return PostgresResult(connection, None, *numbered(one_query(query), params))
 
     def _connect(self) -> Any:
-        options: dict[str, Any] = {**_DEFAULTS, **psycopg.conninfo.conninfo_to_dict(self._url)}
+        options: dict[str, Any] = {**_DEFAULTS, **psycopg.conninfo.conninfo_to_dict(self.url)}
         options.update(self._secrets, prepare_threshold=None, cursor_factory=psycopg.RawCursor)
         connection = psycopg.connect(autocommit=True, **options)
         try:

@@ -34,6 +34,7 @@ class CsvTable(Table):
         self._text = text
         self._layout = layout = sniff(text, list(names), options, label)
         self._decimal = options.decimal
+        self.has_header = layout.header is not None
         if layout.header is None:
             self.names = list(map(str, range(layout.width)))
             self._require_positions(list(names))

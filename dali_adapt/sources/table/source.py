@@ -55,10 +55,7 @@ class TableSource(BuiltInSource):
             n: checked_dtype(n, given) for n, given in by_field("dtypes", dtypes, wanted).items()
         }
         options = CsvOptions.checked(header, delimiter, decimal, encoding)
-        if importlib.util.find_spec("pyarrow") is None:
-            raise MissingExtraError(
-                "TableSource needs pyarrow. Install the extra dali-adapt[tables]."
-            )
+        require_pyarrow()
         from .opening import open_table
 
         opened = open_table(table, names, series, options)
@@ -80,6 +77,11 @@ class TableSource(BuiltInSource):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._holder}, {self._source_fields!r}, {len(self):,} rows)"
+
+
+def require_pyarrow() -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise MissingExtraError("TableSource needs pyarrow. Install the extra dali-adapt[tables].")
 
 
 def _as_names(fields: Any, asked: dict[str, str]) -> Any:

@@ -1,0 +1,142 @@
+"""``dali-adapt bench``: the comparison, on the user's data or on scans that it makes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from rich import progress as bars
+from rich.text import Text
+
+from ..comparison.contest import Contest, Progress
+from ..comparison.result import Comparison
+from ..comparison.timing import Step
+from ..errors import DataError
+from ..sources.hdf5.source import HDF5Source
+from ..wording import counted, printable
+from . import plot
+from .interrupts import scratch_folder
+from .recipe import Choice, Recipe
+from .survey import survey
+from .terminal import console
+
+_DEMO_SHAPE = (1536, 1, 440, 400)
+_TIMELINE_STEPS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    data: str | None
+    choice: Choice
+    batch_size: int
+    step_ms: float | None
+    seconds: float
+    normalize: bool
+    as_json: bool
+    plot: Path | None
+
+
+def bench(request: Request) -> None:
+    if request.plot is not None:
+        plot.check(request.plot)
+    step = _sleeping(request.step_ms / 1e3) if request.step_ms else None
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(_progress_bar())
+        recipe, title = _recipe(request, stack, progress)
+        loader = stack.enter_context(recipe.loader(request.batch_size))
+        with Contest(loader, None, request.seconds, step, progress) as contest:
+            result = contest.result(request.seconds, step)
+            if request.plot and request.step_ms:
+                timelines = _timelines(contest, request.step_ms / 1e3, result, request)
+        if request.plot and not request.step_ms:
+            seconds = max(1e-3, request.batch_size / result.baseline_rows_per_second)
+            progress("Running a loop for the timeline", 0.95)
+            # With a step, another DataLoader may be the best.
+            with Contest(loader, None, request.seconds, _sleeping(seconds)) as contest:
+                timelines = _timelines(contest, seconds, result, request)
+        rows = len(loader.dataset)
+    facts = {"data": title, "fields": recipe.fields, "rows": rows, "batch_size": request.batch_size}
+    if request.as_json:
+        figures = {"speedup": result.speedup, **dataclasses.asdict(result)}
+        print(json.dumps({**facts, "step_ms": request.step_ms, **figures}, indent=2))
+    else:
+        out, fields = console(), printable(repr(recipe.fields))
+        out.print(Text(printable(title), "bold"), soft_wrap=True)
+        fields = fields if len(fields) < 200 else f"{fields[:200]}..."
+        out.print(
+            f"{counted(rows, 'row')} of {fields}, shuffled, in batches of {request.batch_size}\n"
+        )
+        out.print(str(result), soft_wrap=True)
+    if request.plot is not None:
+        plot.save(request.plot, title, result, *timelines)
+
+
+def _recipe(
+    request: Request, stack: contextlib.ExitStack, progress: Progress
+) -> tuple[Recipe, str]:
+    if request.data is None:
+        if any(request.choice):
+            raise ValueError("--fields, --group, --query and --key need DATA to apply to.")
+        progress("Making scans to read", 0)
+        path = _write_scans(stack.enter_context(scratch_folder()) / "scans.h5")
+        recipe = Recipe(HDF5Source, (path,), ["inputs", "labels"]).tried()
+        return _normalized(
+            recipe
+        ), "Made-up scans of 440 x 400 bytes in HDF5, normalized to float32"
+    progress("Looking at the data", 0)
+    found = survey(request.data, request.choice, listing=False)
+    if found.recipe is None or not len(found.recipe.source or ()):
+        why = f" {found.remarks[0]}" if found.remarks else ""
+        raise DataError(f"{found.title} has no rows that can be loaded.{why}")
+    group = found.recipe.options.get("group")
+    parts = [found.title, *found.recipe.arguments[1:], *([f"group {group!r}"] if group else [])]
+    return _normalized(found.recipe) if request.normalize else found.recipe, ", ".join(parts)
+
+
+def _normalized(recipe: Recipe) -> Recipe:
+    first = [*recipe.steps.get(0, []), ("Normalize", (110, 50))]  # any statistics cost the same
+    return dataclasses.replace(recipe, steps={**recipe.steps, 0: first})
+
+
+def _write_scans(path: Path) -> Path:
+    random = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        file["labels"] = random.integers(0, 10, _DEMO_SHAPE[0])
+        inputs = file.create_dataset("inputs", _DEMO_SHAPE, np.uint8)
+        for start in range(0, len(inputs), 64):
+            inputs[start : start + 64] = random.integers(0, 256, (64, *_DEMO_SHAPE[1:]), np.uint8)
+    return path
+
+
+def _sleeping(seconds: float) -> Step:
+    """Like a step on a GPU, it leaves the processor free."""
+    return lambda _: time.sleep(seconds)
+
+
+def _timelines(
+    contest: Contest, seconds: float, result: Comparison, request: Request
+) -> tuple[Any, Any, float]:
+    batch_seconds = request.batch_size / result.baseline_rows_per_second
+    for runner in (contest.theirs, contest.ours):
+        runner.turn(_TIMELINE_STEPS * (seconds + batch_seconds), _sleeping(seconds))
+    return contest.theirs.moments, contest.ours.moments, seconds
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    """It is drawn only between timed runs, by no thread of its own."""
+    errors = console(stderr=True)
+    if not (errors.is_terminal and console().is_terminal):
+        yield lambda *_: None
+        return
+    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
+    with bars.Progress(*columns, console=errors, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)

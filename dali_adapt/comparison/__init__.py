@@ -1,0 +1,1 @@
+"""Timing a loader beside the best DataLoader over the same data."""

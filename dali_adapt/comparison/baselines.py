@@ -1,0 +1,184 @@
+"""DataLoaders that deliver what a given loader does: its data, order, transforms and device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from ..datasets.collating import choose_collate, fields_of
+from ..datasets.engine import worker_options
+from ..programs import Program, Step
+from ..settings import Settings
+from ..sources.fields import Fields
+from ..sources.reader import Reader
+from ..sources.wrappers import reader_of
+from ..structure import Path, map_leaves, moves_itself, parts_of, rebuilt
+from ..transform_argument import StepsByKey, needs_dali, programs_for
+from ..transforms import CodePoints, Labels, Normalize, Pad
+from ..transforms.base import SampleTransform
+from ..wording import counted
+from .reading import Batches, ways_to_read
+
+
+class Variant(NamedTuple):
+    workers: int
+    reading: type[Batches] | None  # None for the dataset's own samples
+    transforms_in_workers: bool  # otherwise only those that cannot wait for the device
+
+    def __str__(self) -> str:
+        way = self.reading.way if self.reading else "sample by sample"
+        return f"{counted(self.workers, 'worker')}, reading {way}"
+
+
+class Baselines:
+    def __init__(self, dataset: Any, settings: Settings, device: torch.device) -> None:
+        if needs_dali(settings.transform):
+            raise ValueError("No DataLoader can run T.Dali. Give compare a baseline of your own.")
+        self._dataset, self._settings, self._device = dataset, settings, device
+        self._reader: Reader | None = reader_of(dataset) if settings.collates else None
+
+    def variants(self, cores: int) -> list[Variant]:
+        """The likeliest first. Whichever wins is then tried with ``other_worker_counts``."""
+        settings = self._settings
+        readings: list[Any] = [None]
+        if self._reader is not None and settings.collate_fn is None:
+            readings = ways_to_read(self._dataset)
+        counts = [settings.num_workers] if self._is_stream else [cores, 0]
+        return [
+            Variant(workers, reading, early)
+            for reading, workers, early in itertools.product(readings, counts, (False, True))
+            if not early or (workers and settings.transform)
+        ]
+
+    def other_worker_counts(self, cores: int) -> list[int]:
+        if self._is_stream:  # more workers might repeat its rows
+            return []
+        own = self._settings.num_workers if self._reader is None else 0
+        return sorted({cores // 4, cores // 2, own} - {0, cores})
+
+    def build(self, variant: Variant) -> Baseline:
+        settings = self._settings
+        named = self._reader.fields if self._reader else None
+        halves = _Halves(settings.transform, named, variant.transforms_in_workers, self._device)
+        options = {
+            **worker_options(settings, variant.workers),
+            "persistent_workers": variant.workers > 0,
+            "pin_memory": self._device.type == "cuda",
+        }
+        if variant.reading is None:
+            steps = settings.transform if settings.collates else {}
+            collate = choose_collate(settings.collate_fn, steps)
+            halves.collate = collate or settings.as_data_loader_has("collate_fn")
+            loader = DataLoader(
+                self._dataset, **self._batching(), collate_fn=halves.first, **options
+            )
+        else:
+            batches = variant.reading(self._dataset)
+            options.update(batch_size=None, sampler=self._batch_sampler())
+            loader = DataLoader(batches, collate_fn=halves.first, **options)
+        return Baseline(loader, halves.second)
+
+    @property
+    def _is_stream(self) -> bool:
+        return isinstance(self._dataset, IterableDataset)
+
+    def _batching(self) -> dict[str, Any]:
+        settings = self._settings
+        if settings.batch_sampler is not None:
+            return {"batch_sampler": settings.batch_sampler}
+        names = ("batch_size", "shuffle", "sampler", "drop_last")
+        return {name: getattr(settings, name) for name in names}
+
+    def _batch_sampler(self) -> Any:
+        settings = self._settings
+        if settings.batch_sampler is not None:
+            return settings.batch_sampler
+        rows = settings.sampler
+        if rows is None:
+            rows = (RandomSampler if settings.shuffle else SequentialSampler)(self._dataset)
+        return BatchSampler(rows, settings.step_size, settings.drop_last)
+
+
+class Baseline:
+    def __init__(self, loader: DataLoader[Any], finish: Callable[[Any], Any]) -> None:
+        self._loader, self._finish = loader, finish
+        self.num_workers, self.prefetch_factor = loader.num_workers, loader.prefetch_factor
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._finish, self._loader)
+
+
+class _Halves:
+    """The transforms, split between the DataLoader's workers and the loop."""
+
+    def __init__(
+        self, steps: StepsByKey, named: Fields | None, all_first: bool, device: torch.device
+    ) -> None:
+        self.collate: Callable[[Any], Any] = _as_it_is
+        self._steps, self._named, self._all_first, self._device = steps, named, all_first, device
+        self._programs: list[Program] | None = None
+
+    def first(self, samples: Any) -> Any:
+        return self._applied(self.collate(samples), first=True)
+
+    def second(self, batch: Any) -> Any:
+        return self._applied(on_device(batch, self._device), first=False)
+
+    def _applied(self, batch: Any, first: bool) -> Any:
+        if not self._steps:
+            return batch
+        parts = parts_of(batch) if self._named is None or self._named.form != "single" else None
+        if self._programs is None:
+            fields = fields_of(batch, parts, self._named)
+            self._programs = programs_for(self._steps, self._named or fields, fields.label)
+        values = [batch] if parts is None else list(parts.values())
+        for slot, program in enumerate(self._programs):
+            split = self._split(program)
+            done, steps = program.steps[:split], program.steps[split:]
+            if first:
+                done, steps = (), done
+            values[slot] = _through(steps, values[slot], any(map(_gives_lengths, done)))
+        return values[0] if parts is None else rebuilt(batch, dict(zip(parts, values, strict=True)))
+
+    def _split(self, program: Program) -> int:
+        ahead = program.steps[: len(program.steps) - len(program.late) + program.pads_late]
+        if self._all_first:  # a callable expects its batch on the device
+            return len(program.steps if self._device.type == "cpu" else ahead)
+        on_host = (CodePoints, Labels, Pad, SampleTransform)
+        return max((n + 1 for n, step in enumerate(ahead) if isinstance(step, on_host)), default=0)
+
+
+def _through(steps: Sequence[Step], value: Any, has_lengths: bool) -> Any:
+    value, lengths = value if has_lengths else (value, None)
+    for step in steps:
+        value = step._in_place(value) if type(step) is Normalize else step(value)
+        if _gives_lengths(step):
+            value, lengths = value
+    return value if lengths is None else (value, lengths.cpu())
+
+
+def _gives_lengths(step: Step) -> bool:
+    return isinstance(step, Pad) and step.return_lengths
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    def moved(leaf: Any, _: Path) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if moves_itself(leaf) else leaf
+
+    return batch if device.type == "cpu" else map_leaves(moved, batch)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-oldest test-newest lint bench
+.PHONY: demo test test-oldest test-newest soak fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/scans.py
@@ -20,6 +20,14 @@ NEWEST_PYTHON ?= python3.13
 test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/python -m benchmarks.cluster
 	.venv-$*/bin/python -m pytest --ignore tests/frameworks $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m tests.endurance.soak
+	$(BIN)/python -m tests.endurance.endings
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.endurance.fuzz $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,79 +38,70 @@ def allocate_unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarra
     return fresh_pages(size).view(dtype).reshape(shape)
 
 
-@dataclass(eq=False)
-class _Block:
-    memory: np.ndarray
-    returned_at: int = 0
-
-
 class BufferPool:
     """Leases arrays, and takes one back when the last view or tensor of it has gone.
 
-    A lease can end inside the garbage collector, on any thread and in a forked child. So there
-    is no lock: each step is one atomic operation on a list or a dict.
+    It holds ``limit`` bytes at most. Beyond that it forgets its oldest buffers, and each of those
+    goes with its lease. No Python runs when a lease ends: that is mostly on the loop's thread,
+    where it would cost time and could swallow a Ctrl-C.
     """
 
     def __init__(
         self,
-        idle_limit: int,
+        limit: int,
         make: Callable[[int], np.ndarray] = fresh_pages,
         smallest: int = _SMALLEST_POOLED_BYTES,
     ) -> None:
-        self._idle_limit = idle_limit
+        self._limit = limit
         self._make = make
         self._smallest = smallest
-        self._idle: list[_Block] = []
-        self._leases: dict[int, weakref.ref[np.ndarray]] = {}
+        self._blocks: list[_Block] = []  # the one that was leased last is last
         self._lease_count = 0
+        self._lock = threading.Lock()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if size < self._smallest or dtype.hasobject:
             return np.empty(shape, dtype)
-        self._lease_count += 1
-        block = self._reuse(size) or _Block(self._make(_rounded_up(size)))
+        with self._lock:
+            memory = self._reuse(size)
+        if memory is None:
+            memory = self._make(_rounded_up(size))
         # NumPy points every view at this array, not past it, because its base is no array.
-        lease = np.frombuffer(block.memory.data, np.uint8, size)
-        pool = weakref.ref(self)
-
-        def end_lease(_: object) -> None:
-            if (owner := pool()) is not None:
-                owner._take_back(block)
-
-        self._leases[id(block)] = weakref.ref(lease, end_lease)
+        lease = np.frombuffer(memory.data, np.uint8, size)
+        with self._lock:
+            self._lease_count += 1
+            self._blocks.append(_Block(memory, weakref.ref(lease), self._lease_count))
+            self._forget_surplus()
         return lease.view(dtype).reshape(shape)
 
     def close(self) -> None:
-        """Free idle buffers now, and leased ones as they come back."""
-        self._idle_limit = 0
-        self._idle.clear()
+        """Free idle buffers now, and leased ones as they come back. The collector may call it."""
+        self._limit, self._blocks = 0, []
 
-    def _reuse(self, size: int) -> _Block | None:
-        # Newest first: it is the likeliest to be in the processor's cache.
-        fitting = [b for b in self._idle[::-1] if size <= b.memory.size <= 4 * size]
-        for block in sorted(fitting, key=lambda b: b.memory.size):
-            if self._remove(block):
-                return block
-        return None
+    def _reuse(self, size: int) -> np.ndarray | None:
+        blocks = self._blocks
+        # The newest of the smallest: it is the likeliest to be in the processor's cache.
+        fitting = [
+            (block.memory.size, -place)
+            for place, block in enumerate(blocks)
+            if block.lease() is None and size <= block.memory.size <= 4 * size
+        ]
+        return blocks.pop(-min(fitting)[1]).memory if fitting else None
 
-    def _take_back(self, block: _Block) -> None:
-        self._leases.pop(id(block), None)
-        block.returned_at = self._lease_count
-        self._idle.append(block)
-        kept = 0
-        for idle in self._idle[::-1]:
-            kept += idle.memory.size
-            stale = self._lease_count - idle.returned_at > _LEASES_UNTIL_STALE
-            if stale or kept > self._idle_limit:
-                self._remove(idle)
+    def _forget_surplus(self) -> None:
+        blocks = self._blocks
+        held = sum(block.memory.size for block in blocks)
+        while blocks and (
+            held > self._limit or self._lease_count - blocks[0].leased_at > _LEASES_UNTIL_STALE
+        ):
+            held -= blocks.pop(0).memory.size
 
-    def _remove(self, block: _Block) -> bool:
-        try:
-            self._idle.remove(block)
-        except ValueError:  # another thread was first
-            return False
-        return True
+
+class _Block(NamedTuple):
+    memory: np.ndarray
+    lease: weakref.ref[np.ndarray]
+    leased_at: int
 
 
 def _rounded_up(size: int) -> int:

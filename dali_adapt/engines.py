@@ -5,19 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 
 from .assembly import Assembler
 from .backends.base import Backend
 from .backends.choice import BackendChoice, make_backend
 from .budget import Budget
-from .cache.filling import place_for
+from .cache.filling import known_bytes, place_for
 from .cache.serving import CacheAssembler
 from .cache.store import Cache, Pieces, stored_part
 from .datasets.collating import SampleAssembler, choose_collate
 from .datasets.delivery import Delivery
 from .datasets.engine import DatasetEngine
 from .datasets.taking import CollatedReader, KeptSamples
+from .errors import describe_bytes
 from .machine import usable_cores
 from .order import Order
 from .prefetch import Prefetcher
@@ -47,6 +49,16 @@ def checked_programs(reader: Reader, settings: Settings) -> list[Program]:
         if kind is not None:
             program.check(kind)
     return programs
+
+
+def check_batch_fits(reader: Reader, settings: Settings) -> None:
+    rows = min(settings.step_size, reader.length)
+    size = known_bytes(reader) // max(1, reader.length) * rows
+    if size > psutil.virtual_memory().total:
+        raise ValueError(
+            f"A batch of {rows:,} rows takes {describe_bytes(size)}, which is more than all of "
+            "this machine's memory. Lower batch_size, or read fewer fields."
+        )
 
 
 def source_engine(

@@ -18,7 +18,7 @@ from . import arguments
 from .backends.choice import BackendChoice, check_backend, check_device
 from .cache.filling import known_bytes, place_for
 from .cache.store import stored_part
-from .engines import checked_programs
+from .engines import check_batch_fits, checked_programs
 from .epochs import Epoch, Position, Progress, Tracker
 from .errors import warn, whole_number
 from .explanation import explanation
@@ -146,6 +146,7 @@ class DaliLoader:
             arguments.check_as_data_loader(dataset, settings)
         else:
             checked_programs(reader, settings)
+            check_batch_fits(reader, settings)
             if cache in ("host", "disk"):
                 place = place_for(settings, torch.device("cpu"))
                 place.require_room(known_bytes(stored_part(reader)))

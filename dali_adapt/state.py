@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .order import Order
 from .sharding import Deal
 
 VERSION = 1
-_MOST_RANKS = 1 << 24
+_MOST_RANKS = 1 << 21  # of all resizes within an epoch together
 
 
 class State(NamedTuple):
@@ -52,6 +53,8 @@ class State(NamedTuple):
             _entry(saved, "finished", bool),
             _entry(saved, "sampler_opening", int, type(None)),
         )
+        if sum(deal.world_size for deal in position.deals) > _MOST_RANKS:
+            raise _damaged("deals", f"for more than {_MOST_RANKS:,} ranks")
         return cls(
             _entry(saved, "seed", int),
             position,
@@ -100,7 +103,8 @@ def describe_order(order: Order) -> str:
 
 def _entry(saved: Mapping[str, Any], name: str, *kinds: type) -> Any:
     value = saved.get(name, ...)
-    if type(value) not in kinds or (type(value) is int and not 0 <= value < 2**64):
+    most = math.inf if name.endswith("epoch") else 2**64  # any epoch has one after it
+    if type(value) not in kinds or (type(value) is int and not 0 <= value < most):
         raise _damaged(name, "missing" if value is ... else f"{value!r:.80}")
     return value
 

@@ -3,6 +3,7 @@
 import gc
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import psutil
@@ -110,3 +111,19 @@ def test_padding_counts_against_the_limit():
         next(batches)
         time.sleep(0.005)
         assert source.rows_read - 2 * (taken - 1) <= 12
+
+
+def test_the_pool_holds_no_more_than_its_limit_of_what_a_caller_has_dropped():
+    made = []
+
+    def make(size):
+        memory = np.empty(size, np.uint8)
+        made.append(weakref.ref(memory))
+        return memory
+
+    pool = BufferPool(3 << 20, make)
+    kept = [pool.allocate((1 << 20,), BYTE) for _ in range(10)]
+    del kept
+    assert sum(memory() is not None for memory in made) == 3
+    pool.close()
+    assert not any(memory() is not None for memory in made)

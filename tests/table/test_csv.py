@@ -325,9 +325,9 @@ def test_a_header_alone_gives_no_batches_and_a_total_a_warning(read):
 @pytest.mark.parametrize("path", corpus_files("csv"), ids=lambda path: path.name)
 def test_the_corpus_equals_pandas_reading(path):
     named = path.name.startswith("deeprank")
-    frame = require("pandas").read_csv(
-        path, header=0 if named else None, float_precision="round_trip"
-    )
+    pandas = require("pandas")
+    exact = {"float_precision": "round_trip"} if pandas.__version__ < "3" else {}
+    frame = pandas.read_csv(path, header=0 if named else None, **exact)
     fields = [n if str(name).startswith("Unnamed") else name for n, name in enumerate(frame)]
     expected = [c.tolist() if c.dtype.kind == "O" else c.to_numpy() for _, c in frame.items()]
     assert_columns(epoch(load(TableSource(path, fields), 1000)), expected)

@@ -33,7 +33,10 @@ def index_chunks(dataset: h5py.Dataset, about: Description) -> ChunkIndex | None
     grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
     if math.prod(grid) > _MOST_CHUNKS or not hasattr(dataset.id, "chunk_iter"):
         return None
-    listed = _list_chunks(dataset)
+    try:
+        listed = _list_chunks(dataset)
+    except OverflowError:
+        return None
     if about.file.swmr:  # the writer is ahead of the shape
         listed = listed[(listed[:, 3:] < dataset.shape).all(axis=1)]
     places, misaligned = np.divmod(listed[:, 3:], dataset.chunks)

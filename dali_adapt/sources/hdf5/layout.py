@@ -23,6 +23,7 @@ from .mapped import MappedRows, TransposedRows
 from .stored import Description, StoredRows
 
 MOST_CHUNK_BYTES = 1 << 30
+MOST_ROW_BYTES = 16 << 30
 _MOST_VIRTUAL_DEPTH = 16
 _LAYOUTS = {
     h5py.h5d.COMPACT: "compact",
@@ -45,7 +46,13 @@ def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Descrip
         raise DataError(f"The {label} has shape {shape}, so it has no axis {axis}. Change axis=.")
     dtype = dataset.dtype
     axis = None if axis is None else axis % len(shape)
-    return Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
+    about = Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
+    if about.row_bytes > MOST_ROW_BYTES:
+        raise DataError(
+            f"One row of the {label} holds {describe_bytes(about.row_bytes)}, and the limit is "
+            f"{describe_bytes(MOST_ROW_BYTES)}. Its shape is {shape}. Check axis=."
+        )
+    return about
 
 
 def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> StoredRows:

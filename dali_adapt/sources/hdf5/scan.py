@@ -23,6 +23,8 @@ from .find import Member, find_attribute, find_dataset, find_files, find_groups
 from .layout import describe, stored_rows
 from .stored import StoredRows
 
+MOST_SEGMENTS = 2_000_000
+
 
 @dataclass(frozen=True)
 class Request:
@@ -47,9 +49,15 @@ def scan(request: Request, known: Sequence[Segment] | None) -> tuple[ColumnReade
     try:
         if known is not None:
             return scanner.finish([scanner.add(segment) for segment in known])
-        segments = []
+        segments: list[Segment] = []
         for path in find_files(request.patterns):
             groups = find_groups(scanner.files[path].handle(), request.group, path)
+            if len(segments) + len(groups) > MOST_SEGMENTS:
+                raise DataError(
+                    f"With {path!r}, group={request.group!r} has {len(segments) + len(groups):,} "
+                    f"matches, and a source takes {MOST_SEGMENTS:,}. Narrow path= or group=, or "
+                    "write the samples into one dataset."
+                )
             segments += [scanner.add(Segment(path, group)) for group in groups]
         return scanner.finish(segments)
     finally:

@@ -24,6 +24,7 @@ from .decoding import decode
 from .options import CsvOptions
 
 MOST_TEXT_BYTES = 2_000_000_000
+_PIECE_BYTES = 1 << 20
 _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 file. Use HDF5Source",
     b"SQLite format 3": "a SQLite database. Use SQLSource",
@@ -61,7 +62,9 @@ def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Tabl
             start = file.peek(32)
             if start.startswith(b"PAR1") and b"\0" in start[:64]:
                 return _parquet(path, names)
-            data = _unpacked(file, start, path).read(MOST_TEXT_BYTES + 1)
+            text = _unpacked(file, start, path)
+            size = os.fstat(file.fileno()).st_size if text is file else 0
+            data = _up_to_the_limit(text) if size <= MOST_TEXT_BYTES else b""
     except PermissionError:
         raise
     except _DAMAGE as error:
@@ -69,12 +72,20 @@ def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Tabl
             f"Cannot read {path!r} ({error}). It is damaged or cut short, or its parts differ in "
             "their types. Try a fresh copy."
         ) from error
-    if len(data) > MOST_TEXT_BYTES:
+    if max(size, len(data)) > MOST_TEXT_BYTES:
         raise DataError(
             f"{path!r} holds more than {describe_bytes(MOST_TEXT_BYTES)} of text. Split it and "
             "join the parts with ConcatDataset, or pass a table that pyarrow has read."
         )
     return CsvTable(repr(path), decode(data, options.encoding, repr(path)), names, options)
+
+
+def _up_to_the_limit(text: Any) -> bytes:
+    """In pieces, since one read would reserve the whole limit."""
+    whole = io.BytesIO()
+    while whole.tell() <= MOST_TEXT_BYTES and (piece := text.read(_PIECE_BYTES)):
+        whole.write(piece)
+    return whole.getvalue()
 
 
 def _parquet(path: str, names: Mapping[str, str]) -> Table:

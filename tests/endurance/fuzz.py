@@ -1,0 +1,238 @@
+"""Damaged input for the parsers that are our own, for a bounded time and under a memory cap.
+
+A case passes if it is read, or refused with the promised kind of error. Each runs from its own
+seed, which a finding names: ``TARGET --replay SEED`` runs it again.
+"""
+
+import argparse
+import contextlib
+import copy
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+import traceback
+import warnings
+from functools import cache
+from pathlib import Path
+
+import h5py
+import hdf5plugin
+import numpy as np
+import psutil
+
+from dali_adapt import ArraySource, DataError, HDF5Source, TableSource
+from dali_adapt import transforms as T
+from dali_adapt.arguments import byte_count
+from dali_adapt.sources.hdf5.codecs import Decoder
+from dali_adapt.sources.hdf5.layout import _filters
+
+from ..helpers import ids, load, write
+from ..images.pictures import encoded, noise
+
+MEMORY_CAP, SECONDS_FOR_A_CASE = 2 << 30, 20
+X = (np.arange(24 * 10) % 37).astype("i4").reshape(24, 10)
+FILTERS = [
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    {"compression": "lzf"},
+    *map(dict, (hdf5plugin.LZ4(), hdf5plugin.Zstd(), hdf5plugin.Blosc())),
+]
+CSV_PIECES = [
+    *",;\t|\"'\n\r\0 .-+eE:/%#",
+    *(
+        "\r\n",
+        '""',
+        "\ufeff",
+        "sep=;\n",
+        "1",
+        "0",
+        "007",
+        "1,5",
+        "1.000,5",
+        "1e999",
+        "9" * 30,
+        "NA",
+    ),
+    *("true", "a", "b", "é", "2024-02-30", "2024-01-02T03:04:05+25:00", "01/02/03", "x" * 300),
+]
+STATE_VALUES = [None, True, -1, 0, 1, 3, 2**24, 2**61, 2**64 - 1, 2**64, 1.5, "", "x", [], {}, [[]]]
+
+
+def mutated(data, chance, start=0, stop=None):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 8])):
+        at = chance.randrange(start, min(stop or len(data), len(data)))
+        data[at] = chance.choice(
+            [0, 255, 128, data[at] ^ 1 << chance.randrange(8), chance.randrange(256)]
+        )
+    return bytes(data)
+
+
+def reshaped(data, chance):
+    data, at = mutated(data, chance), chance.randrange(len(data))
+    return chance.choice([data, data, data[:at], data[:at] + data[at + 5 :], data + data[at:]])
+
+
+@cache
+def hdf5_file(folder, number, newest):
+    options = {"chunks": (5, 4), **FILTERS[number]}
+    library = {"libver": "latest" if newest else "earliest"}
+    path = write(folder / f"{number}{newest}.h5", options=options, file_options=library, x=X)
+    with h5py.File(path) as file:
+        return path.read_bytes(), _filters(file["x"]), file["x"].id.read_direct_chunk((0, 0))[1]
+
+
+def chunk_index(chance, folder):
+    """No wrong value, unless the damage is of a kind that misleads h5py too."""
+    whole, _, _ = hdf5_file(folder, chance.randrange(3), chance.random() < 0.2)
+    tree = whole.rfind(b"TREE")
+    region = (tree, tree + 650) if tree > 0 and chance.random() < 0.8 else (0, None)
+    (path := folder / "damaged.h5").unlink(missing_ok=True)
+    path.write_bytes(mutated(whole, chance, *region))
+    expected = None
+    with blaming("libhdf5"), contextlib.suppress(Exception), h5py.File(path) as file:
+        if file["x"].size > 10**6:
+            return
+        expected = file["x"][...]
+    with contextlib.suppress(DataError), blaming("libhdf5" if expected is None else "us"):
+        got = np.asarray(HDF5Source(path, "x").column("x"))
+        assert np.array_equal(got, X) or (expected is not None and not np.array_equal(expected, X))
+
+
+def filters(chance, folder):
+    _, listed, chunk = hdf5_file(folder, chance.randrange(1, len(FILTERS)), False)
+    try:
+        decoded = Decoder(listed, 80).decode(
+            memoryview(reshaped(chunk, chance)), chance.choice([0, 0, 1, 2, 7])
+        )
+    except MemoryError:
+        raise
+    except Exception:  # the reader words any of them as a DataError
+        return
+    assert len(decoded) == 80
+
+
+def csv(chance, folder):
+    pieces = ["a", ",", "b", "\n", *["1", ",", "2.5", "\n"] * chance.randrange(4)]
+    for _ in range(chance.randrange(12)):
+        pieces.insert(chance.randrange(len(pieces) + 1), chance.choice(CSV_PIECES))
+    data = "".join(pieces).encode(chance.choice(["utf-8", "utf-8", "utf-16", "utf-32"]))
+    (folder / "a.csv").write_bytes(reshaped(data, chance) if chance.random() < 0.3 else data)
+    with contextlib.suppress(DataError):
+        source = TableSource(folder / "a.csv", chance.choice([["a", "b"], [0], [0, 1], ["b"]]))
+        assert all(len(field) == len(source) for field in source[:])
+
+
+def sizes(chance, _):
+    text = "".join(
+        chance.choices("0123456789..  kKmMgGtTiIbBe-+_,\u0661\u212a\n", k=chance.randrange(9))
+    )
+    with contextlib.suppress(ValueError):
+        assert byte_count("size", text) >= 1
+
+
+def states(chance, _):
+    options = {"shard": chance.choice([False, (1, 2)]), "seed": 0}
+    loader = load(ArraySource(np.arange(12)), 2, True, **options)
+    batches = iter(loader)
+    next(batches), next(batches)
+    state = loader.state_dict()
+    for _ in range(chance.randrange(1, 3)):
+        name, value = (
+            chance.choice([*state, "deals", "deals"]),
+            copy.copy(chance.choice(STATE_VALUES)),
+        )
+        if name == "deals" and chance.random() < 0.8:
+            value = [
+                chance.choices([0, 1, 2, 5, 2**15, 2**24, 2**61], k=2)
+                for _ in range(chance.choice([1, 2, 40]))
+            ]
+        state[name] = value
+    with loader:
+        try:
+            loader.load_state_dict(state)
+        except ValueError:
+            return
+        rows = ids(loader)
+        assert len(set(rows)) == len(rows) and set(rows) <= set(range(12))
+        loader.load_state_dict(loader.state_dict())
+
+
+@cache
+def image_file(kind, convert):
+    return encoded(noise(3, 9, 11), kind, convert)
+
+
+def images(chance, _):
+    file = image_file(*chance.choice([("JPEG", None), ("JPEG", "L"), ("PNG", None), ("PNG", "P")]))
+    with contextlib.suppress(DataError):
+        step = T.DecodeImage(chance.choice(["RGB", "UNCHANGED"]))
+        assert step([reshaped(file, chance)]).ndim == 4
+
+
+TARGETS = {f.__name__: f for f in (chunk_index, filters, csv, sizes, states, images)}
+_seed, _started, _in_libhdf5 = (multiprocessing.RawValue(kind) for kind in "qdb")
+
+
+@contextlib.contextmanager
+def blaming(whom):
+    _in_libhdf5.value = whom == "libhdf5"
+    try:
+        yield
+    finally:
+        _in_libhdf5.value = False
+
+
+def run_cases(name, deadline, last_seed):
+    warnings.simplefilter("ignore")
+    cap = psutil.Process().memory_info().data + MEMORY_CAP
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    with tempfile.TemporaryDirectory() as folder:
+        while time.monotonic() < deadline and _seed.value <= last_seed:
+            _started.value = time.monotonic()
+            try:
+                TARGETS[name](random.Random(_seed.value), Path(folder))
+            except Exception:
+                traceback.print_exc(limit=-4)
+                raise SystemExit(1) from None
+            _seed.value += 1
+
+
+def fuzz(name, seconds, first_seed=0, last_seed=2**62):
+    """The seeds that failed. A child runs the cases, so that a crash or a hang is a finding too."""
+    deadline, findings, _seed.value = time.monotonic() + seconds, [], first_seed
+    while time.monotonic() < deadline and _seed.value <= last_seed and len(findings) < 5:
+        _started.value, _in_libhdf5.value = time.monotonic(), False
+        child = multiprocessing.get_context("fork").Process(
+            target=run_cases, args=(name, deadline, last_seed)
+        )
+        child.start()
+        while child.exitcode is None:
+            child.join(0.2)
+            if time.monotonic() - _started.value > SECONDS_FOR_A_CASE:
+                child.kill()
+        if child.exitcode:
+            whose = (
+                "within libhdf5, on a file that h5py cannot read"
+                if _in_libhdf5.value
+                else "FINDING"
+            )
+            print(f"{name} {_seed.value}: status {child.exitcode}, {whose}", flush=True)
+            findings += [] if _in_libhdf5.value else [_seed.value]
+            _seed.value += 1
+    print(f"{name}: {_seed.value - first_seed:,} cases, {len(findings)} finding(s)", flush=True)
+    return findings
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", help=f"default: {' '.join(TARGETS)}")
+    parser.add_argument("--seconds", type=float, default=60, help="for each target")
+    parser.add_argument("--replay", type=int, metavar="SEED")
+    options = parser.parse_args()
+    seeds = () if options.replay is None else (options.replay, options.replay)
+    failed = [name for name in options.targets or TARGETS if fuzz(name, options.seconds, *seeds)]
+    raise SystemExit(bool(failed))

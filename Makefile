@@ -35,6 +35,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import multiprocessing
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from . import hdf5, images, ordinary, report, sql
+from . import growth, hdf5, images, ordinary, report, sql
 from .measure import Measurement, behave_as_a_script, measure
 from .reber import Reber
 from .videos import Videos
-from .workload import Contender, Workload
+from .workload import Contender, Workload, is_installed
 
-_ALL = [*hdf5.WORKLOADS, *images.WORKLOADS, Videos(), *sql.WORKLOADS, Reber(), *ordinary.WORKLOADS]
+_ALL = [
+    *hdf5.WORKLOADS,
+    *images.WORKLOADS,
+    Videos(),
+    *sql.WORKLOADS,
+    Reber(),
+    *ordinary.WORKLOADS,
+    *growth.WORKLOADS,
+]
 WORKLOADS = {workload.name: workload for workload in _ALL}
 _HERE = Path(__file__).parent
-_HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,13 +50,14 @@ def run(workload: Workload, arguments: argparse.Namespace) -> report.Runs:
         (contender, [])
         for contender in workload.contenders()
         if any(word in contender.name for word in arguments.only)
-        and (_HAS_DALI or not contender.name.lower().endswith("dali"))
+        and (is_installed("nvidia.dali") or not contender.name.lower().endswith("dali"))
     ]
     for _ in range(arguments.rounds):
         for contender, measured in runs:
             if _is_outrun(contender, measured, runs):
                 continue
-            measured.append(_in_fresh_process(workload, contender, arguments))
+            given = (workload, contender, arguments.device, arguments.seconds)
+            measured.append(in_fresh_process(measure, *given))
             rate = f"{measured[-1].rows_per_second:,.0f} rows/s"
             print(f"{workload.name}: {contender.name} {contender.variant}: {rate}", file=sys.stderr)
     return runs
@@ -63,15 +72,12 @@ def _is_outrun(contender: Contender, measured: list[Measurement], runs: report.R
     return 2 * max(m.rows_per_second for m in measured) < max(rates)
 
 
-def _in_fresh_process(
-    workload: Workload, contender: Contender, arguments: argparse.Namespace
-) -> Measurement:
+def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
     context = multiprocessing.get_context("forkserver")
     # Imports are paid once, by a server that has run nothing else.
-    context.set_forkserver_preload(["benchmarks.measure", "dali_adapt", "nvidia.dali"])
+    context.set_forkserver_preload(["benchmarks.measure", "dali_adapt.loader", "nvidia.dali"])
     with ProcessPoolExecutor(1, context, initializer=behave_as_a_script) as process:
-        job = process.submit(measure, workload, contender, arguments.device, arguments.seconds)
-        return job.result()
+        return process.submit(work, *arguments).result()
 
 
 def main() -> None:

@@ -19,7 +19,6 @@ class Data:
     shape: tuple[int, ...]
     dtype: str
     chunks: tuple[int, ...] | bool | None = None  # chunks are compressed with gzip
-    kept_bits: int = 0xFF  # of each pixel; fewer make a smaller file
 
     def statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """One mean and std for each channel or feature, shaped to broadcast over a row."""
@@ -42,7 +41,7 @@ class Data:
         random = np.random.default_rng(0)
         if self.dtype != "uint8":
             return random.standard_normal((self.rows, *self.shape), np.dtype(self.dtype))
-        return smooth_images(random, self.rows, self.shape) & self.kept_bits
+        return smooth_images(random, self.rows, self.shape)
 
 
 def smooth_images(random: np.random.Generator, count: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -63,7 +62,3 @@ THUMBNAILS = Data("thumbnails", 50_000, (3, 32, 32), "uint8")
 TABULAR = Data("tabular", 1_000_000, (28,), "float32")
 SCANS_GZIP = Data("scans-gzip", SCANS.rows, SCANS.shape, "uint8", (1, *SCANS.shape))
 SCANS_AUTO = Data("scans-auto", SCANS.rows, SCANS.shape, "uint8", True)
-
-
-def thumbnails_gzip(rows: int) -> Data:
-    return Data(f"thumbnails-{rows}", rows, THUMBNAILS.shape, "uint8", (32, 3, 32, 32), 0xC0)

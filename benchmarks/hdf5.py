@@ -14,9 +14,9 @@ import numpy as np
 from dali_adapt import DaliLoader, HDF5Source
 from dali_adapt import transforms as T
 
-from . import baselines, datasets
+from . import baselines, datasets, peers
 from .limit import Limit
-from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload
+from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload, is_installed
 
 _RAW = ", no transform"
 
@@ -50,11 +50,17 @@ class HDF5Workload(Workload):
                 found.append(Contender("Tuned" + _RAW, f"{way}, {variant}", raw, "Tuned" + _RAW))
             plain = partial(baselines.PlainDali, *given, workers)
             found.append(Contender("Plain DALI", variant, plain))
+        for name, (package, _) in peers.PEERS.items():
+            if self.cold or not is_installed(package) or (package == "numpy" and self.data.chunks):
+                continue
+            for threads in peers.THREAD_COUNTS:
+                build = partial(peers.build, name, *given, threads)
+                found.append(Contender(name, f"{threads} thread(s)", build))
         for backend in BACKENDS:
-            build = partial(self._ours, backend, True)
+            build = partial(self.ours, backend, True)
             found.append(Contender(f"DaliLoader, {backend}", "", build, target=self.target))
         if not self.cold:
-            raw = partial(self._ours, "auto", False)
+            raw = partial(self.ours, "auto", False)
             found.append(Contender("DaliLoader" + _RAW, "", raw, "Tuned" + _RAW))
             found.append(Contender("Limit", "", partial(Limit, *given)))
         return found
@@ -78,7 +84,7 @@ class HDF5Workload(Workload):
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _ours(self, backend: Any, normalize: bool, device: str) -> DaliLoader:
+    def ours(self, backend: Any, normalize: bool, device: str) -> DaliLoader:
         return DaliLoader(
             HDF5Source(self.path, ["x", "y"]),
             self.batch_size,
@@ -90,15 +96,7 @@ class HDF5Workload(Workload):
         )
 
 
-class Growth(HDF5Workload):
-    """Our loader alone, on one size of a compressed file, for comparing with another size."""
-
-    def contenders(self) -> list[Contender]:
-        ours = (c for c in super().contenders() if c.target)
-        return [contender._replace(target=None) for contender in ours]
-
-
-WORKLOADS: list[Workload] = [
+WORKLOADS = [
     HDF5Workload("scans", datasets.SCANS, 64, 5),
     HDF5Workload("features", datasets.FEATURES, 128, 2),
     HDF5Workload("thumbnails", datasets.THUMBNAILS, 256, 5),
@@ -106,6 +104,4 @@ WORKLOADS: list[Workload] = [
     HDF5Workload("scans-gzip", datasets.SCANS_GZIP, 64, 3.5, "200MB"),
     HDF5Workload("scans-auto", datasets.SCANS_AUTO, 64, 30, "200MB"),
     HDF5Workload("cold", datasets.FEATURES, 128, 3, cold=True),
-    Growth("gzip-150MB", datasets.thumbnails_gzip(50_000), 256, 1, "100MB"),
-    Growth("gzip-1500MB", datasets.thumbnails_gzip(500_000), 256, 1, "100MB"),
 ]

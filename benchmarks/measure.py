@@ -51,8 +51,10 @@ def measure(workload: Workload, contender: Contender, device: str, seconds: floa
         del loader, batches
         gc.collect()  # pages that are still mapped would stay in the cache
         workload.drop_page_cache()
-        batches, seconds = ((batch, False) for batch in contender.build(device)), float("inf")
+        loader = contender.build(device)
+        batches, seconds = ((batch, False) for batch in loader), float("inf")
     rows, elapsed, cpu, waits = _time(batches, workload, device, seconds)
+    getattr(loader, "close", lambda: None)()
     means = [sum(kind) / len(kind) if kind else None for kind in (waits[True], waits[False])]
     return Measurement(rows / elapsed, cpu / rows, peak, first_batch_seconds, *means)
 
@@ -74,7 +76,7 @@ def _warm_up(batches: Iterator[tuple[Any, bool]], workload: Workload, seconds: f
             peak, sampled = max(peak, private_bytes()), time.perf_counter()
         if workload.step_seconds:
             time.sleep(workload.step_seconds)
-        if now - started > seconds * (1 if starts_epoch else 2):
+        if _is_over(now - started, seconds, 2, starts_epoch, workload):
             break
     return peak
 
@@ -92,13 +94,23 @@ def _time(
         rows += len(batch[-1])
         if workload.step_seconds:
             time.sleep(workload.step_seconds)
-        overtime = now - started > seconds * (1 if starts_epoch else 1.5)
+        overtime = _is_over(now - started, seconds, 1.5, starts_epoch, workload)
         if overtime and count >= _FEWEST_BATCHES and (starts_epoch or count % 2 == 0):
             break  # two workers deliver in pairs
         asked = time.perf_counter()
     if device != "cpu":
         torch.cuda.synchronize(device)
     return rows, time.perf_counter() - started, _cpu_seconds() - cpu, waits
+
+
+def _is_over(
+    elapsed: float, seconds: float, grace: float, starts_epoch: bool, workload: Workload
+) -> bool:
+    return (
+        elapsed > seconds
+        if starts_epoch
+        else elapsed > seconds * grace and not workload.whole_epochs
+    )
 
 
 def _family() -> list[psutil.Process]:

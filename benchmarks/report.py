@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from dali_adapt.wording import three_figures
+
 from .measure import Measurement
 from .workload import Contender
 
@@ -49,7 +51,17 @@ def results(workload: str, runs: Runs) -> list[dict[str, Any]]:
 
 
 def machine(device: str) -> dict[str, Any]:
-    wanted = ("torch", "numpy", "h5py", "nvidia-dali", "psycopg", "pyarrow")
+    wanted = (
+        "torch",
+        "numpy",
+        "h5py",
+        "nvidia-dali",
+        "psycopg",
+        "pyarrow",
+        "spdl",
+        "torchdata",
+        "connectorx",
+    )
     return {
         "device": device if device == "cpu" else torch.cuda.get_device_name(device),
         "cores": len(os.sched_getaffinity(0)),
@@ -70,17 +82,12 @@ def markdown(lines: list[dict[str, Any]]) -> str:
         cells = (
             line["workload"],
             line["contender"] + (f" ({line['variant']})" if line["variant"] else ""),
-            _three_figures(line["rows_per_second"]),
-            _three_figures(ratio) if ratio else "",
+            three_figures(line["rows_per_second"]),
+            three_figures(ratio) if ratio else "",
             f"{target:g}{', missed' if missed else ''}" if target else "",
-            _three_figures(line["cpu_seconds_per_row"] * 1e6),
+            three_figures(line["cpu_seconds_per_row"] * 1e6),
             f"{line['peak_bytes'] / 1e6:,.0f}",
             f"{line['first_batch_seconds'] * 1e3:,.0f}",
         )
         table.append(f"| {' | '.join(cells)} |")
     return "\n".join(table) + "\n"
-
-
-def _three_figures(value: float) -> str:
-    rounded = float(f"{value:.3g}")
-    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"

@@ -18,7 +18,15 @@ from dali_adapt import DaliLoader, SQLSource
 
 from .baselines import OnDevice
 from .cluster import throwaway_cluster
-from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload, worker_options, written_whole
+from .workload import (
+    BACKENDS,
+    WORKER_COUNTS,
+    Contender,
+    Workload,
+    is_installed,
+    worker_options,
+    written_whole,
+)
 
 JOIN = "SELECT id, bases, label FROM reads JOIN labels USING (id) WHERE cardinality(bases) = 89"
 # A read starts with its id, for the check. One in eleven is a base short, and the join drops it.
@@ -106,6 +114,47 @@ class Genomics(Workload):
         return DaliLoader(source, 500, True, cache=cache, backend=backend, device=device)
 
 
+class WholeJoin:
+    """ConnectorX reads the whole join into Arrow, for each epoch anew."""
+
+    def __init__(self, url: str, rows: int, partitions: int, device: str) -> None:
+        split = {"partition_on": "id", "partition_range": (0, rows * 11 // 10)}
+        self._options = {**split, "partition_num": partitions} if partitions > 1 else {}
+        self._url, self._device = url, device
+
+    def __iter__(self) -> Iterator[list[torch.Tensor]]:
+        import connectorx
+
+        table = connectorx.read_sql(self._url, JOIN, return_type="arrow", **self._options)
+        bases = table["bases"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        fields = (
+            torch.tensor(field, device=self._device) for field in (bases, table["label"].to_numpy())
+        )
+        return map(list, zip(*(field.split(500) for field in fields), strict=True))
+
+
+class GenomicsInOrder(Genomics):
+    """A full read of the join, with no shuffle."""
+
+    whole_epochs = True
+
+    def contenders(self) -> list[Contender]:
+        peers = [
+            Contender(
+                "ConnectorX",
+                f"{n} partition(s)",
+                partial(WholeJoin, self.url, self.rows, n),
+                "ConnectorX",
+            )
+            for n in (1, 2) * is_installed("connectorx")
+        ]
+        return [*peers, Contender("DaliLoader", "", self._in_order, "ConnectorX", 1)]
+
+    def _in_order(self, device: str) -> DaliLoader:
+        source = SQLSource(self.url, JOIN, ["bases", "label"], key="id")
+        return DaliLoader(source, 500, device=device)
+
+
 class QueryPerRow(Dataset[Any]):
     def __init__(self, path: Path, rows: int) -> None:
         self.path, self.rows = path, rows
@@ -176,6 +225,7 @@ class SQLiteTable(Workload):
 
 WORKLOADS = [
     Genomics("genomics", 200_000),
+    GenomicsInOrder("genomics-in-order", 200_000),
     Genomics("genomics-10x", 2_000_000, has_targets=False),
     SQLiteTable("sqlite", 200_000, 10),
     SQLiteTable("sqlite-10x", 2_000_000),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ class Workload(ABC):
     name: str
     step_seconds = 0.0  # how long the pretended training step sleeps
     cold = False
+    whole_epochs = False  # for a contender that does an epoch's work at its start
 
     def make(self, folder: Path) -> None:  # noqa: B027
         """Write the data, unless it is there, and remember where."""
@@ -45,6 +47,13 @@ class Workload(ABC):
 
     def drop_page_cache(self) -> None:
         raise NotImplementedError(f"{self.name} has no cold variant")
+
+
+def is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:  # of its parent
+        return False
 
 
 def worker_options(workers: int) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from .draws import Numbering
 from .errors import SampleError
 from .keeping import Kept, Window
 from .machine import major_faults
-from .meter import BYTES_USED, READ, TRANSFORM, count, reassign, stage
+from .meter import BYTES_USED, GATHER, READ, TRANSFORM, count, reassign, stage
 from .packed import Packed
 from .plans import Slab
 from .programs import Program
@@ -85,14 +85,14 @@ class Assembler:
             allocate, numbering.epoch.draw, Kept(windows, allocate) if windows else None
         )
         started = time.perf_counter()
-        with stage(READ):
+        with stage(GATHER), _page_faults_as_reading():
             fetched = self._fetch(slab, context)
         read_seconds = time.perf_counter() - started
         count(BYTES_USED, sum(picked_bytes(rows) for rows in fetched if isinstance(rows, Picked)))
         by_slot, size = [], 0
         for slot, (rows, program) in enumerate(zip(fetched, self.programs, strict=True)):
             try:
-                with stage(TRANSFORM), _page_faults_as_reading(rows):
+                with stage(TRANSFORM if program.runs_ahead else GATHER), _page_faults_as_reading():
                     batches, own_size = self._batches(rows, program, slab.sizes, numbering)
             except SampleError as error:
                 stored_at = self.reader.stored_at(slot, int(slab.rows()[error.place]))
@@ -118,11 +118,8 @@ class Assembler:
 
 
 @contextmanager
-def _page_faults_as_reading(rows: Any) -> Iterator[None]:
-    """Mapped rows come from storage only when a transform touches them."""
-    if not (isinstance(rows, Picked) and rows.borrowed):
-        yield
-        return
+def _page_faults_as_reading() -> Iterator[None]:
+    """Mapped rows come from storage only when they are touched."""
     faults, off_processor = major_faults(), time.perf_counter() - time.thread_time()
     yield
     if major_faults() > faults:

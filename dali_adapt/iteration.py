@@ -28,7 +28,7 @@ class BatchIterator:
     _tracker: Tracker
 
     def __init__(self, begin: Begin, count: Callable[[], int], meter: Meter) -> None:
-        self._meter = meter
+        self._meter, self._number = meter, 0
         self._begin: Begin | None = begin
         self._count = count
         self._supply: Supply | None = None
@@ -73,6 +73,8 @@ class BatchIterator:
     def __del__(self) -> None:
         if self._begin is None:
             self._progress.dropped = True
+            if self._supply is not None and self._meter.epochs == self._number:
+                self._meter.last_seen = perf_counter()  # the step before a break counts too
 
     def __reduce__(self) -> Any:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
@@ -88,6 +90,7 @@ class BatchIterator:
         finally:
             report_to(outer)
             self._meter.note_wait(asked, starts_epoch)
+            self._number = self._meter.epochs if starts_epoch else self._number
 
     def _refill(self) -> tuple[Any, int]:
         if self._supply is not None and self._pid != os.getpid():

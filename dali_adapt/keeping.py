@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .buffers import Allocate, allocate_unpooled
+from .meter import WAIT, stage
 from .rows import Picked, RowSet, concatenate, range_of, storage_order
 from .sources.column import Column, band_starts
 from .workers import Once, Workers
@@ -52,7 +53,7 @@ class Store:
         parts = range_of(self._edges, places)
         for part in np.unique(parts[self._states[parts] == _WAITING]).tolist():
             self._fill(part)
-        with self._changed:
+        with stage(WAIT), self._changed:
             self._changed.wait_for(lambda: not (self._states[parts] == _BUSY).any())
         # Only these rows, so that a fault reaches just the batches that it belongs to.
         again, _ = storage_order(places[self._states[parts] == _FAILED])

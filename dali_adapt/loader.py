@@ -246,7 +246,7 @@ class DaliLoader:
 
     def stats(self) -> Stats:
         """Where the time has gone so far. It prints as a table of stages, with advice."""
-        return stats_of(self._meter, self._settings)
+        return stats_of(self._meter, self._settings, self._dataset)
 
     def explain(self) -> str:
         """How each field is read and transformed, the kind of shuffle, backend, device, memory."""

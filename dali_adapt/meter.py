@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-READ, DECODE, UPLOAD, TRANSFORM = AHEAD = ("reading", "decoding", "upload", "transforms")
+AHEAD = ("reading", "decoding", "gathering", "upload", "transforms")
+READ, DECODE, GATHER, UPLOAD, TRANSFORM = AHEAD
 PLAN, DATASET, CALLABLES = IN_THE_LOOP = ("planning", "dataset", "callables")
 WAIT = "waiting"
 BYTES_READ, BYTES_USED = "bytes read", "bytes used"

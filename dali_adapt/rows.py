@@ -13,7 +13,6 @@ import torch
 
 from .buffers import Allocate
 from .errors import RowError
-from .meter import READ, stage
 
 TILE_BYTES = 3 << 20  # stays in the cache between two passes, and is worth releasing the GIL for
 _ROW_BYTES_WORTH_A_CALL = 32 << 10
@@ -52,8 +51,7 @@ class Picked(NamedTuple):
         if self.rows is None and not self.borrowed:
             return self.base
         out = allocate((self.length, *self.row_shape), self.dtype)
-        with stage(READ):
-            self.gather_into(out)
+        self.gather_into(out)
         return out
 
     def gather_into(self, out: np.ndarray) -> None:

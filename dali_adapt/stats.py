@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
 
 from .errors import describe_bytes
 from .meter import (
@@ -13,6 +16,7 @@ from .meter import (
     CALLABLES,
     DATASET,
     DECODE,
+    GATHER,
     IN_THE_LOOP,
     PLAN,
     READ,
@@ -21,6 +25,7 @@ from .meter import (
     Meter,
 )
 from .settings import Settings
+from .sources.base import Source
 from .transforms import DecodeImage
 from .wording import Report, counted, duration, three_figures
 
@@ -35,6 +40,15 @@ _DIAGNOSES = {
     DATASET: (
         "the Dataset's __getitem__ and collating. Raise num_workers,{cache} or read the data "
         "through a source."
+    ),
+    "stream": (
+        "the IterableDataset. Read the data through a source, or raise num_workers once it splits "
+        "its rows between workers by get_worker_info()."
+    ),
+    "unbatched": "samples that are fetched one by one. Pass a batch_size or a batch_sampler.",
+    GATHER: (
+        "gathering rows that are in memory already. Raise batch_size, or on a GPU try "
+        'cache="device".'
     ),
     "sampler": (
         "the sampler, which runs on the loop's own thread. Have it yield whole batches, as a "
@@ -99,14 +113,14 @@ class Stats(Report):
         facts = f"{counted(self.rows, 'row')} in {batches}, {rate} rows/s."
         if self.bytes_used:
             read, used = map(describe_bytes, (self.bytes_read, self.bytes_used))
-            facts += f" {read} read for {used} used."
+            facts += f" {read} read and {used} used, with the work done ahead."
         facts += f" The first batch took {duration(self.startup_seconds)}"
         if self.epoch_start_seconds:
             facts += f", and the first of a later epoch {duration(self.epoch_start_seconds)}"
         return [f"{facts}.", self.advice]
 
 
-def stats_of(meter: Meter, settings: Settings) -> Stats:
+def stats_of(meter: Meter, settings: Settings, dataset: Any) -> Stats:
     totals = meter.totals()
     return Stats(
         batches=meter.batches,
@@ -118,11 +132,11 @@ def stats_of(meter: Meter, settings: Settings) -> Stats:
         bytes_used=int(totals[BYTES_USED]),
         startup_seconds=meter.startup_seconds,
         epoch_start_seconds=meter.stall_seconds / max(1, meter.epochs - 1),
-        advice=_advice(meter, totals, settings),
+        advice=_advice(meter, totals, settings, dataset),
     )
 
 
-def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings) -> str:
+def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings, dataset: Any) -> str:
     """From the time after the very first batch, which is what a long run is made of."""
     if meter.batches < 2:
         return "Iterate over the loader first: there is too little to go by."
@@ -143,6 +157,10 @@ def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings) -> st
     if spent[cause] < waited - sum(spent[name] for name in IN_THE_LOOP):
         cause = max(AHEAD, key=spent.__getitem__)
     waste = totals[BYTES_READ] / max(1, totals[BYTES_USED])
+    if cause == DATASET and isinstance(dataset, IterableDataset):
+        cause = "stream"
+    elif cause == DATASET and isinstance(dataset, Source) and not settings.collates:
+        cause = "unbatched"
     return f"{opening} for {_diagnosis(cause, waste, settings)}"
 
 

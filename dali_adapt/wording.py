@@ -21,6 +21,10 @@ def three_figures(value: float) -> str:
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
 
+def factor(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else three_figures(value)
+
+
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{three_figures(seconds)} s"

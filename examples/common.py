@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+Step = Callable[[Any], torch.Tensor]
+
+_ROUNDS, _BATCHES_KEPT = 3, 8
 
 
 def run(main: Callable[[Path, argparse.Namespace], None], rows: int, **more: str) -> None:
@@ -33,43 +39,66 @@ def train(
     *,
     epochs: int = 5,
     learning_rate: float = 3e-3,
-) -> None:
+) -> Step:
+    """Returns the training step."""
     print(f"Training on {loader.device} through the {loader.backend} backend")
     optimizer = torch.optim.Adam(model.to(loader.device).parameters(), learning_rate)
+
+    def step(batch: Any) -> torch.Tensor:
+        loss = loss_of(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
     for epoch in range(epochs):
-        losses = []
-        for batch in loader:
-            loss = loss_of(batch)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
-        print(f"  epoch {epoch}: loss {torch.stack(losses).mean():.4f}")
+        print(f"  epoch {epoch}: loss {torch.stack(list(map(step, loader))).mean():.4f}")
+    return step
 
 
-def race(loader: Any, others: Mapping[str, Iterable[Any]], seconds: float) -> None:
-    """Print how fast each delivers batches to the device, with no model in the way."""
+def race(loader: Any, others: Mapping[str, Iterable[Any]], step: Step, seconds: float) -> None:
+    """Print how fast each delivers batches to the device, and how fast the model then trains."""
+    contenders = {**others, "DaliLoader": loader}
+    for one in contenders.values():  # an epoch to start workers and warm caches
+        for _ in one:
+            pass
     print("Loading alone")
-    rates = {
-        name: _rows_per_second(other, loader.device, seconds) for name, other in others.items()
-    }
-    for name, rate in rates.items():
-        print(f"  {name:<34}{rate:>12,.0f} rows/s")
-    ours = _rows_per_second(loader, loader.device, seconds)
-    print(f"  {'DaliLoader':<34}{ours:>12,.0f} rows/s, {ours / max(rates.values()):.1f}x the best")
+    _print_rates(contenders, len(others), loader.device, lambda _: None, seconds)
+    print("With the model")
+    contenders["batches already in memory"] = list(itertools.islice(loader, _BATCHES_KEPT))
+    _print_rates(contenders, len(others), loader.device, step, seconds)
 
 
-def _rows_per_second(loader: Iterable[Any], device: torch.device, seconds: float) -> float:
-    for _ in loader:  # one epoch to start workers and warm caches
-        pass
+def _print_rates(
+    contenders: Mapping[str, Iterable[Any]], theirs: int, device: Any, step: Any, seconds: float
+) -> None:
+    """The first so many are ``theirs``. A rate is the median of interleaved runs."""
+    runs = [
+        [_rows_per_second(one, device, step, seconds / _ROUNDS) for one in contenders.values()]
+        for _ in range(_ROUNDS)
+    ]
+    rates = list(map(statistics.median, zip(*runs, strict=True)))
+    for place, (name, rate) in enumerate(zip(contenders, rates, strict=True)):
+        gain = f", {rate / max(rates[:theirs]):.1f}x the best DataLoader" * (place >= theirs)
+        print(f"  {name:<34}{rate:>12,.0f} rows/s{gain}")
+
+
+def _rows_per_second(loader: Iterable[Any], device: Any, step: Any, seconds: float) -> float:
     rows, started = 0, time.perf_counter()
-    while time.perf_counter() - started < seconds:
+    while not rows or time.perf_counter() - started < seconds:
         for batch in loader:
-            moved = [field.to(device) for field in batch if isinstance(field, torch.Tensor)]
-            rows += len(moved[0])
+            moved = [_moved(field, device) for field in batch]
+            rows += len(moved[-1])
+            step(moved)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return rows / (time.perf_counter() - started)
+
+
+def _moved(field: Any, device: Any) -> Any:
+    if isinstance(field, torch.Tensor):
+        return field.to(device)
+    return field if isinstance(field[0], str) else (field[0].to(device), field[1])  # with lengths
 
 
 def worker_choices(dataset: Any, **options: Any) -> dict[str, Any]:

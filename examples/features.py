@@ -85,9 +85,9 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         print(f"{len(source):,} rows at first,", end=" ")
         source.refresh()
         print(f"and {len(source):,} after refresh(); the last is {source[-1][2]}")
-        train(model, loader, lambda batch: mse_loss(model(batch[0]), batch[0]), epochs=3)
+        step = train(model, loader, lambda batch: mse_loss(model(batch[0]), batch[0]), epochs=3)
         before = FeatureDataset(path, len(source), normalize)
-        race(loader, worker_choices(before, batch_size=128, shuffle=True), options.seconds)
+        race(loader, worker_choices(before, batch_size=128, shuffle=True), step, options.seconds)
     orders.send(0)
     writer.join()
 

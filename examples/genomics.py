@@ -92,10 +92,12 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         with DaliLoader(source, 500, sampler=sampler, transform=steps) as loader:
             drawn = torch.cat([label for _, label in loader]).float().mean()
             print(f"Rare class: {labels.float().mean():.0%} of the rows, {drawn:.0%} of an epoch")
-            train(model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]), epochs=3)
+            step = train(
+                model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]), epochs=3
+            )
             # Workers first: they must not inherit the connection that the other opens here.
             before = worker_choices(QueryPerRow(database, query), batch_size=500, sampler=sampler)
-            race(loader, dict(reversed(before.items())), options.seconds)
+            race(loader, dict(reversed(before.items())), step, options.seconds)
 
 
 if __name__ == "__main__":

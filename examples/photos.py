@@ -83,12 +83,12 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         nn.Linear(16, len(COLOURS)),
     )
     with photos(augment, shuffle=True) as loader:
-        train(model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]))
+        step = train(model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]))
         with photos(centre, shuffle=False) as plain, torch.no_grad():
             right = sum((model(x).argmax(1) == y).sum().item() for x, y in plain)
         print(f"  right on centre crops: {right / options.rows:.0%}")
         before = PhotoDataset(path, options.rows)
-        race(loader, worker_choices(before, batch_size=32, shuffle=True), options.seconds)
+        race(loader, worker_choices(before, batch_size=32, shuffle=True), step, options.seconds)
 
 
 if __name__ == "__main__":

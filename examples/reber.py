@@ -51,6 +51,11 @@ class Judge(nn.Module):
         return self.judge(self.read(packed)[1][0])[:, 0]
 
 
+def with_lengths(samples: list[Any]) -> Any:
+    codes, lengths, valid = torch.utils.data.default_collate(samples)
+    return (codes, lengths), valid
+
+
 def main(folder: Path, options: argparse.Namespace) -> None:
     write_strings(folder / "reber.csv", options.rows)
     source = TableSource(folder / "reber.csv", ["string", "valid"])
@@ -65,12 +70,13 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         return binary_cross_entropy_with_logits(model(codes, lengths), valid)
 
     with DaliLoader(source, 64, shuffle=True, transform=transform, cache="device") as loader:
-        train(model, loader, loss_of, epochs=3, learning_rate=0.01)
+        step = train(model, loader, loss_of, epochs=3, learning_rate=0.01)
         # The code that DaliLoader replaces, with all its padding done beforehand.
         rows = [torch.tensor(list(map(ord, text))) for text in source.column("string")]
         columns = pad_sequence(rows, True), torch.tensor(list(map(len, rows)))
         before = torch.utils.data.TensorDataset(*columns, source.column("valid").float())
-        race(loader, worker_choices(before, batch_size=64, shuffle=True), options.seconds)
+        others = worker_choices(before, batch_size=64, shuffle=True, collate_fn=with_lengths)
+        race(loader, others, step, options.seconds)
 
 
 if __name__ == "__main__":

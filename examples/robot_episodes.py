@@ -77,11 +77,11 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         return mse_loss(policy(batch[0]), batch[1])
 
     with DaliLoader(Clips(training, WINDOW), 256, shuffle=True, transform=normalize) as loader:
-        train(policy, loader, loss_of, learning_rate=3e-2)
+        step = train(policy, loader, loss_of, learning_rate=3e-2)
         with DaliLoader(Clips(held_out, WINDOW), 256, transform=normalize) as unseen:
             print(f"  on held-out episodes: {sum(map(loss_of, unseen)) / len(unseen):.4f}")
         before = WindowDataset(path, list(map(len, episodes[0])), normalize)
-        race(loader, worker_choices(before, batch_size=256, shuffle=True), options.seconds)
+        race(loader, worker_choices(before, batch_size=256, shuffle=True), step, options.seconds)
 
 
 if __name__ == "__main__":

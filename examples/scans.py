@@ -69,11 +69,11 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         return mse_loss(model(batch[0]), batch[1])
 
     with scans("training", shuffle=True) as loader:
-        train(model, loader, loss_of, learning_rate=1e-2)
+        step = train(model, loader, loss_of, learning_rate=1e-2)
         with scans("evaluation", shuffle=False) as held_out, torch.no_grad():
             print(f"  on the evaluation group: {sum(map(loss_of, held_out)) / len(held_out):.4f}")
         before = ScanDataset(path, options.rows, mean, std)
-        race(loader, worker_choices(before, batch_size=64, shuffle=True), options.seconds)
+        race(loader, worker_choices(before, batch_size=64, shuffle=True), step, options.seconds)
 
 
 if __name__ == "__main__":

@@ -75,9 +75,9 @@ def main(folder: Path, options: argparse.Namespace) -> None:
     }
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, len(COLOURS), 1))
     with DaliLoader(HDF5Source(path, ["image", "mask"]), 16, True, transform=transform) as loader:
-        train(model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]))
+        step = train(model, loader, lambda batch: cross_entropy(model(batch[0]), batch[1]))
         before = PairDataset(path, options.rows)
-        race(loader, worker_choices(before, batch_size=16, shuffle=True), options.seconds)
+        race(loader, worker_choices(before, batch_size=16, shuffle=True), step, options.seconds)
 
 
 if __name__ == "__main__":

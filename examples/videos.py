@@ -66,9 +66,12 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         nn.Linear(8, 2),
     )
     with DaliLoader(clips, 10, shuffle=True, transform=channels_first) as loader:
-        train(model, loader, lambda b: cross_entropy(model(b[0]), b[1]), learning_rate=1e-2)
+        step = train(model, loader, lambda b: cross_entropy(model(b[0]), b[1]), learning_rate=1e-2)
         race(
-            loader, worker_choices(ClipDataset(path), batch_size=10, shuffle=True), options.seconds
+            loader,
+            worker_choices(ClipDataset(path), batch_size=10, shuffle=True),
+            step,
+            options.seconds,
         )
 
 

@@ -51,6 +51,7 @@ def test_an_example_trains_and_reports_its_speed(name):
     losses = list(map(float, re.findall(r"epoch \d+: loss (\S+)", printed)))
     assert losses[-1] < 0.9 * losses[0]
     assert re.search(r"DataLoader.* rows/s\n +DaliLoader.* rows/s", printed)
+    assert re.search(r"With the model\n(.*rows/s.*\n){3} +batches already in memory", printed)
 
 
 def test_the_genomics_example_on_postgresql(cluster):

@@ -8,7 +8,6 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -39,6 +38,7 @@ class Request:
     step_ms: float | None
     seconds: float
     normalize: bool
+    memory_limit: str
     as_json: bool
     plot: Path | None
 
@@ -49,8 +49,10 @@ def bench(request: Request) -> None:
     step = _sleeping(request.step_ms / 1e3) if request.step_ms else None
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(_progress_bar())
-        recipe, title = _recipe(request, stack, progress)
-        loader = stack.enter_context(recipe.loader(request.batch_size))
+        recipe, title = _recipe(request, stack.enter_context(scratch_folder()), progress)
+        loader = stack.enter_context(
+            recipe.loader(request.batch_size, memory_limit=request.memory_limit)
+        )
         with Contest(loader, None, request.seconds, step, progress) as contest:
             result = contest.result(request.seconds, step)
             if request.plot and request.step_ms:
@@ -75,17 +77,15 @@ def bench(request: Request) -> None:
         )
         out.print(str(result), soft_wrap=True)
     if request.plot is not None:
-        plot.save(request.plot, title, result, *timelines)
+        plot.save(request.plot, title, result, timelines)
 
 
-def _recipe(
-    request: Request, stack: contextlib.ExitStack, progress: Progress
-) -> tuple[Recipe, str]:
+def _recipe(request: Request, folder: Path, progress: Progress) -> tuple[Recipe, str]:
     if request.data is None:
         if any(request.choice):
-            raise ValueError("--fields, --group, --query and --key need DATA to apply to.")
+            raise ValueError("--fields, --group, --query and --key need DATA, given before them.")
         progress("Making scans to read", 0)
-        path = _write_scans(stack.enter_context(scratch_folder()) / "scans.h5")
+        path = _write_scans(folder / "scans.h5")
         recipe = Recipe(HDF5Source, (path,), ["inputs", "labels"]).tried()
         return _normalized(
             recipe
@@ -122,11 +122,12 @@ def _sleeping(seconds: float) -> Step:
 
 def _timelines(
     contest: Contest, seconds: float, result: Comparison, request: Request
-) -> tuple[Any, Any, float]:
+) -> plot.Timelines:
     batch_seconds = request.batch_size / result.baseline_rows_per_second
     for runner in (contest.theirs, contest.ours):
         runner.turn(_TIMELINE_STEPS * (seconds + batch_seconds), _sleeping(seconds))
-    return contest.theirs.moments, contest.ours.moments, seconds
+    names = contest.baseline_name, result.name
+    return plot.Timelines(names, (contest.theirs.moments, contest.ours.moments), seconds)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rich.text import Text
 
+from ..errors import DataError
 from .recipe import Survey
 from .terminal import console, one_line, print_table
 
@@ -27,6 +28,8 @@ def show(survey: Survey) -> None:
         for note in notes:
             out.print(Text(f"- {one_line(note)}"))
     if survey.recipe is None:
+        if survey.remarks:
+            raise DataError(f"Nothing in it can be loaded. {survey.remarks[0]}")
         out.print("\nNothing in it can be loaded as rows.")
         return
     out.print(Text("\nTo load it (the fields are a guess unless you named them)\n", "bold"))

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+_LONGEST_FOLDER_FOR_SOCKETS = 60
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 _scratch_folders: list[str] = []
@@ -28,7 +29,13 @@ def stop_at_once_on_signals() -> None:
 def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="dali-adapt-") as folder:
         _scratch_folders.append(folder)
-        yield Path(folder)
+        usual = tempfile.tempdir
+        if len(folder) < _LONGEST_FOLDER_FOR_SOCKETS:
+            tempfile.tempdir = folder  # so that what workers make goes with it
+        try:
+            yield Path(folder)
+        finally:
+            tempfile.tempdir = usual
 
 
 def _stop(owner: int, number: int, _: object) -> None:

@@ -17,8 +17,8 @@ from ..errors import LoaderWarning
 from .interrupts import stop_at_once_on_signals
 from .terminal import one_line
 
-# click repeats an argument that it does not expect.
-_SECRETS = re.compile(r"(?<=://).*(?=@)|(?<=password=)\S+", re.I | re.S)
+# A message may repeat an argument that has landed in the wrong place.
+_SECRETS = re.compile(r"(:/+[^:/@\s]*:).*(?=@)|(password\s*=\s*)\S+", re.I | re.S)
 _LISTS = ("--fields", "--key")
 
 
@@ -80,6 +80,7 @@ def inspect(data: str, **choice: Any) -> None:
     metavar="S",
     help="How long both loaders are timed for.",
 )
+@click.option("--memory-limit", default="2GiB", show_default=True, metavar="SIZE")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option(
     "--plot", type=click.Path(path_type=Path), metavar="FILE", help="Save a chart and a timeline."
@@ -112,7 +113,7 @@ def main() -> NoReturn:
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:
-        _fail(_SECRETS.sub("***", error.format_message()), error.exit_code)
+        _fail(error.format_message(), error.exit_code)
     except (OSError, ValueError, ImportError) as error:
         _fail(str(error), 1)
     except Exception as error:
@@ -125,13 +126,14 @@ def _one_by_one(arguments: list[str]) -> Iterator[str]:
     listing, previous = None, None
     for argument in arguments:
         if argument.startswith("-") and not argument[1:].isdecimal():
-            listing = argument if argument in _LISTS else None
+            listing = next((name for name in _LISTS if name == argument.partition("=")[0]), None)
         elif listing and previous != listing:
             yield listing
         yield (previous := argument)
 
 
 def _fail(message: str, code: int) -> NoReturn:
+    message = _SECRETS.sub(r"\1\2***", message)
     click.echo(f"dali-adapt: {one_line(message)}", err=True)
     sys.exit(code)
 

@@ -7,16 +7,22 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..comparison.result import Comparison
 from ..errors import MissingExtraError
-from ..wording import duration, printable, three_figures
+from ..wording import duration, factor, printable, three_figures
 
 Moments = Sequence[tuple[float, float, float]]
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _THEIRS, _OURS, _WAITING, _TRAINING = "#9a9a9a", "#0072b2", "#d55e00", "#009e73"
+
+
+class Timelines(NamedTuple):
+    names: tuple[str, str]
+    moments: tuple[Moments, Moments]
+    step_seconds: float
 
 
 def check(path: Path) -> None:
@@ -33,9 +39,7 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot cannot write {str(path)!r}. Name a file in a writable folder.")
 
 
-def save(
-    path: Path, title: str, result: Comparison, theirs: Moments, ours: Moments, step: float
-) -> None:
+def save(path: Path, title: str, result: Comparison, timelines: Timelines) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -48,7 +52,7 @@ def save(
         )
         speeds, timeline = figure.subplots(2)
         _draw_speeds(speeds, result)
-        _draw_timeline(timeline, theirs, ours, step)
+        _draw_timeline(timeline, timelines)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")
             figure.savefig(path, dpi=130)
@@ -58,18 +62,20 @@ def _draw_speeds(axes: Any, result: Comparison) -> None:
     rates = [result.baseline_rows_per_second, result.rows_per_second]
     names = [textwrap.fill(name, 26) for name in (result.baseline_name, result.name)]
     bars = axes.barh(names, rates, 0.6, color=[_THEIRS, _OURS])
-    labels = [three_figures(rates[0]), f"{three_figures(rates[1])} ({result.speedup:.2f}x)"]
+    labels = [three_figures(rates[0]), f"{three_figures(rates[1])} ({factor(result.speedup)}x)"]
     axes.bar_label(bars, labels, padding=4)
     what = "loading alone" if result.step_rows_per_second is None else "with the step"
     axes.set(title=f"Throughput, {what}", xlabel="rows a second", xlim=(0, 1.25 * max(rates)))
+    if result.caveat:
+        axes.set_xlabel(f"rows a second\n{result.caveat.split('. ')[0].rstrip('.')}.")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_timeline(axes: Any, theirs: Moments, ours: Moments, step: float) -> None:
-    end, names = min(theirs[-1][2], ours[-1][2]), []
-    for line, (name, moments) in enumerate((("DataLoader", theirs), ("DaliLoader", ours))):
+def _draw_timeline(axes: Any, timelines: Timelines) -> None:
+    end, names = min(moments[-1][2] for moments in timelines.moments), []
+    for line, (name, moments) in enumerate(zip(*timelines[:2], strict=True)):
         waits = [(asked * 1e3, (got - asked) * 1e3) for asked, got, _ in moments]
         steps = [(got * 1e3, (done - got) * 1e3) for _, got, done in moments]
         band = (line - 0.3, 0.6)
@@ -82,8 +88,9 @@ def _draw_timeline(axes: Any, theirs: Moments, ours: Moments, step: float) -> No
             lw=0.5,
             label=None if line else "training",
         )
-        names.append(f"{name}\nwaits {sum(w for _, w in waits) / 1e3 / moments[-1][2]:.0%}")
-    title = f"A loop whose step takes {duration(step)}"
+        share = sum(wait for _, wait in waits) / 1e3 / moments[-1][2]
+        names.append(textwrap.fill(f"{name} waits {share:.0%}", 26))
+    title = f"A loop with a made-up step of {duration(timelines.step_seconds)}"
     axes.set(
         title=title, xlabel="milliseconds", xlim=(0, end * 1e3), yticks=[0, 1], yticklabels=names
     )

@@ -15,7 +15,8 @@ from ..loader import DaliLoader
 from ..sources.base import Source
 from ..sources.reader import ReadContext
 from ..transforms.image_headers import is_image_file
-from ..values import holds_arrays, stored_bytes
+from ..values import RowType, holds_arrays, stored_bytes
+from ..wording import counted
 
 BATCH_SIZE = 64
 _ROWS_TRIED = 256
@@ -42,18 +43,20 @@ class Recipe:
     shown_place: str | None = None  # for the first argument, where that may hold a password
     steps: dict[int, list[Call]] = field(default_factory=dict)
     source: Source | None = None  # once it has been tried
+    rows: tuple[str, ...] = ()  # then also what a row of each field is
 
     def tried(self) -> Recipe:
         """With its source, and the transforms without which it gives no batches. May raise."""
         source = self.kind(*self.arguments, self.fields, **self.options)
-        reader, steps = source._reader(), {}
+        reader, steps, described = source._reader(), {}, []
         for slot, kind in enumerate(reader.types):
             uneven = kind is None or kind.dtype.hasobject
             rows = np.arange(min(len(source), _ROWS_TRIED if uneven else 1))
             values = reader.fetch(rows, [slot], ReadContext())[0].gather()
+            described.append(str(RowType(values.dtype, values.shape[1:], holds_arrays(values))))
             if needed := _needed_steps(values, reader.label(slot)):
                 steps[slot] = needed
-        return replace(self, steps=steps, source=source)
+        return replace(self, steps=steps, source=source, rows=tuple(described))
 
     def loader(self, batch_size: int = BATCH_SIZE, **options: Any) -> DaliLoader:
         transform = {
@@ -76,6 +79,7 @@ class Recipe:
             )
             options.append(f"transform={{{', '.join(each)}}}")
         lines = [_call(f"source = {name}", written), _call("loader = DaliLoader", options)]
+        lines[0] += f"  # {counted(len(self.source or ()), 'row')}: {'; '.join(self.rows)[:120]}"
         return "\n".join([*imports, "", *lines, "for batch in loader:", "    ..."])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 import h5py
 
@@ -39,6 +40,11 @@ def _kind(data: str) -> tuple[str, str]:
     first = next(find_files(absolute_patterns(data)))
     if not os.path.exists(first):
         raise missing_file(first)
+    if os.path.isdir(first) and not any(Path(first).rglob("*.parquet")):
+        pattern = os.path.join(first, "*.h5")
+        raise ValueError(f"{first!r} is a folder. Name a file, or a pattern such as {pattern!r}.")
+    if not (os.path.isfile(first) or os.path.isdir(first)):
+        raise ValueError(f"{first!r} is a pipe or a device. Save its data as a file first.")
     if os.path.isfile(first):
         with open(first, "rb") as file:
             start = file.read(16)

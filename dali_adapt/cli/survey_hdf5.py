@@ -4,61 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import math
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
-from ..errors import DataError, describe_bytes
+from ..errors import describe_bytes
 from ..sources.hdf5.file import OpenFiles
-from ..sources.hdf5.find import natural_key
+from ..sources.hdf5.find import absolute_patterns, find_files, natural_key
 from ..sources.hdf5.layout import describe, describe_layout, stored_rows
-from ..sources.hdf5.source import HDF5Source
 from ..wording import counted
-from .recipe import Choice, Recipe, Survey, split_names
+from .guessing import Found, guesses
+from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32
 _MANY_GROUPS = 8  # fewer may be training, validation and test, which must not be joined
-_MOST_FIELDS, _MOST_GUESSES, _MOST_JUDGED = 8, 20, 8
-_GOOD_CHUNK_BYTES = 1 << 20
+_MOST_JUDGED = 8
+_GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
 _UNREADABLE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
-
-
-class _Found(NamedTuple):
-    pattern: str  # of its group, which stands for ``copies`` alike
-    copies: int
-    group: str  # the first of them
-    name: str
-    shape: tuple[int, ...] | None
-    dtype: np.dtype[Any]
-    layout: str
-
-    @property
-    def size(self) -> int:
-        return 0 if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def shown(self) -> str:
-        return posixpath.join(self.pattern, self.name)
-
-    @property
-    def weight(self) -> int:
-        """Variable-length values are larger than their references."""
-        return (
-            self.size
-            * self.copies
-            * (64 if self.dtype.hasobject and not _is_text(self.dtype) else 1)
-        )
 
 
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     files = OpenFiles()
-    title = f"HDF5 file {first!r}"
+    more = sum(1 for _ in find_files(absolute_patterns(data))) - 1
+    title = f"HDF5 file {first!r}" + f", the first of {more + 1:,}" * bool(more)
     survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
     try:
         root = files[first].handle()
@@ -68,13 +41,13 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
         survey.slow = [note for one in largest for note in _slow(one, files, first)]
     finally:
         files.drop_handles()
-    for recipe in _guesses(data, found, choice):
+    for recipe in guesses(data, found, choice, survey.remarks):
         if survey.settle(recipe, given=bool(choice.fields)):
             break
     return survey
 
 
-def _limited(found: Iterator[_Found], remarks: list[str]) -> Iterator[_Found]:
+def _limited(found: Iterator[Found], remarks: list[str]) -> Iterator[Found]:
     for count, one in enumerate(found):
         if count == _MOST_DATASETS:
             remarks.append(f"Only the first {count:,} datasets were looked at.")
@@ -84,7 +57,7 @@ def _limited(found: Iterator[_Found], remarks: list[str]) -> Iterator[_Found]:
 
 def _walk(
     group: h5py.Group, path: str, pattern: str, copies: int, seen: set[Any], remarks: list[str]
-) -> Iterator[_Found]:
+) -> Iterator[Found]:
     if group.id in seen or path.count("/") > _MOST_DEPTH:
         return
     seen.add(group.id)
@@ -97,7 +70,7 @@ def _walk(
             elif kind is not h5py.Datatype:
                 dataset = group[name]
                 layout = describe_layout(dataset.id.get_create_plist())
-                yield _Found(pattern, copies, path, name, dataset.shape, dataset.dtype, layout)
+                yield Found(pattern, copies, path, name, dataset.shape, dataset.dtype, layout)
         except _UNREADABLE as error:
             remarks.append(f"{posixpath.join(path, name)!r} cannot be opened ({error}).")
     for level, names in _families(group, subgroups).items():
@@ -123,7 +96,7 @@ def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
     return families
 
 
-def _row(one: _Found) -> list[str]:
+def _row(one: Found) -> list[str]:
     name = one.shown + f" (the first of {one.copies:,})" * (one.copies > 1)
     size = "varies" if one.dtype.hasobject else describe_bytes(one.size)
     return [
@@ -150,26 +123,26 @@ def _type(dtype: np.dtype[Any]) -> str:
     return str(dtype if dtype.shape else dtype.name)
 
 
-def _slow(one: _Found, files: OpenFiles, path: str) -> Iterator[str]:
+def _slow(one: Found, files: OpenFiles, path: str) -> Iterator[str]:
     if not one.shape or not one.size:
         return
     with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
         dataset = files[path].handle()[one.group][one.name]
         rows = stored_rows(dataset, describe(dataset, files[path], 0), files)
         name, row_bytes = repr(one.shown), rows.about.row_bytes
+        size = one.size * one.copies
+        keeping = "It fits in the default memory_limit, so only the first epoch pays. Otherwise"
+        if size > _DEFAULT_MEMORY_LIMIT:
+            keeping = f'Cure: a memory_limit above {describe_bytes(size)}, or cache="disk"; or'
         if rows.height > 1 and rows.height * row_bytes > _GOOD_CHUNK_BYTES:
             better = (max(1, _GOOD_CHUNK_BYTES // 4 // row_bytes), *one.shape[1:])
             yield (
-                f"{name}: reading one row means decoding {rows.height:,}, as its chunks are that "
-                "tall. The loader decodes each chunk once, and shuffles by blocks if the data "
-                f"exceeds memory_limit. Cure: raise memory_limit, or write it with chunks={better}."
+                f"{name}: reading one row means {'decoding' if rows.compressed else 'reading'} "
+                f"{rows.height:,}, as its chunks are that tall, so past memory_limit it is "
+                f"shuffled by blocks. {keeping} write it with chunks={better}."
             )
-        if "gzip" in one.layout and one.size * one.copies > _GOOD_CHUNK_BYTES:
-            yield (
-                f"{name}: gzip is slow to decode. Cure: a memory_limit above "
-                f"{describe_bytes(one.size * one.copies)}, so that it is decoded only once; "
-                'cache="disk"; or LZ4, or no compression.'
-            )
+        if "gzip" in one.layout and size > _GOOD_CHUNK_BYTES:
+            yield f"{name}: gzip is slow to decode. {keeping} write it with LZ4, or uncompressed."
         if rows.route.startswith("h5py") and one.weight > _GOOD_CHUNK_BYTES:
             yield (
                 f"{name} is read through {rows.route}, one thread at a time. Cure: a memory_limit "
@@ -177,62 +150,3 @@ def _slow(one: _Found, files: OpenFiles, path: str) -> Iterator[str]:
             )
         if one.dtype.name == "float64" and one.size * one.copies > 64 * _GOOD_CHUNK_BYTES:
             yield f"{name}: float64 is twice as much to read and upload. Cure: store float32."
-
-
-def _guesses(data: str, found: list[_Found], choice: Choice) -> Iterator[Recipe]:
-    """The likeliest first: the largest set of datasets that have the same rows."""
-    if choice.group is not None:
-        wanted = posixpath.join("/", choice.group.strip("/"))
-        inside = [one for one in found if wanted in (one.pattern, one.group)]
-        found = [one._replace(pattern=wanted) for one in inside or _like(wanted, found)]
-        if not found and not choice.fields:
-            raise DataError(f"No group {choice.group!r} with datasets was found. Try inspect.")
-    sets = _row_sets(found)
-    if choice.fields:
-        known = {one.name for one in found}
-        fields = split_names(choice.fields, known)
-        holders = (s for s in sets if fields[0].split("/")[0] in [one.name for one in s[0]])
-        group, options = choice.group or "/", {}
-        if holder := next(holders, None):
-            group = holder[0][0].pattern
-            named = [one for one in holder[0] if one.name in fields]
-            options = _row_sets(named)[0][1] if named and _row_sets(named) else {}
-        yield Recipe(HDF5Source, (data,), list(fields), _with_group(group, options))
-        return
-    for members, options in sets[:_MOST_GUESSES]:
-        fields = [field for one in members for field in _fields(one.name, one.dtype)][:_MOST_FIELDS]
-        for group in dict.fromkeys([members[0].pattern, members[0].group]):
-            yield Recipe(HDF5Source, (data,), list(fields), _with_group(group, options))
-
-
-def _like(group: str, found: list[_Found]) -> list[_Found]:
-    fits = fnmatch.fnmatchcase
-    return [one for one in found if fits(group, one.pattern) or fits(one.group, group)]
-
-
-def _row_sets(found: list[_Found]) -> list[tuple[list[_Found], dict[str, Any]]]:
-    by_group = defaultdict(list)
-    for one in sorted(found, key=lambda one: -one.weight):
-        if one.shape is not None and not one.name.startswith("@"):
-            by_group[one.pattern].append(one)
-    sets: list[tuple[list[_Found], dict[str, Any]]] = []
-    for members in by_group.values():
-        by_length = defaultdict(list)
-        for one in members:
-            by_length[one.shape and one.shape[0]].append(one)
-        if (members[0].copies > 1 and len(by_length) > 1) or list(by_length) == [()]:
-            sets.append((members, {"axis": None}))  # each group is one sample
-        else:
-            sets += [(alike, {}) for length, alike in by_length.items() if length]
-    return sorted(sets, key=lambda one: -sum(member.weight for member in one[0]))
-
-
-def _fields(name: str, dtype: np.dtype[Any]) -> Iterator[str]:
-    if not dtype.base.names:
-        yield name
-    for member in dtype.base.names or ():
-        yield from _fields(f"{name}/{member}", dtype.base[member])
-
-
-def _with_group(group: str, options: dict[str, Any]) -> dict[str, Any]:
-    return options if group == "/" else {"group": group.strip("/"), **options}

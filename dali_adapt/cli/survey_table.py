@@ -28,8 +28,9 @@ def survey_table(data: str, choice: Choice) -> Survey:
     survey = Survey(f"{'CSV' if is_csv else 'Parquet'} table {data!r}", ["column", "rows", "type"])
     kinds: dict[Any, str] = {}
     for place, name in enumerate(names):
+        by_place = unnamed or not name.strip() or names.count(name) > 1
         try:
-            kind, cells = table.column(Position(place), None, None)
+            kind, cells = table.column(Position(place) if by_place else name, None, None)
         except DataError as error:
             survey.rows.append([name, "", "unreadable"])
             survey.remarks.append(f"Left out: {error}")
@@ -37,7 +38,6 @@ def survey_table(data: str, choice: Choice) -> Survey:
         is_array = cells.shapes is not None
         count = len(cells.values if cells.shapes is None else cells.shapes)
         survey.rows.append([name, f"{count:,}", kind.name + " arrays" * is_array])
-        by_place = unnamed or not name.strip() or names.count(name) > 1
         kinds[place if by_place else name] = "" if is_array else kind.name
     fields: list[Any] = split_names(choice.fields, set(names))
     if unnamed:

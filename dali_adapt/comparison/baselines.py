@@ -83,10 +83,12 @@ class Baselines:
                 self._dataset, **self._batching(), collate_fn=halves.first, **options
             )
         else:
-            batches = variant.reading(self._dataset)
+            batches = variant.reading(
+                self._dataset, settings.memory_limit // max(1, variant.workers)
+            )
             options.update(batch_size=None, sampler=self._batch_sampler())
             loader = DataLoader(batches, collate_fn=halves.first, **options)
-        return Baseline(loader, halves.second)
+        return Baseline(loader, halves.second, settings.batch_size)
 
     @property
     def _is_stream(self) -> bool:
@@ -110,12 +112,14 @@ class Baselines:
 
 
 class Baseline:
-    def __init__(self, loader: DataLoader[Any], finish: Callable[[Any], Any]) -> None:
-        self._loader, self._finish = loader, finish
+    def __init__(
+        self, loader: DataLoader[Any], finish: Callable[[Any], Any], batch_size: int | None
+    ) -> None:
+        self.loader, self._finish, self.batch_size = loader, finish, batch_size
         self.num_workers, self.prefetch_factor = loader.num_workers, loader.prefetch_factor
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._finish, self._loader)
+        return map(self._finish, self.loader)
 
 
 class _Halves:

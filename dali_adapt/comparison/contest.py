@@ -5,26 +5,23 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import random
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from ..loader import DaliLoader
 from ..machine import usable_cores
-from ..samplers import nested
 from .baselines import Baselines, Variant
+from .restoring import can_be_used_up, undone_afterwards
 from .result import Comparison
 from .timing import Runner, Step, Turn
 
 _ROUNDS, _FEWEST_ROUNDS = 5, 2
 _HOPELESS = 3  # a way of reading that is so many times slower gets no further trial
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 Progress = Callable[[str, float], None]  # what is under way, and the share that is done
 
@@ -70,17 +67,18 @@ class Contest(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._progress = progress
+        self._twins: list[DaliLoader] = []
         _check(loader, baseline)
         try:
-            self.enter_context(_randomness_restored([loader, baseline]))
+            self.enter_context(undone_afterwards([loader, baseline]))
             self.device = loader.device if isinstance(loader, DaliLoader) else torch.device("cpu")
             self.ours, self._name = self._runner(loader, True)
             progress("Warming up", 0)
             self.ours.turn(seconds / 10, step)
             if baseline is None:
-                self.theirs, self._baseline_name = self._best_baseline(loader, seconds / 12, step)
+                self.theirs, self.baseline_name = self._best_baseline(loader, seconds / 12, step)
             else:
-                self.theirs, self._baseline_name = self._runner(baseline, baseline is not loader)
+                self.theirs, self.baseline_name = self._runner(baseline, baseline is not loader)
             self.theirs.turn(seconds / 20, step)
             self.ours.turn(seconds / 20, step)
         except BaseException:
@@ -97,18 +95,24 @@ class Contest(contextlib.ExitStack):
             if number + 1 >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
         ours, theirs = (Turn(*map(sum, zip(*own, strict=True))) for own in turns.values())
+        alone = (
+            max(self.ours.step_alone(seconds / 10, step), ours.rate, theirs.rate) if step else None
+        )
         return Comparison(
             rows_per_second=ours.rate,
             baseline_rows_per_second=theirs.rate,
             name=self._name,
-            baseline_name=self._baseline_name,
+            baseline_name=self.baseline_name,
             round_speedups=tuple(a.rate / b.rate for a, b in zip(*turns.values(), strict=True)),
-            step_rows_per_second=self.ours.step_alone(seconds / 10, step) if step else None,
+            step_rows_per_second=alone,
+            advice=self._twins[0].stats().advice if self._name.startswith("DaliLoader") else "",
+            caveat=" ".join(dict.fromkeys(filter(None, map(_caveat, self._twins)))),
         )
 
     def _runner(self, given: Any, borrow: bool) -> tuple[Runner, str]:
         if isinstance(given, DaliLoader):
             twin = self.enter_context(given._stand_in(borrow))
+            self._twins.append(twin)
             processes = twin.num_workers if twin._view().reader is None else 0
             runner = Runner(twin, given.device, processes=processes, paused=twin._paused)
             name = f"DaliLoader ({given.backend} on {given.device})"
@@ -126,7 +130,7 @@ class Contest(contextlib.ExitStack):
     def _best_baseline(self, loader: Any, seconds: float, step: Step | None) -> tuple[Runner, str]:
         baselines, cores = Baselines(loader.dataset, loader._settings, self.device), usable_cores()
         rates: dict[Variant, float] = {}
-        errors: list[Exception] = []
+        errors: list[str] = []
 
         def runner_of(variant: Variant) -> Runner:
             with warnings.catch_warnings():
@@ -139,7 +143,7 @@ class Contest(contextlib.ExitStack):
                 with contextlib.closing(runner_of(variant)) as runner:
                     rates[variant] = runner.trial(seconds, step)
             except Exception as error:  # such as a Dataset that does not survive in a worker
-                errors.append(error)
+                errors.append(f"{type(error).__name__}: {error}")
 
         for variant in baselines.variants(cores):
             alike = [
@@ -149,8 +153,8 @@ class Contest(contextlib.ExitStack):
                 trial(variant)
         if not rates:
             raise ValueError(
-                f"No DataLoader gets through this data ({errors[-1]!r}). Give compare a baseline."
-            ) from errors[-1]
+                f"No DataLoader gets through this data ({errors[-1]}). Give compare a baseline."
+            )
         parallel = max(rates, key=lambda variant: (variant.workers > 0, rates[variant]))
         for workers in baselines.other_worker_counts(cores):
             trial(parallel._replace(workers=workers))
@@ -158,6 +162,18 @@ class Contest(contextlib.ExitStack):
         runner = runner_of(best)
         self.callback(runner.close)
         return runner, f"DataLoader ({best})"
+
+
+def _caveat(loader: DaliLoader) -> str | None:
+    if cache := loader._settings.cache:
+        return f'With cache="{cache}" the rows are read once, and that is not timed.'
+    view = loader._view()
+    if view.reader is not None and (view.budget.resident and not view.budget.windowed):
+        return (
+            "The data fits in memory_limit, so it is decoded or read once and kept. For the speed "
+            "on more data than that, lower memory_limit."
+        )
+    return None
 
 
 def _check(loader: Any, baseline: Any) -> None:
@@ -171,34 +187,7 @@ def _check(loader: Any, baseline: Any) -> None:
                 f"{name} must be a loader, which can be iterated again and again, not a "
                 f"{type(given).__name__}"
             )
-        if any(isinstance(sampler, Iterator) for sampler in _samplers(given)):
-            raise ValueError(f"The {name}'s sampler is an iterator, which compare would use up.")
-
-
-def _samplers(loader: Any) -> list[Any]:
-    if isinstance(loader, DaliLoader):
-        return nested(loader._settings.user_sampler)
-    return [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
-
-
-@contextlib.contextmanager
-def _randomness_restored(loaders: list[Any]) -> Iterator[None]:
-    """The global generators, and each sampler's attributes with the generators among them."""
-    samplers = [one for loader in loaders for one in _samplers(loader) if hasattr(one, "__dict__")]
-    saved = [
-        {k: copy.deepcopy(v) if isinstance(v, _GENERATORS) else v for k, v in vars(one).items()}
-        for one in samplers
-    ]
-    found = [getattr(loader, "generator", None) for loader in loaders]
-    found += [torch.default_generator, *(value for state in saved for value in state.values())]
-    states = [(one, one.get_state()) for one in found if isinstance(one, torch.Generator)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
-        for sampler, attributes in zip(samplers, saved, strict=True):
-            vars(sampler).update(attributes)
+        if can_be_used_up(given):
+            raise ValueError(
+                f"The {name}'s sampler or stream holds an iterator, which compare would use up."
+            )

@@ -14,7 +14,7 @@ from ..rows import edges_of, range_of, runs_of, storage_order
 from ..sources.hdf5.source import HDF5Source
 from ..sources.reader import ReadContext, Reader
 from ..sources.wrappers import require_reader
-from ..values import as_tensor, holds_arrays
+from ..values import as_tensor, decode_texts, holds_arrays
 
 _MOST_OPEN_FILES = 128
 
@@ -24,8 +24,8 @@ class Batches(Dataset[Any]):
 
     way = "a batch at a time through the source"
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, memory: int) -> None:
+        self._dataset, self._memory = dataset, memory
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -47,12 +47,13 @@ class Batches(Dataset[Any]):
 
 
 class H5pyBatches(Batches):
-    """What people write without this package: datasets kept open, and one sorted read for each."""
+    """What people write without this package: datasets kept open, with a chunk cache, and one
+    sorted read for each."""
 
     way = "a batch at a time with h5py"
 
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
+    def __init__(self, dataset: Any, memory: int) -> None:
+        super().__init__(dataset, memory)
         self._subsets, source = _unwrapped(dataset)
         self._names, self._segments = source._source_fields.entries, source._segments
         self._edges = edges_of([segment.length for segment in self._segments])
@@ -74,7 +75,10 @@ class H5pyBatches(Batches):
 
     @cached_property
     def _opened(self) -> list[list[h5py.Dataset]]:
-        files = {one.path: h5py.File(one.path, "r") for one in self._segments}
+        datasets = len(self._segments) * max(1, len(self._names) - 1)  # labels need next to none
+        cache = {"rdcc_nbytes": self._memory // datasets, "rdcc_nslots": 521 + 500_000 // datasets}
+        paths = dict.fromkeys(one.path for one in self._segments)
+        files = {path: h5py.File(path, "r", **cache) for path in paths}
         return [[files[s.path][s.group][name] for name in self._names] for s in self._segments]
 
     def _read(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -91,6 +95,9 @@ class H5pyBatches(Batches):
             for a, b in runs_of(owners)
         ]
         fields = [np.concatenate(own) if own[1:] else own[0] for own in zip(*pieces, strict=True)]
+        for slot, stored in enumerate(self._opened[0]):
+            if h5py.check_string_dtype(stored.dtype):
+                fields[slot] = decode_texts(fields[slot])
         return fields if len(distinct) == len(rows) else [field[restore] for field in fields]
 
     def _take(self, dataset: h5py.Dataset, rows: np.ndarray) -> np.ndarray:
@@ -127,6 +134,6 @@ def _is_plain(dataset: h5py.Dataset) -> bool:
 def _as_field(values: np.ndarray) -> Any:
     if holds_arrays(values) and len({row.shape for row in values.flat}) == 1:
         values = np.stack(values.ravel().tolist()).reshape(*values.shape, *values.flat[0].shape)
-    if values.dtype.kind in "OS":
+    if values.dtype.kind == "O":
         return values.tolist()
     return as_tensor(values.astype(values.dtype.newbyteorder("="), copy=False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..wording import Report, three_figures
+from ..wording import Report, factor, three_figures
 
 _NEAR_THE_LIMIT = 0.9
 
@@ -17,6 +17,8 @@ class Comparison(Report):
     baseline_name: str
     round_speedups: tuple[float, ...]
     step_rows_per_second: float | None  # of the step alone, on batches that are already there
+    advice: str  # from the loader's stats() while it was timed
+    caveat: str
 
     @property
     def speedup(self) -> float:
@@ -30,16 +32,17 @@ class Comparison(Report):
         if self.step_rows_per_second is not None:
             rates.append(("the step alone", self.step_rows_per_second))
         base = self.baseline_rows_per_second
-        rows = [(name, three_figures(rate), f"{rate / base:.2f}x") for name, rate in rates]
+        rows = [(name, three_figures(rate), f"{factor(rate / base)}x") for name, rate in rates]
         return [("", "rows/s", "speedup"), *rows]
 
     def _sentences(self) -> list[str]:
         rounds, ceiling = self.round_speedups, self.step_rows_per_second
         what = "Loading alone" if ceiling is None else "With the step, end to end"
         measured = (
-            f"{what}: {self.speedup:.2f} times the baseline's speed, and from {min(rounds):.2f} to "
-            f"{max(rounds):.2f} in {len(rounds)} interleaved rounds."
-        )
+            f"{what}: {factor(self.speedup)} times the baseline's speed, and from "
+            f"{factor(min(rounds))} to {factor(max(rounds))} in {len(rounds)} interleaved rounds. "
+            + self.caveat
+        ).strip()
         if ceiling is None:
             return [measured]
         if self.baseline_rows_per_second >= _NEAR_THE_LIMIT * ceiling:
@@ -47,9 +50,8 @@ class Comparison(Report):
         elif self.rows_per_second >= _NEAR_THE_LIMIT * ceiling:
             verdict = "The baseline left the model waiting. Now the model is the limit."
         else:
-            factor = three_figures(ceiling / self.rows_per_second)
             verdict = (
-                f"Loading is still the limit: the step alone is {factor} times as fast. "
-                "loader.stats() says where the time goes."
+                "Loading is still the limit: the step alone is "
+                f"{factor(ceiling / self.rows_per_second)} times as fast. {self.advice}"
             )
         return [measured, verdict]

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..structure import rows_in
-from .baselines import on_device
+from .baselines import Baseline, on_device
 
 Step = Callable[[Any], object]
 
@@ -42,6 +43,9 @@ class Runner:
         self.moments: list[tuple[float, float, float]] = []  # asked, got and done, in the last run
         self._batches = _endless(loader, device if moves else None)
         self._device = device
+        self._data_loader = loader.loader if isinstance(loader, Baseline) else loader
+        self._batch_size = getattr(loader, "batch_size", None)
+        self._counts_by_size: bool | None = None
         self._processes = processes
         self._queued = processes * (getattr(loader, "prefetch_factor", None) or 2)
         self._paused = paused
@@ -73,7 +77,7 @@ class Runner:
         rows, spent, deadline = 0, 0.0, time.perf_counter() + seconds
         while not spent or time.perf_counter() < deadline:
             batch = next(self._batches)
-            rows += rows_in(batch)
+            rows += self._rows_in(batch)
             with self._paused():
                 self._synchronize()
                 started = time.perf_counter()
@@ -90,7 +94,7 @@ class Runner:
         started = done = time.perf_counter()
         while count < fewest or done - started < seconds or count % burst:
             asked, batch = done, next(self._batches)
-            rows, count = rows + rows_in(batch), count + 1
+            rows, count = rows + self._rows_in(batch), count + 1
             got = done = time.perf_counter()
             if step:
                 step(batch)
@@ -105,6 +109,15 @@ class Runner:
     def close(self) -> None:
         self._resting.close()
         self._batches.close()
+        if isinstance(self._data_loader, DataLoader):  # a traceback may keep its workers alive
+            getattr(self._data_loader._iterator, "_shutdown_workers", lambda: None)()
+
+    def _rows_in(self, batch: Any) -> int:
+        """Along the first axis, unless the first batch shows that this is not the batch's."""
+        rows = rows_in(batch)
+        if self._counts_by_size is None:
+            self._counts_by_size = type(self._batch_size) is int and rows > self._batch_size
+        return self._batch_size if self._counts_by_size else rows  # type: ignore[return-value]
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":

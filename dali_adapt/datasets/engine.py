@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +23,10 @@ from ..settings import Settings
 from ..sharding import process_group
 from ..structure import rows_in
 from ..supply import Engine, Failure, Supply
-from .faults import explained, from_a_worker, note_open_handles
+from .faults import explained, from_a_worker, note_open_handles, start_worker
 
 _inherited_iterators: list[Any] = []
+_runs_with_workers: weakref.WeakSet[_Run] = weakref.WeakSet()
 
 
 def worker_options(settings: Settings, count: int | None = None) -> dict[str, Any]:
@@ -33,6 +37,8 @@ def worker_options(settings: Settings, count: int | None = None) -> dict[str, An
         options.update(num_workers=count, timeout=0)
     if not options["num_workers"]:  # it may have been set since the others were checked
         options.update(prefetch_factor=None, multiprocessing_context=None)
+    else:
+        options["worker_init_fn"] = partial(start_worker, settings.worker_init_fn)
     return options if settings.in_order else {**options, "in_order": False}
 
 
@@ -79,6 +85,12 @@ class _Run:
             note_open_handles(error, self.dataset)
             raise
         weakref.finalize(self, _let_go, self.batches, os.getpid()).atexit = False
+        if self.has_workers:
+            self.pid = os.getpid()
+            _runs_with_workers.add(self)
+            # Exit hooks run newest first, and multiprocessing's would kill the workers.
+            atexit.unregister(_stop_all_workers)
+            atexit.register(_stop_all_workers)
 
     def next_batch(self) -> Any:
         # DataLoader's next() adds only a profiler's label, which costs more than all of ours.
@@ -96,6 +108,14 @@ class _Run:
     def close(self) -> None:
         batches, self.batches = self.batches, None
         getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _stop_all_workers() -> None:
+    """Workers that are killed leave their sockets' folders behind."""
+    for run in list(_runs_with_workers):
+        if run.pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # about one that has died
+                run.close()
 
 
 def _let_go(batches: Any, pid: int) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -80,3 +81,17 @@ def _add_note(error: Exception, note: str) -> None:
         error.add_note(note)
     else:  # before Python 3.11
         error.args = (f"{error}\n{note}",)
+
+
+def start_worker(own_start: Callable[[int], None] | None, number: int) -> None:
+    """If the loop is stopped while it takes a batch, multiprocessing would print a traceback from
+    the worker's end of their connection."""
+    report = sys.excepthook
+
+    def unless_disconnected(kind: type[BaseException], *rest: Any) -> None:
+        if not issubclass(kind, (ConnectionError, EOFError)):
+            report(kind, *rest)
+
+    sys.excepthook = unless_disconnected
+    if own_start is not None:
+        own_start(number)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ..errors import DataError, nearest_first
-from ..meter import BYTES_READ, count
+from ..meter import BYTES_READ, READ, count, stage
 from ..rows import Picked, checked_rows, edges_of, storage_order
 from ..values import (
     OBJECT,
@@ -159,7 +159,8 @@ class SubclassReader(NamedReader):
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
     ) -> dict[str, Picked]:
         distinct, restore = storage_order(rows)
-        result = self._source.read(distinct.astype(np.int64), list(names))
+        with stage(READ):
+            result = self._source.read(distinct.astype(np.int64), list(names))
         method = f"{type(self._source).__name__}.read"
         if not isinstance(result, Mapping):
             raise TypeError(f"{method} must return a dict, not a {type(result).__name__}")

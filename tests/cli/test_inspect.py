@@ -122,6 +122,10 @@ def test_postgresql_and_its_password(cluster, capsys):
         (["bench", "a.h5", "--step-ms", "nan"], "--step-ms"),
         (["bench", "a.h5", "--plot", "nowhere/a.png"], "cannot write"),
         (["bench", "--fields", "x"], "need DATA"),
+        (["inspect", "a.h5", "--fields", "postgresql://u:hunter2@/db"], "no field"),
+        (["inspect", "a.h5", "password = hunter2"], "unexpected extra"),
+        (["inspect", "/dev/null"], "a pipe or a device"),
+        (["inspect", "."], "is a folder"),
         (["bnech"], "No such command"),
     ],
     ids=str,
@@ -145,3 +149,45 @@ def test_bad_input_is_one_line_and_a_failure(tmp_path, arguments, message, monke
 def test_a_failure_in_a_process_of_its_own_has_no_traceback(tmp_path):
     done = run("inspect", tmp_path / "absent.h5")
     assert done.returncode == 1 and done.stderr.count("\n") == 1
+
+
+LAYOUTS = {
+    "pictures": (
+        {
+            f"case{n}/{name}": shape
+            for n in range(3)
+            for name, shape in (("image", (16, 16, 3)), ("mask", (16, 16)))
+        },
+        [(3, 16, 16, 3), (3, 16, 16)],
+    ),
+    "splits": ({"train/x": (4, 2), "test/x": (9, 2), "val/x": (5, 2)}, [(4, 2)]),
+    "suffixes": (
+        {"X_train": (4, 2), "y_train": (4,), "X_test": (4, 3), "y_test": (4,)},
+        [(4, 2), (4,)],
+    ),
+    "nested": (
+        {
+            f"data/demo_{n}/{name}": (n, width)
+            for n in (1, 2)
+            for name, width in (("obs/x", 5), ("actions", 2))
+        },
+        [(3, 5), (3, 2)],
+    ),
+    "many": ({**{f"f{n}": (4, 2) for n in range(12)}, "label": (4,)}, [(4, 2)] * 7 + [(4,)]),
+    "matlab": ({"x": (3, 8, 20), "y": (1, 20)}, [(20, 3, 8), (20, 1)]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_common_layouts_are_recognized(tmp_path, capsys, layout):
+    stored, shapes = LAYOUTS[layout]
+    path = write(
+        tmp_path / "a.h5", **{name: np.ones(shape, "u1") for name, shape in stored.items()}
+    )
+    guessed = run_its_code(printed := inspected(capsys, path))
+    assert [field.shape for field in guessed["batch"]] == shapes
+    assert f"# {shapes[0][0]} rows: uint8 of shape {shapes[0][1:]}" in printed
+    named = ",".join(guessed["source"]._source_fields.entries)
+    assert [
+        f.shape for f in run_its_code(inspected(capsys, path, "--fields", named))["batch"]
+    ] == shapes

@@ -28,7 +28,8 @@ from dali_adapt import transforms as T
 from ..helpers import load, write
 from ..images.pictures import encoded, in_hdf5, noise
 
-STATUS = {"Ctrl-C": 0, "SIGTERM": -signal.SIGTERM, "exit": 0}
+# Python ends by the signal if the interrupt has passed through an exec(), as some imports have.
+STATUS = {"Ctrl-C": (0, -signal.SIGINT), "SIGTERM": (-signal.SIGTERM,), "exit": (0,)}
 KINDS = ("mapped", "gzip", "disk cache", "sqlite", "images", "workers")
 LATEST_MOMENT, PATIENCE = 0.5, 30
 
@@ -73,7 +74,7 @@ def train(kind, folder, backend, ready, leave_after):
                     return loader, batches, batch
 
 
-def verdict(pid, ending, moment, ready, scratch, log):
+def verdict(pid, ending, moment, ready, log):
     os.read(ready, 1)
     time.sleep(moment)
     child = psutil.Process(pid)
@@ -86,14 +87,12 @@ def verdict(pid, ending, moment, ready, scratch, log):
         child.kill()
         child.wait()
         return f"it hung, having printed {log.read_text()!r}"
-    if status != STATUS[ending]:
+    if status not in STATUS[ending]:
         return f"its status is {status}, and it printed {log.read_text()!r}"
     if printed := log.read_text():
         return f"it printed {printed!r}"
     orphans.extend(family)
-    # A DataLoader's own sockets stay behind a process that is killed.
-    left = [p.name for p in scratch.iterdir() if not (ending == "SIGTERM" and "pymp" in p.name)]
-    return f"it left {left}" if left else None
+    return None
 
 
 def is_running(process):
@@ -124,7 +123,7 @@ if __name__ == "__main__":
             kept = train(kind, root, backend, ready, moment if ending == "exit" else PATIENCE * 2)
             sys.exit()
         os.close(ready)
-        if fault := verdict(pid, ending, moment, waiting, scratch, log):
+        if fault := verdict(pid, ending, moment, waiting, log):
             faults += 1
             print(f"{ending} after {moment:.3f} s of {kind} on {backend}: {fault}", flush=True)
         os.close(waiting)
@@ -132,6 +131,9 @@ if __name__ == "__main__":
     while any(map(is_running, orphans)) and time.monotonic() < deadline:
         time.sleep(0.2)
     faults += sum(map(is_running, orphans))
+    for left in root.glob("scratch*/*"):  # looked for last, since an orphaned worker takes a while
+        faults += 1
+        print(f"{left.name} is left from {trials[int(left.parent.name[7:])]}")
     shutil.rmtree(root)
     print(f"{len(trials)} endings, {faults} fault(s)")
     sys.exit(faults > 0)

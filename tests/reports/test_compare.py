@@ -1,6 +1,7 @@
 """``compare``. Its speeds are checked against loaders that sleep, whose speeds are known."""
 
 import itertools
+import multiprocessing
 import random
 import re
 import time
@@ -191,3 +192,63 @@ def test_reader_threads_rest_during_the_baselines_turns():
 def test_what_cannot_be_compared_is_refused(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare(*arguments, **options)
+
+
+class OnlyInThisProcess(list):
+    def __getitem__(self, row):
+        assert torch.utils.data.get_worker_info() is None
+        return row
+
+
+def test_a_failed_trial_leaves_no_worker():
+    before = multiprocessing.active_children()
+    assert "0 workers" in compare(load(OnlyInThisProcess(X), 4), seconds=0.02).baseline_name
+    assert multiprocessing.active_children() == before
+
+
+@pytest.mark.parametrize("dtype", ["S3", object])
+def test_the_baseline_gives_hdf5_text_as_text(tmp_path, dtype):
+    source = HDF5Source(write(tmp_path / "a.h5", s=np.array([b"cat", b"\xe9"] * 4, dtype)), "s")
+    assert_baselines_match(load(source, 3, transform=T.Labels(["cat", "é"])), False)
+
+
+def test_what_samplers_and_datasets_keep_is_put_back():
+    class Counting:
+        epoch = 0
+
+        def __init__(self):
+            self.rows, self.generator = list(range(12)), np.random.default_rng(0)
+
+        def __iter__(self):
+            self.epoch += 1
+            self.generator.shuffle(self.rows)
+            return iter(self.rows[self.epoch % 3 :])
+
+        def __getitem__(self, row):
+            return row + int(self.generator.integers(100))
+
+    timed, other = (load(Counting(), 4, sampler=Counting()) for _ in range(2))
+    compare(timed, [torch.ones(4)], seconds=0.05)
+    assert ids(timed) + ids(timed) == ids(other) + ids(other)
+
+
+def test_a_stream_that_would_be_used_up_is_refused():
+    class Once(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rows = iter(range(9))
+
+        def __iter__(self):
+            return self.rows
+
+    with pytest.raises(ValueError, match="would use up"):
+        compare(load(Once(), 2))
+
+
+def test_a_time_first_batch_counts_as_its_batch_size(clock):
+    loader = DataLoader(Sleepy(0.01), 4, collate_fn=lambda rows: torch.ones(100, len(rows)))
+    assert compare(loader, loader).rows_per_second == pytest.approx(400)
+
+
+def test_data_that_is_kept_is_pointed_out(tmp_path):
+    source = HDF5Source(write(tmp_path / "a.h5", options={"compression": "gzip"}, x=X), "x")
+    assert "fits in memory_limit" in compare(load(source, 4), [X], seconds=0.01).caveat

@@ -11,6 +11,7 @@ import torch
 from dali_adapt import ArraySource, HDF5Source, assembly
 from dali_adapt import transforms as T
 from dali_adapt.backends import torch_cpu
+from dali_adapt.rows import Picked
 from dali_adapt.sources.hdf5 import chunked, codecs
 
 from ..helpers import Numbers, load, write
@@ -130,7 +131,7 @@ def test_bytes_read_against_bytes_used(tmp_path):
     list(loader)
     stats = loader.stats()
     assert (stats.bytes_read, stats.bytes_used) == (X.nbytes, X.nbytes // 10)
-    assert "23.44 KiB read for 2.344 KiB used" in " ".join(str(stats).split())
+    assert "23.44 KiB read and 2.344 KiB used" in " ".join(str(stats).split())
     assert "<td" in stats._repr_html_() and repr(stats) == str(stats)
 
 
@@ -154,5 +155,25 @@ def test_stages_are_nvtx_ranges_once_cuda_is_up(monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: popped.append(None))
     with load(ArraySource(X), 4, transform=[T.Normalize(1, 2), torch.neg]) as loader:
         list(loader)
-    names = {"waiting", "planning", "reading", "transforms", "callables"}
+    names = {"waiting", "planning", "gathering", "transforms", "callables"}
     assert set(pushed) == {f"dali_adapt.{name}" for name in names} and len(popped) == len(pushed)
+
+
+def test_no_advice_leads_to_a_refusal_or_to_a_disk_that_is_not_read(monkeypatch):
+    class Slow(Stream):
+        def __iter__(self):
+            return map(slowed(float, 0.001), range(60))
+
+    monkeypatch.setattr(Picked, "gather_into", slowed(Picked.gather_into, 0.05))
+    for dataset, words in ((Slow(), "get_worker_info"), (ArraySource(X), "in memory already")):
+        loader = load(dataset, 4, memory_limit=5000)
+        list(loader)
+        assert words in loader.stats().advice and '"disk"' not in loader.stats().advice
+
+
+def test_the_step_before_a_break_counts():
+    loader = load(ArraySource(X), 4)
+    for _ in loader:
+        time.sleep(0.1)
+        break
+    assert loader.stats().elapsed_seconds - loader.stats().wait_seconds >= 0.1

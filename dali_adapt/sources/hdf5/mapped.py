@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...meter import READ, stage
 from ...rows import Picked, edges_of, range_of
 from ..readahead import Sweep, storage_is_cold
 from .stored import Description, StoredRows
@@ -54,7 +55,7 @@ class MappedRows(StoredRows):
         mapping = about.file.mapping(about.label)
         if len(rows) and storage_is_cold():
             addresses = np.sort(self._addresses(rows))
-            with about.file.descriptor(about.label) as descriptor:
+            with stage(READ), about.file.descriptor(about.label) as descriptor:
                 self._sweep.will_need(descriptor, addresses, addresses + self._row_bytes)
         if len(self._starts) == 1:
             shape = (about.length, *about.row_shape)

@@ -113,7 +113,9 @@ class Database(ABC):
     def _problem(self, error: Exception, doing: str) -> BaseException:
         said = without_passwords(str(error).strip())
         cure = "Check the query and the names in it."
-        if doing == "connect to":
+        if doing == "connect to" and self.is_in_process:
+            cure = "Check that it is a whole database, and that it may be read."
+        elif doing == "connect to":
             cure = "Check the address and the account, and that the database is up."
         return DataError(f"Cannot {doing} {self.label}. {type(error).__name__}: {said}\n{cure}")
 

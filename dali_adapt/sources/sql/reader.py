@@ -55,7 +55,8 @@ class KeyedReader(NamedReader):
         done = 0
         while done < len(distinct) or not pieces:
             count = self._rows_at_once.get(tuple(names), _FIRST_QUERY_ROWS)
-            pieces.append(self._read(distinct[done : done + count], names))
+            with meter.stage(meter.READ):
+                pieces.append(self._read(distinct[done : done + count], names))
             done += count
             size = sum(map(estimated_bytes, pieces[-1]))
             meter.count(meter.BYTES_READ, size)

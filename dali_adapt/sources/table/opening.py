@@ -27,6 +27,7 @@ MOST_TEXT_BYTES = 2_000_000_000
 _PIECE_BYTES = 1 << 20
 _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 file. Use HDF5Source",
+    b"\x93NUMPY": 'a NumPy file. Use ArraySource(np.load(path, mmap_mode="r"))',
     b"SQLite format 3": "a SQLite database. Use SQLSource",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV, or pass pandas.read_excel(path)",
 }
@@ -120,6 +121,8 @@ def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:
         return file
     archive = zipfile.ZipFile(file)
     members = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+    if members and members[0].endswith(".npy"):
+        raise DataError(f"{path!r} is a NumPy archive. Use ArraySource(dict(np.load(path))).")
     if len(members) != 1:
         raise DataError(
             f"{path!r} is a workbook or an archive of {len(members)} files. Save or unpack the "

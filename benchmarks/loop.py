@@ -1,0 +1,130 @@
+"""What the loader costs the loop's own thread, how soon it starts, and whether compare agrees."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+from dali_adapt import compare, meter
+from dali_adapt.wording import three_figures
+
+from . import baselines
+from .__main__ import WORKLOADS, in_fresh_process
+
+CONTIGUOUS = ("scans", "features", "thumbnails", "tabular")
+_STEP_SECONDS = 0.010
+_ROUNDS, _STEPS = 9, 40
+
+
+def _ours(workload: Any, backend: str, device: str) -> Any:
+    return workload.ours(backend, True, device)
+
+
+def _python(turns: int) -> None:
+    """A step that holds the GIL throughout, as launching kernels mostly does."""
+    for _ in range(turns):
+        pass
+
+
+def _timed_steps(batches: Iterator[Any], step: Callable[[], None]) -> tuple[float, list[float]]:
+    waits, started = [], time.perf_counter()
+    for _ in range(_STEPS):
+        asked = time.perf_counter()
+        batch = next(batches)
+        waits.append(time.perf_counter() - asked)
+        step()
+        del batch
+    return time.perf_counter() - started, waits
+
+
+def costs(workload: Any, backend: str, device: str) -> dict[str, float]:
+    loader = _ours(workload, backend, device)
+    batches = chain.from_iterable(repeat(loader))
+    started = time.perf_counter()
+    kept = repeat(next(batches))
+    first = time.perf_counter() - started
+    turns = int(_STEP_SECONDS / min(timeit.repeat(partial(_python, 10**5), number=1)) * 10**5)
+    step, ready, slowdowns = partial(_python, turns), [], []
+    for _ in range(6):  # until slabs have their size
+        _timed_steps(batches, lambda: None)
+    for _ in range(_ROUNDS):
+        ready += _timed_steps(batches, partial(time.sleep, _STEP_SECONDS))[1]
+        fed = sum(_timed_steps(batches, step)[0] for _ in range(2))
+        time.sleep(0.1)
+        slowdowns.append(fed / sum(_timed_steps(kept, step)[0] for _ in range(2)) - 1)
+    return {
+        "First batch, ms": first * 1e3,
+        "next(), median µs": statistics.median(ready) * 1e6,
+        "next(), mean µs": statistics.mean(ready) * 1e6,
+        "A Python step slows by, %": statistics.median(slowdowns) * 100,
+        "stats() costs, %": _metering_share(loader) * 100,
+    }
+
+
+def _metering_share(loader: Any) -> float:
+    """Far below the noise of a run with and without. So its calls are counted, and timed alone."""
+    meter.report_to(own := meter.Meter())
+
+    def stage() -> None:
+        with meter.stage(meter.READ):
+            meter.count(meter.BYTES_READ, 1)
+
+    def batch() -> None:
+        own.last_seen = time.perf_counter()
+        own.batches += 1
+        own.rows += 1
+
+    each = [min(timeit.repeat(work, number=10_000)) / 10_000 for work in (stage, batch)]
+    switch, switches, cpu = meter._switch, [], time.process_time()
+    meter._switch = lambda name: switches.append(None) or switch(name)
+    batches = sum(1 for _ in range(5) for _ in loader)
+    return (len(switches) / 2 * each[0] + batches * each[1]) / (time.process_time() - cpu)
+
+
+def compared(workload: Any, device: str) -> dict[str, float]:
+    theirs = baselines.by_batch(workload.path, workload.data, workload.batch_size, 0, True, device)
+    result = compare(_ours(workload, "auto", device))
+    return {
+        "Baseline, rows/s": result.baseline_rows_per_second,
+        "DaliLoader, rows/s": result.rows_per_second,
+        "Speedup": result.speedup,
+        "A DataLoader against itself": compare(theirs, theirs).speedup,
+    }
+
+
+def _print_line(names: dict[str, str], figures: dict[str, float], first: bool) -> None:
+    if first:
+        print(
+            f"\n| {' | '.join([*names, *figures])} |\n|{'---|' * len(names)}{'--:|' * len(figures)}"
+        )
+    print(f"| {' | '.join([*names.values(), *map(three_figures, figures.values())])} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.loop", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["costs", "compare"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
+    arguments = parser.parse_args()
+    os.makedirs(arguments.data, exist_ok=True)
+    for name in CONTIGUOUS:
+        WORKLOADS[name].make(arguments.data)
+    runs = [(name, backend) for name in CONTIGUOUS for backend in ("dali", "torch")]
+    for number, (name, backend) in enumerate(runs * ("costs" in arguments.parts)):
+        figures = in_fresh_process(costs, WORKLOADS[name], backend, arguments.device)
+        _print_line({"Workload": name, "Backend": backend}, figures, not number)
+    for number, name in enumerate(CONTIGUOUS * ("compare" in arguments.parts)):
+        figures = in_fresh_process(compared, WORKLOADS[name], arguments.device)
+        _print_line({"Workload": name}, figures, not number)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,8 +20,8 @@ from . import baselines
 from .__main__ import WORKLOADS, in_fresh_process
 
 CONTIGUOUS = ("scans", "features", "thumbnails", "tabular")
-_STEP_SECONDS = 0.010
-_ROUNDS, _STEPS = 9, 40
+_STEP_SECONDS = {"scans": 0.04}  # one core takes 10 ms for a batch of them; the others get 10 ms
+_ROUNDS, _STEPS = 7, 20
 
 
 def _ours(workload: Any, backend: str, device: str) -> Any:
@@ -51,19 +51,23 @@ def costs(workload: Any, backend: str, device: str) -> dict[str, float]:
     started = time.perf_counter()
     kept = repeat(next(batches))
     first = time.perf_counter() - started
-    turns = int(_STEP_SECONDS / min(timeit.repeat(partial(_python, 10**5), number=1)) * 10**5)
-    step, ready, slowdowns = partial(_python, turns), [], []
-    for _ in range(6):  # until slabs have their size
+    seconds = _STEP_SECONDS.get(workload.name, 0.01)
+    turns = int(seconds / min(timeit.repeat(partial(_python, 10**5), number=1)) * 10**5)
+    step, in_a_row, ready, slowdowns = partial(_python, turns), [], [], []
+    for _ in range(12):  # until slabs have their size
         _timed_steps(batches, lambda: None)
     for _ in range(_ROUNDS):
-        ready += _timed_steps(batches, partial(time.sleep, _STEP_SECONDS))[1]
+        time.sleep(0.1)
+        in_a_row += _timed_steps(batches, lambda: None)[1][1:4]
+        ready += _timed_steps(batches, partial(time.sleep, seconds))[1]
         fed = sum(_timed_steps(batches, step)[0] for _ in range(2))
         time.sleep(0.1)
         slowdowns.append(fed / sum(_timed_steps(kept, step)[0] for _ in range(2)) - 1)
     return {
         "First batch, ms": first * 1e3,
-        "next(), median µs": statistics.median(ready) * 1e6,
-        "next(), mean µs": statistics.mean(ready) * 1e6,
+        "next() in a row, µs": statistics.median(in_a_row) * 1e6,
+        "next() after a step, µs": statistics.median(ready) * 1e6,
+        "Its mean, µs": statistics.mean(ready) * 1e6,
         "A Python step slows by, %": statistics.median(slowdowns) * 100,
         "stats() costs, %": _metering_share(loader) * 100,
     }

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,7 @@ from .batching import bytes_on_the_way, field_batches
 from .draws import Numbering
 from .errors import SampleError
 from .keeping import Kept, Window
-from .machine import major_faults
-from .meter import BYTES_USED, GATHER, READ, TRANSFORM, count, reassign, stage
+from .meter import BYTES_USED, GATHER, TRANSFORM, count, touching_pages
 from .packed import Packed
 from .plans import Slab
 from .programs import Program
@@ -85,14 +83,14 @@ class Assembler:
             allocate, numbering.epoch.draw, Kept(windows, allocate) if windows else None
         )
         started = time.perf_counter()
-        with stage(GATHER), _page_faults_as_reading():
+        with touching_pages(GATHER):
             fetched = self._fetch(slab, context)
         read_seconds = time.perf_counter() - started
         count(BYTES_USED, sum(picked_bytes(rows) for rows in fetched if isinstance(rows, Picked)))
         by_slot, size = [], 0
         for slot, (rows, program) in enumerate(zip(fetched, self.programs, strict=True)):
             try:
-                with stage(TRANSFORM if program.runs_ahead else GATHER), _page_faults_as_reading():
+                with touching_pages(TRANSFORM if program.runs_ahead else GATHER):
                     batches, own_size = self._batches(rows, program, slab.sizes, numbering)
             except SampleError as error:
                 stored_at = self.reader.stored_at(slot, int(slab.rows()[error.place]))
@@ -115,12 +113,3 @@ class Assembler:
         """One field's values, and the bytes that they took on the way."""
         batches = field_batches(rows, program, sizes, self.backend, numbering)
         return batches, bytes_on_the_way(rows, program, batches)
-
-
-@contextmanager
-def _page_faults_as_reading() -> Iterator[None]:
-    """Mapped rows come from storage only when they are touched."""
-    faults, off_processor = major_faults(), time.perf_counter() - time.thread_time()
-    yield
-    if major_faults() > faults:
-        reassign(READ, time.perf_counter() - time.thread_time() - off_processor)

@@ -9,17 +9,21 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
 from torch.autograd import profiler
+
+from .machine import major_faults
 
 AHEAD = ("reading", "decoding", "gathering", "upload", "transforms")
 READ, DECODE, GATHER, UPLOAD, TRANSFORM = AHEAD
 PLAN, DATASET, CALLABLES = IN_THE_LOOP = ("planning", "dataset", "callables")
 WAIT = "waiting"
 BYTES_READ, BYTES_USED = "bytes read", "bytes used"
+
+_SECONDS_WORTH_ASKING_THE_KERNEL = 0.002
 
 
 class Meter:
@@ -73,6 +77,7 @@ class _Here(threading.local):
     totals: Any = None
     stage: str | None = None
     since = 0.0
+    faults = -1
 
 
 _here = _Here()
@@ -142,6 +147,24 @@ class stage(named_range):
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         _switch(self._outer)
+
+
+class touching_pages(stage):
+    """Mapped rows come from storage only when they are touched. That wait counts as reading."""
+
+    __slots__ = ("_off_processor",)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._off_processor = _here.since - thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        waited = perf_counter() - thread_time() - self._off_processor
+        if waited > _SECONDS_WORTH_ASKING_THE_KERNEL:
+            before, _here.faults = _here.faults, major_faults()
+            if _here.faults > before >= 0:
+                reassign(READ, waited)
+        super().__exit__()
 
 
 def _switch(name: str | None) -> str | None:

@@ -29,7 +29,9 @@ from .sources.sweep import rows_in_use
 from .supply import Engine, Failure, Supply
 from .workers import Job, Workers
 
-_SLAB_BYTES = 32 << 20  # smaller slabs spend their time handing the GIL from thread to thread
+# Smaller slabs spend their time on Python and on handing the GIL about. Of larger ones, DALI's
+# output would come from a pool of host memory that it never gives back.
+_SLAB_BYTES = 32 << 20
 _MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
 _MOST_WINDOWS = 2

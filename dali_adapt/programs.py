@@ -42,6 +42,7 @@ class Program:
         self.pad: Pad | None = rest.pop(0) if pads else None
         self.after_pad = _take_leading(rest) if self.pad else ()
         self.late: list[Step] = rest
+        self._samples: dict[tuple[Any, ...], list[Sample]] = {}
 
     @property
     def runs_ahead(self) -> bool:
@@ -75,8 +76,14 @@ class Program:
 
     def samples(self, steps: Sequence[Transform], first: Sample) -> list[Sample]:
         """A sample before the steps, and after each."""
-        with self.naming_the_field():
-            return list(itertools.accumulate(steps, lambda s, step: step._result(s), initial=first))
+        known = self._samples.get(key := (*steps, first))
+        if known is None:
+            with self.naming_the_field():
+                known = list(
+                    itertools.accumulate(steps, lambda s, one: one._result(s), initial=first)
+                )
+            self._samples = {key: known}  # only the last, since shapes may keep changing
+        return known
 
     def encode(self, texts: np.ndarray) -> np.ndarray | Packed:
         with self.naming_the_field():

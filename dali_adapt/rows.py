@@ -118,6 +118,11 @@ def take_rows(base: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
             out[start : start + step] = base[rows[start : start + step]]
 
 
+def as_lines(array: np.ndarray) -> np.ndarray:
+    """Its contiguous last axis as one element. NumPy copies short lines far quicker so."""
+    return array.view(np.dtype((np.void, array.shape[-1] * array.itemsize)))
+
+
 def _as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1).view(np.uint8)
 

@@ -176,6 +176,8 @@ class Workers:
 
     def _serve(self) -> None:
         report_to(self._meter)
+        with contextlib.suppress(AttributeError, OSError):  # so that waking it spares the loop
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         while not self.closed:
             self._tickets.get()
             self._run_one()

@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from dali_adapt import ArraySource, DataError, LoaderWarning
 from dali_adapt import transforms as T
+from dali_adapt.backends import torch_cpu
 
 from .helpers import assert_same, epoch, joined, load
 
@@ -183,3 +184,13 @@ def test_ragged_rows_need_pad_unless_they_agree():
         list(load(ArraySource([RAGGED]), 2))
     with pytest.raises(DataError, match="length 3"):
         list(load(ArraySource([RAGGED]), 5, transform=T.Pad(2)))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", ">f4", "i8"])
+@pytest.mark.parametrize("width", [7, 1 << 17])
+def test_normalizing_goes_on_in_larger_pieces_when_the_gil_is_scarce(monkeypatch, dtype, width):
+    monkeypatch.setattr(torch_cpu, "TILE_BYTES", 1)
+    monkeypatch.setattr(torch_cpu, "_CROWDED_OUT_SECONDS", -1)
+    x, rows = np.arange(5 * width).reshape(5, -1).astype(dtype) % 99, [4, 0, 2, 2, 1]
+    (got,) = load(ArraySource(x.astype(dtype)), 5, sampler=rows, transform=T.Normalize(1, 2))
+    np.testing.assert_array_equal(got, (x[rows].astype("f4") - 1) / 2)

@@ -63,7 +63,7 @@ class _Builder:
             self.node = fn.sequence_rearrange(self.node, new_order=fn.external_source(name="order"))
 
     def normalize(self, step: Normalize) -> None:
-        view, statistics = fold(step, self.sample)
+        view, statistics, _ = fold(step, self.sample)
         self._see_as(view)
         if statistics.wide:  # fn.normalize takes no 64-bit data, and graph constants are 32-bit
             wide = fn.cast(self.node, dtype=types.FLOAT64)

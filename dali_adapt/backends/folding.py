@@ -20,13 +20,19 @@ class Folded(NamedTuple):
 
     view: tuple[int, ...]
     statistics: Statistics
+    scale: np.ndarray
 
 
 def fold(normalize: Normalize, sample: Sample) -> Folded:
+    view, statistics = _folded(normalize, sample)
+    return Folded(view, statistics, statistics.scale)
+
+
+def _folded(normalize: Normalize, sample: Sample) -> tuple[tuple[int, ...], Statistics]:
     statistics, shape = normalize._statistics(sample), sample.shape
     varying = [axis for axis, size in enumerate(statistics.mean.shape) if size > 1]
     if not varying:
-        return Folded((math.prod(shape),), Statistics(*(s.reshape(1, 1) for s in statistics)))
+        return (math.prod(shape),), Statistics(*(s.reshape(1, 1) for s in statistics))
     first, stop = varying[0], varying[-1] + 1
     run = math.prod(shape[stop:])
     if run < _LONG_RUN:  # channels last, for one: repeat the statistics over a longer stretch
@@ -37,4 +43,4 @@ def fold(normalize: Normalize, sample: Sample) -> Folded:
     period = math.prod(spread)
     view, laid_out = ((period, run), (1, period, 1)) if run > 1 else ((period,), (1, period))
     flat = (np.broadcast_to(s, spread).reshape(laid_out).copy() for s in statistics)
-    return Folded(view, Statistics(*flat))
+    return view, Statistics(*flat)

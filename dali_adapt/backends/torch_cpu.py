@@ -6,6 +6,7 @@ where torch would start a team of threads under each reader.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ from .folding import Folded, fold
 
 _FLOAT32 = np.dtype(np.float32)
 _ROW_BYTES_READ_IN_PLACE = 96 << 10
+_CROWDED_OUT_SECONDS, _CROWDED_TILE_BYTES = 0.004, 64 << 20
 _NUMPY_BUFFER_VALUES = 1024  # a ufunc casts through a buffer, best one within the first-level cache
 
 
@@ -80,28 +82,37 @@ class CpuBackend(Backend):
 
 
 def normalize_rows(picked: Picked, folded: Folded, out: np.ndarray) -> None:
-    """Gather and normalize tile by tile, so that only the first pass goes to main memory."""
+    """Gather and normalize tile by tile, so that only the first pass goes to main memory.
+
+    Each NumPy call has to get the GIL back. Where the loop holds on to it, that takes far longer
+    than a tile, and the rest goes in one piece.
+    """
+    direct = picked.dtype == _FLOAT32 and not folded.statistics.wide
+    tile_row_bytes = out[0].size * folded.statistics.mean.itemsize + picked.row_bytes * (not direct)
+    in_place = picked.rows is not None and picked.row_bytes >= _ROW_BYTES_READ_IN_PLACE
+    step = 1 if in_place else max(1, TILE_BYTES // tile_row_bytes)
+    start, began, own = 0, time.perf_counter(), time.thread_time()
+    while start < len(out):
+        _normalize_tile(picked, slice(start, start + step), folded, out[start : start + step])
+        start += step
+        if time.perf_counter() - began > _CROWDED_OUT_SECONDS + 2 * (time.thread_time() - own):
+            step = max(step, _CROWDED_TILE_BYTES // tile_row_bytes)
+
+
+def _normalize_tile(picked: Picked, some: slice, folded: Folded, target: np.ndarray) -> None:
     base, rows, _ = picked
-    mean, scale = folded.statistics.mean, folded.statistics.scale
-    view = (-1, *folded.view)
+    mean, scale, view = folded.statistics.mean, folded.scale, (-1, *folded.view)
     if mean.size == 1:
         mean, scale, view = mean.reshape(()), scale.reshape(()), (-1,)
-    in_place = rows is None or picked.row_bytes >= _ROW_BYTES_READ_IN_PLACE
-    direct = picked.dtype == _FLOAT32 and not folded.statistics.wide
-    step = max(1, TILE_BYTES // (out[0].size * mean.itemsize + picked.row_bytes * (not direct)))
-    step = 1 if in_place and rows is not None else step
-    tile_shape = (min(step, len(out)), *picked.row_shape)
-    gathered = None if in_place or direct else np.empty(tile_shape, picked.dtype)
-    wide = np.empty(tile_shape, np.float64) if folded.statistics.wide else None
-    for start in range(0, len(out), step):
-        target = out[start : start + step]
-        if rows is None:
-            tile = base[start : start + step]
-        elif in_place:
-            tile = base[rows[start]]
-        else:
-            tile = target if gathered is None else gathered[: len(target)]
-            take_rows(base, rows[start : start + step], tile)
-        centred = (target if wide is None else wide[: len(target)]).reshape(view)
-        np.subtract(tile.reshape(view), mean, out=centred, dtype=mean.dtype)
-        np.multiply(centred, scale, out=target.reshape(view), casting="same_kind")
+    wide = folded.statistics.wide
+    if rows is None:
+        tile = base[some]
+    elif len(target) == 1:
+        tile = base[rows[some.start], ...]
+    else:
+        direct = picked.dtype == _FLOAT32 and not wide
+        tile = target if direct else np.empty(target.shape, picked.dtype)
+        take_rows(base, rows[some], tile)
+    centred = (np.empty(target.shape, np.float64) if wide else target).reshape(view)
+    np.subtract(tile.reshape(view), mean, out=centred, dtype=mean.dtype)
+    np.multiply(centred, scale, out=target.reshape(view), casting="same_kind")

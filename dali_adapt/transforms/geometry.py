@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn.functional import interpolate
 
 from ..buffers import Allocate
+from ..rows import as_lines
 from ..values import as_array, as_signed, as_tensor
 
 Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
@@ -47,7 +48,7 @@ class Crop(NamedTuple):
             windows: Any = sliding_window_view(
                 bits.contiguous().numpy(), tuple(size), axis=(-2, -1)
             )
-            crops = _lines(windows)[index[0], ..., index[1], index[2], :, :]
+            crops = as_lines(windows)[index[0], ..., index[1], index[2], :, :]
             return torch.from_numpy(crops.view(windows.dtype)).view(batch.dtype)
         places, tops, lefts = torch.from_numpy(index).to(batch.device)
         windows = bits.unfold(-2, int(size[0]), 1).unfold(-2, int(size[1]), 1)
@@ -60,7 +61,7 @@ class Crop(NamedTuple):
         if _on_host(inner):
             array = np.full(shape, filler.numpy())
             if bits.stride(-1) == 1 and bits.numel():
-                _lines(array[region])[...] = _lines(bits.numpy())
+                as_lines(array[region])[...] = as_lines(bits.numpy())
             else:
                 array[region] = bits.numpy()
             return torch.from_numpy(array).view(inner.dtype)
@@ -104,8 +105,8 @@ class Flip(NamedTuple):
             out = bits.numpy().copy()
             chosen = np.flatnonzero(self.flipped)
             images = out.take(chosen, axis=0)
-            flipped = _mirrored_lines(images) if self.axis == -1 else _lines(images)[..., ::-1, :]
-            _lines(out)[chosen] = flipped
+            flipped = _mirrored_lines(images) if self.axis == -1 else as_lines(images)[..., ::-1, :]
+            as_lines(out)[chosen] = flipped
             return torch.from_numpy(out).view(batch.dtype)
         where = torch.from_numpy(self.flipped).to(batch.device).view(-1, *[1] * (batch.ndim - 1))
         return torch.where(where, bits.flip(self.axis), bits).view(batch.dtype)
@@ -154,11 +155,6 @@ def _on_host(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not tensor.requires_grad
 
 
-def _lines(images: np.ndarray) -> np.ndarray:
-    """Each line of pixels as one element, which NumPy copies several times as fast."""
-    return images.view(np.dtype((np.void, images.shape[-1] * images.itemsize)))
-
-
 def _mirrored_lines(images: np.ndarray) -> np.ndarray:
     """All values backwards in one long run, bytes eight at a time; then the lines back in order."""
     flat = images.reshape(-1)
@@ -166,7 +162,7 @@ def _mirrored_lines(images: np.ndarray) -> np.ndarray:
         backwards = flat.view(np.uint64)[::-1].byteswap().view(images.dtype)
     else:
         backwards = flat[::-1].copy()
-    return _lines(backwards.reshape(-1, images.shape[-1]))[::-1].reshape(*images.shape[:-1], 1)
+    return as_lines(backwards.reshape(-1, images.shape[-1]))[::-1].reshape(*images.shape[:-1], 1)
 
 
 def _nearest(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dali_adapt import ArraySource, HDF5Source, assembly
+from dali_adapt import ArraySource, HDF5Source, meter
 from dali_adapt import transforms as T
 from dali_adapt.backends import torch_cpu
 from dali_adapt.rows import Picked
@@ -60,7 +60,7 @@ def test_the_advice_names_the_right_cause(cause, tmp_path, monkeypatch):
     elif cause in ("transform", "page faults"):
         monkeypatch.setattr(torch_cpu, "normalize_rows", slowed(torch_cpu.normalize_rows, 0.1))
         faults = itertools.count(step=cause == "page faults")
-        monkeypatch.setattr(assembly, "major_faults", lambda: next(faults))
+        monkeypatch.setattr(meter, "major_faults", lambda: next(faults))
     elif cause == "dataset":
         dataset = SlowDataset(X)
     elif cause == "sampler":

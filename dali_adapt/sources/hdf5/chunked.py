@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...meter import READ, reassign
-from ...rows import runs_of
+from ...rows import as_lines, runs_of
 from ..readahead import merged, storage_is_cold, will_need
 from .chunk_index import ChunkIndex, read_at
 from .codecs import Decoder, Filter
@@ -20,6 +20,7 @@ from .library import LibraryRows
 from .stored import Description, StoredRows, describe_rows
 
 _READ_BYTES = 512 << 10
+_VALUES_WORTH_A_VIEW = 4096
 
 
 class _Band(NamedTuple):
@@ -75,7 +76,7 @@ class ChunkedRows(StoredRows):
                     f"chunk at byte {addresses[chunk]:,} is damaged ({error}). Restore the file "
                     "from a good copy, or leave these rows out with a Subset."
                 ) from error
-            out[(band.target, *region)] = values[(band.within, *crop)]
+            _copy(values[(band.within, *crop)], out[(band.target, *region)])
 
     def _bands(self, rows: np.ndarray) -> Iterator[_Band]:
         numbers, within = np.divmod(rows, self.height)
@@ -138,3 +139,10 @@ class ChunkedRows(StoredRows):
             first = band.number * self.height
             self._fill_value = self._library.element(first, [part.start for part in region])
         return self._fill_value
+
+
+def _copy(tile: np.ndarray, target: np.ndarray) -> None:
+    in_lines = tile.ndim > 1 and tile.strides[-1] == target.strides[-1] == tile.itemsize
+    if in_lines and tile.dtype == target.dtype and tile.size >= _VALUES_WORTH_A_VIEW:
+        tile, target = as_lines(tile), as_lines(target)
+    target[...] = tile

@@ -1,7 +1,8 @@
 """Loaders that run a batch-reading function in threads: SPDL, torchdata.nodes, and by hand.
 
 All three get the same function, in its quickest form. It reads a sorted batch from a memory map,
-which releases the GIL, or through h5py where the data is compressed, and normalizes in NumPy.
+or inflates rows that are chunks of their own with libdeflate; both release the GIL. Other chunks go
+through h5py. It normalizes in NumPy.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import deflate
 import h5py
 import numpy as np
 import torch
@@ -38,7 +40,7 @@ class BatchReader:
 
     def __call__(self, rows: np.ndarray) -> Batch:
         rows = np.sort(rows)
-        x = self._x.take(rows, axis=0) if isinstance(self._x, np.ndarray) else self._x[rows]
+        x = self._read(rows)
         y = torch.from_numpy(self._y.take(rows)).to(self._device)
         if self._device != "cpu":
             mean, scale = self._on_device
@@ -49,6 +51,18 @@ class BatchReader:
         x = np.subtract(x, self._mean, out=x if x.dtype == np.float32 else None)
         x *= self._scale
         return [torch.from_numpy(x), y]
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        x = self._x
+        if isinstance(x, np.ndarray):
+            return x.take(rows, axis=0)
+        if x.chunks != (1, *x.shape[1:]):
+            return x[rows]
+        out = np.empty((len(rows), *x.shape[1:]), x.dtype)
+        for row, target in zip(rows.tolist(), out.reshape(len(rows), -1), strict=True):
+            _, stored = x.id.read_direct_chunk((row, *[0] * (x.ndim - 1)))
+            target[...] = np.frombuffer(deflate.zlib_decompress(stored, target.nbytes), out.dtype)
+        return out
 
 
 class Shuffled:

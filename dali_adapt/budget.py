@@ -36,8 +36,13 @@ class Budget:
     window_rows: int = 0  # how many rows fit in a window, wherever they lie
 
 
+def all_for_slabs(reader: Reader, limit: int, shuffle: bool) -> Budget:
+    """Where single rows are cheap to reach, as they are in a cache."""
+    return Budget(Order(reader.length, shuffle), limit)
+
+
 def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
-    budget = Budget(Order(reader.length, shuffle), limit)
+    budget = all_for_slabs(reader, limit, shuffle)
     costly = [column for column in reader.columns() if column.costly]
     used = rows_in_use(reader, range(reader.length), None, set(costly)) if costly else {}
     size = {column: len(rows) * column.row_bytes + rows.nbytes for column, rows in used.items()}

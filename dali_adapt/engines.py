@@ -11,7 +11,7 @@ import torch
 from .assembly import Assembler
 from .backends.base import Backend
 from .backends.choice import BackendChoice, make_backend
-from .budget import Budget
+from .budget import Budget, all_for_slabs
 from .cache.filling import known_bytes, place_for
 from .cache.serving import CacheAssembler
 from .cache.store import Cache, Pieces, stored_part
@@ -21,7 +21,6 @@ from .datasets.engine import DatasetEngine
 from .datasets.taking import CollatedReader, KeptSamples
 from .errors import describe_bytes
 from .machine import usable_cores
-from .order import Order
 from .prefetch import Prefetcher
 from .programs import Program
 from .settings import Settings
@@ -94,7 +93,7 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
             )
             threads = chosen_threads(reader, settings)
             assembler, threads = _cached(plain, reader.pieces(), settings, threads)
-            budget = Budget(Order(reader.length, settings.shuffle), settings.memory_limit)
+            budget = all_for_slabs(reader, settings.memory_limit, settings.shuffle)
             return Prefetcher(assembler, budget, settings, threads)
         dataset = KeptSamples(dataset, settings, place_for(settings, _CPU))
         settings = replace(settings, **_NO_WORKERS)

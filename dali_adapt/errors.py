@@ -26,9 +26,9 @@ class RowError(DataError, IndexError):
 class SampleError(DataError):
     """A sample does not fit a transform. ``wrong`` marks values; its first axis counts samples."""
 
-    def __init__(self, message: str, wrong: Any = None) -> None:
+    def __init__(self, message: str, wrong: Any = None, *, place: int = 0) -> None:
         super().__init__(message)
-        self.place = 0 if wrong is None else int(wrong.reshape(len(wrong), -1).any(1).argmax())
+        self.place = place if wrong is None else int(wrong.reshape(len(wrong), -1).any(1).argmax())
 
 
 class MissingExtraError(ImportError, ValueError):

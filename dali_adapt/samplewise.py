@@ -28,7 +28,7 @@ from .transforms.geometry import Flip, Samples, Stage, stacked, through_stages
 from .transforms.image import ImageTransform, kinds_of, plan
 from .values import as_array, as_signed, as_tensor, holds_arrays
 
-MOST_SAMPLES_AT_ONCE = 1024
+_MOST_SAMPLES_AT_ONCE = 1024
 _DECODED_BYTES_AT_ONCE = 256 << 20
 
 
@@ -94,7 +94,7 @@ class _Run:
             return self._in_pieces(decode._opened(rows), steps)
         # The frames of a clip are samples that share their draws.
         count = math.prod(frames)
-        own = list(itertools.takewhile(lambda step: isinstance(step, ImageTransform), steps))
+        own = _leading(steps, ImageTransform)
         with _places_from(0, count):
             encoded = decode._opened(rows.reshape(-1, *rows.shape[1 + len(frames) :]))
             for start in range(0, len(encoded.kinds), count):
@@ -116,7 +116,9 @@ class _Run:
     def _in_pieces(self, encoded: Encoded, steps: list[Any]) -> Samples:
         """Bounds the memory of whole images, which may be far larger than what is kept of them."""
         decoded = np.cumsum([math.prod(kind.shape) for kind in encoded.kinds])
-        pieces = decoded // _DECODED_BYTES_AT_ONCE + np.arange(len(decoded)) // MOST_SAMPLES_AT_ONCE
+        pieces = (
+            decoded // _DECODED_BYTES_AT_ONCE + np.arange(len(decoded)) // _MOST_SAMPLES_AT_ONCE
+        )
         if pieces[-1] and self._must_be_alike:
             self._refuse_unequal_early(encoded, steps)
         results = []
@@ -200,9 +202,7 @@ def _one_by_one(step: Transform, samples: list[torch.Tensor]) -> list[torch.Tens
             channels = [Sample(one.dtype, tuple(one.shape[-3:-2])) for one in samples]
             if len(set(channels)) > 1:
                 raise _unequal_error(kinds_of(samples), channels) from None
-            failure = SampleError(str(error))
-            failure.place = place
-            raise failure from None
+            raise SampleError(str(error), place=place) from None
     return results
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from .backends.choice import BackendChoice
-from .budget import Budget, divide_memory
+from .budget import Budget, all_for_slabs, divide_memory
 from .engines import dataset_engine, source_engine
 from .order import Order
 from .samplers import gives_fixed_rows
@@ -81,9 +81,8 @@ class DataView:
     def budget(self) -> Budget:
         assert self.reader is not None
         settings = self._settings
-        if settings.cache:
-            return Budget(Order(self.length, settings.shuffle), settings.memory_limit)
-        return divide_memory(self.reader, settings.memory_limit, settings.shuffle)
+        divide = all_for_slabs if settings.cache else divide_memory
+        return divide(self.reader, settings.memory_limit, settings.shuffle)
 
 
 def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:

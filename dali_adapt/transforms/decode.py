@@ -20,7 +20,6 @@ from .image_headers import Header, read_header
 # torchvision's names, with Pillow's mode and the channels.
 _MODES = {"RGB": ("RGB", 3), "GRAY": ("L", 1), "RGB_ALPHA": ("RGBA", 4), "UNCHANGED": ("", 0)}
 _OTHER_NAMES = {"L": "GRAY", "GREY": "GRAY", "RGBA": "RGB_ALPHA"}
-_LEAVE_IT_OUT = "Store the image again, or leave the row out with a Subset."
 
 
 class DecodeImage(SampleTransform):
@@ -152,6 +151,8 @@ def _without_padding(file: memoryview) -> memoryview:
 
 
 def _undecodable(place: int, cause: Exception) -> SampleError:
-    error = SampleError(f"the image cannot be decoded: {cause}. {_LEAVE_IT_OUT}")
-    error.place = place
-    return error
+    return SampleError(
+        f"the image cannot be decoded: {cause}. Store the image again, or leave the row out with a "
+        "Subset.",
+        place=place,
+    )

@@ -11,12 +11,18 @@ import numpy as np
 import torch
 
 from ..draws import Draws
-from ..errors import SampleError, warn, whole_number
+from ..errors import SampleError, warn
 from ..order import Draw
 from .base import Sample, SampleTransform
 from .geometry import MOST_PIXELS, Crop, Flip, Resample, Samples, Stage, stacked, through_stages
-
-Size = int | Sequence[int]
+from .image_arguments import (
+    Size,
+    height_and_width,
+    listed_fields,
+    masks_text,
+    pixel_counts,
+    positive_bounds,
+)
 
 _ATTEMPTS = 10  # at a random region that fits, as in torchvision
 _MOST_CHANNELS_LAST = 4
@@ -91,7 +97,7 @@ def _require_shared_sizes(step: ImageTransform, sizes: np.ndarray, draws: Draws)
                 f"{step!r} would cut unrelated regions from the fields that share it, since one is "
                 f"{other[0]} by {other[1]} pixels and this one {size[0]} by {size[1]}. Put a "
                 "Resize to one size before it, or look for an image that is stored turned.",
-                np.arange(len(sizes)) == place,
+                place=place,
             )
 
 
@@ -130,12 +136,12 @@ class Resize(ImageTransform):
     """
 
     def __init__(self, size: Size, *, masks: Any = ()) -> None:
-        sizes = _whole_numbers("size", size, (1, 2), least=1)
+        sizes = pixel_counts("size", size, (1, 2), least=1)
         self.size = sizes[0] if len(sizes) == 1 else sizes
-        self.masks = _fields(masks)
+        self.masks = listed_fields(masks)
 
     def __repr__(self) -> str:
-        return f"Resize({self.size}{_masks_text(self.masks)})"
+        return f"Resize({self.size}{masks_text(self.masks)})"
 
     def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
         if isinstance(self.size, int):
@@ -157,7 +163,7 @@ class CenterCrop(ImageTransform):
     """The middle ``size`` pixels: one number, or ``(height, width)``."""
 
     def __init__(self, size: Size) -> None:
-        self.size = _pair(size)
+        self.size = height_and_width(size)
 
     def __repr__(self) -> str:
         return f"CenterCrop({self.size})"
@@ -176,8 +182,8 @@ class RandomCrop(ImageTransform):
     _numbers_drawn = 2
 
     def __init__(self, size: Size, *, padding: Size | None = 0, fill: float = 0) -> None:
-        self.size = _pair(size)
-        sides = _whole_numbers("padding", 0 if padding is None else padding, (1, 2, 4), least=0)
+        self.size = height_and_width(size)
+        sides = pixel_counts("padding", 0 if padding is None else padding, (1, 2, 4), least=0)
         self.padding = sides * (4 // len(sides))
         if not isinstance(fill, (int, float, np.integer, np.floating)):
             raise TypeError(f"RandomCrop's fill must be one number, not {fill!r}")
@@ -226,13 +232,13 @@ class RandomResizedCrop(ImageTransform):
         *,
         masks: Any = (),
     ) -> None:
-        self.size = _pair(size)
-        self.scale = _bounds("scale", scale)
-        self.ratio = _bounds("ratio", ratio)
-        self.masks = _fields(masks)
+        self.size = height_and_width(size)
+        self.scale = positive_bounds("scale", scale)
+        self.ratio = positive_bounds("ratio", ratio)
+        self.masks = listed_fields(masks)
 
     def __repr__(self) -> str:
-        return f"RandomResizedCrop({self.size}{_masks_text(self.masks)})"
+        return f"RandomResizedCrop({self.size}{masks_text(self.masks)})"
 
     def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
         for_place, for_area, for_ratio = np.split(uniform, [2, 2 + _ATTEMPTS], axis=1)
@@ -294,34 +300,3 @@ def _spare(
             too_small,
         )
     return spare
-
-
-def _whole_numbers(name: str, given: Any, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
-    listed = list(given) if isinstance(given, (list, tuple)) or np.ndim(given) else [given]
-    if len(listed) not in counts:
-        allowed = " or ".join(map(str, counts))
-        raise ValueError(f"{name} must be {allowed} numbers of pixels, not {given!r}")
-    return tuple(whole_number(name, number, least=least) for number in listed)
-
-
-def _pair(size: Size) -> tuple[int, ...]:
-    return (_whole_numbers("size", size, (1, 2), least=1) * 2)[:2]
-
-
-def _bounds(name: str, given: Any) -> tuple[float, float]:
-    wanted = f"{name} must be (lowest, highest), both above 0, not {given!r}"
-    try:
-        low, high = map(float, given)
-    except (TypeError, ValueError):
-        raise TypeError(wanted) from None
-    if not (0 < low <= high < math.inf or (name == "scale" and 0 == low < high < math.inf)):
-        raise ValueError(wanted)
-    return low, high
-
-
-def _fields(masks: Any) -> tuple[Any, ...]:
-    return tuple(masks) if isinstance(masks, (list, tuple, set)) else (masks,)
-
-
-def _masks_text(masks: tuple[Any, ...]) -> str:
-    return f", masks={list(masks)}" if masks else ""

@@ -51,7 +51,7 @@ class HDF5Workload(Workload):
             plain = partial(baselines.PlainDali, *given, workers)
             found.append(Contender("Plain DALI", variant, plain))
         for name, (package, _) in peers.PEERS.items():
-            if self.cold or not is_installed(package) or (package == "numpy" and self.data.chunks):
+            if self.cold or not is_installed(package):
                 continue
             for threads in peers.THREAD_COUNTS:
                 build = partial(peers.build, name, *given, threads)

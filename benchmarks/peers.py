@@ -120,7 +120,7 @@ def nodes(read: Callable[[Any], Batch], batches: Shuffled, threads: int) -> Any:
 
 
 PEERS: dict[str, tuple[str, Any]] = {  # with the package that each needs
-    "NumPy memmap": ("numpy", ByHand),
+    "NumPy by hand": ("numpy", ByHand),
     "SPDL": ("spdl", Spdl),
     "torchdata.nodes": ("torchdata", nodes),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -51,7 +52,11 @@ def checked_programs(reader: Reader, settings: Settings) -> list[Program]:
 
 
 def check_batch_fits(reader: Reader, settings: Settings) -> None:
-    rows = min(settings.step_size, reader.length)
+    sampler = settings.sampler
+    listed = (
+        len(sampler) if isinstance(sampler, (list, tuple, range, np.ndarray)) else reader.length
+    )
+    rows = min(settings.step_size, listed)
     size = known_bytes(reader) // max(1, reader.length) * rows
     if size > psutil.virtual_memory().total:
         raise ValueError(

@@ -14,12 +14,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from dali_adapt import ArraySource, DataError
+from dali_adapt.buffers import BufferPool, fresh_pages
 
 from .helpers import Numbers, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::dali_adapt.LoaderWarning")
 
 ROWS = 22
+
+
+@pytest.fixture(autouse=True)
+def every_buffer_is_reused(monkeypatch):
+    monkeypatch.setattr(BufferPool.__init__, "__defaults__", (fresh_pages, 1))
 
 
 class Unreliable:

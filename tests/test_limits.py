@@ -21,6 +21,17 @@ def test_a_row_and_a_batch_that_are_too_large(tmp_path):
     source = HDF5Source(declared(tmp_path / "b.h5", (1 << 20, 1 << 30)), "x")
     with pytest.raises(ValueError, match=r"100,000 rows takes 97.66 TiB.*Lower batch_size"):
         load(source, 100_000)
+    assert len(load(source, 100_000, sampler=[1])) == 1
+
+
+def test_a_virtual_datasets_rows_count_and_not_its_sources(tmp_path):
+    shape = (20_000, 1024, 1024)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        source = file.create_dataset("stored", shape, "u1", chunks=(1, 1024, 1024), fillvalue=7)
+        layout = h5py.VirtualLayout((shape[0], 1, *shape[1:]), "u1")
+        layout[:, 0] = h5py.VirtualSource(source)
+        file.create_virtual_dataset("x", layout)
+    assert (HDF5Source(tmp_path / "a.h5", "x")[5] == 7).all()
 
 
 def test_too_many_segments_are_refused_before_they_are_scanned(tmp_path, monkeypatch):

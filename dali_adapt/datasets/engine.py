@@ -106,7 +106,7 @@ class _Run:
         return (len(step), step if self._in_order else None) if listed else (1, None)
 
     def close(self) -> None:
-        batches, self.batches = self.batches, None
+        batches, self.batches, self.failed = self.batches, None, True  # so the next starts anew
         getattr(batches, "_shutdown_workers", lambda: None)()
 
 

@@ -296,3 +296,14 @@ def test_a_note_on_a_handle_from_before_the_fork(tmp_path):
             )
         dataset.make = [].pop
         assert "open file" not in report_of(dataset)
+
+
+def test_persistent_workers_serve_a_users_own_exit_hook():
+    code = """
+        import atexit
+        from dali_adapt import DaliLoader
+        loader = DaliLoader(range(20), 4, num_workers=1, persistent_workers=True, device="cpu")
+        atexit.register(lambda: print(sum(map(len, loader))))
+        list(loader)
+    """
+    assert run_python(code) == "20\n"

@@ -130,7 +130,10 @@ if __name__ == "__main__":
     deadline = time.monotonic() + PATIENCE
     while any(map(is_running, orphans)) and time.monotonic() < deadline:
         time.sleep(0.2)
-    faults += sum(map(is_running, orphans))
+    for orphan in filter(is_running, orphans):
+        faults += 1
+        print(f"the worker {orphan.pid} has outlived its loop")
+        orphan.kill()
     for left in root.glob("scratch*/*"):  # looked for last, since an orphaned worker takes a while
         faults += 1
         print(f"{left.name} is left from {trials[int(left.parent.name[7:])]}")

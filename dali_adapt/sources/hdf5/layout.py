@@ -46,16 +46,15 @@ def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Descrip
         raise DataError(f"The {label} has shape {shape}, so it has no axis {axis}. Change axis=.")
     dtype = dataset.dtype
     axis = None if axis is None else axis % len(shape)
-    about = Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
-    if about.row_bytes > MOST_ROW_BYTES:
-        raise DataError(
-            f"One row of the {label} holds {describe_bytes(about.row_bytes)}, and the limit is "
-            f"{describe_bytes(MOST_ROW_BYTES)}. Its shape is {shape}. Check axis=."
-        )
-    return about
+    return Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
 
 
 def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> StoredRows:
+    if about.row_bytes > MOST_ROW_BYTES:
+        raise DataError(
+            f"One row of the {about.label} holds {describe_bytes(about.row_bytes)}, and the limit "
+            f"is {describe_bytes(MOST_ROW_BYTES)}. Its shape is {about.shape}. Check axis=."
+        )
     creation = dataset.id.get_create_plist()
     rows = _chosen(dataset, creation, about, files)
     rows.layout = sys.intern(describe_layout(creation))

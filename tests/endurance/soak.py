@@ -60,7 +60,7 @@ class Subject:
     def exercise(self, chance):
         batches = iter(self.loader)
         first = list(itertools.islice(batches, chance.randrange(3)))
-        if chance.random() < 0.3:
+        if first and chance.random() < 0.3:  # before a step, a state is an earlier iterator's
             self.loader.load_state_dict(self.loader.state_dict())
             batches = self.loader if len(first) < len(self.loader) else ()
         x, y = epoch([*first, *batches])

@@ -273,6 +273,11 @@ class _Batches(Supply):
         if str(error).startswith("DataLoader timed out"):
             raise TimedOut(str(error).replace("DataLoader", "DaliLoader")) from None
         self._run.close()
+        if isinstance(error, (ConnectionError, EOFError)):
+            raise RuntimeError(
+                "A DataLoader worker exited unexpectedly while its batch was being fetched. It may "
+                "have run out of memory; with num_workers=0 any error of its own will show."
+            ) from error
         raise error
 
 

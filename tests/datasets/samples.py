@@ -69,7 +69,10 @@ def fussy(row):
 
 
 def dies(row):
-    return os._exit(1) if row == 4 else row
+    if row == 4:
+        time.sleep(1)  # torch raises from a signal handler, wherever the loop has got to by then
+        os._exit(1)
+    return row
 
 
 def noisy(row):

@@ -249,6 +249,15 @@ def test_a_worker_that_dies():
     assert ids(loader) == list(range(8))
 
 
+def test_a_worker_that_dies_while_its_batch_is_fetched(monkeypatch):
+    def reset(_):
+        raise ConnectionResetError
+
+    monkeypatch.setattr("dali_adapt.datasets.engine._Run.next_batch", reset)
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(load(Made(8), num_workers=1))
+
+
 @pytest.mark.parametrize("transform", [None, torch.abs])
 def test_a_worker_that_hangs_times_out_and_loses_nothing(tmp_path, transform):
     dataset = Made(4, functools.partial(waiting_for, tmp_path / "go", 2))

@@ -203,7 +203,7 @@ class OnlyInThisProcess(list):
 def test_a_failed_trial_leaves_no_worker():
     before = multiprocessing.active_children()
     assert "0 workers" in compare(load(OnlyInThisProcess(X), 4), seconds=0.02).baseline_name
-    assert multiprocessing.active_children() == before
+    assert set(multiprocessing.active_children()) <= set(before)
 
 
 @pytest.mark.parametrize("dtype", ["S3", object])

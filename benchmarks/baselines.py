@@ -16,7 +16,7 @@ from .datasets import Data
 from .workload import worker_options
 
 
-class _LazyFile:
+class LazyFile:
     def __init__(self, path: Path, data: Data) -> None:
         self.path, self.data = path, data
         self.mean, self.std = map(torch.from_numpy, data.statistics())
@@ -30,19 +30,19 @@ class _LazyFile:
         return self.data.rows
 
 
-class RowDataset(_LazyFile, Dataset[Any]):
+class RowDataset(LazyFile, Dataset[Any]):
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         x, y = self.datasets
         return torch.from_numpy(x[row]).float().sub_(self.mean).div_(self.std), y[row]
 
 
-class RawRowDataset(_LazyFile, Dataset[Any]):
+class RawRowDataset(LazyFile, Dataset[Any]):
     def __getitem__(self, row: int) -> tuple[np.ndarray, int]:
         x, y = self.datasets
         return x[row], y[row]
 
 
-class BatchDataset(_LazyFile, Dataset[Any]):
+class BatchDataset(LazyFile, Dataset[Any]):
     def __getitem__(self, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         x, y = self.datasets
         ascending = np.sort(rows)
@@ -83,7 +83,7 @@ def by_batch(
     return OnDevice(loader, device, data if normalize else None)
 
 
-class _RowsForDali(_LazyFile):
+class _RowsForDali(LazyFile):
     """One row for each call, as DALI's parallel external source wants."""
 
     batches = 0

@@ -6,7 +6,8 @@ import io
 import math
 import random
 from abc import abstractmethod
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from dali_adapt import DaliLoader, HDF5Source
 from dali_adapt import transforms as T
 
 from . import datasets
-from .baselines import OnDevice
+from .baselines import LazyFile, OnDevice
 from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload, worker_options, written_whole
 
 MEAN, STD = datasets.THUMBNAILS.statistics()
@@ -29,25 +30,17 @@ _BASELINE = "Per sample"
 _CHECKED_SAMPLES = 16
 
 
-class _Augmenting(Dataset[Any]):
+class _Augmenting(LazyFile, Dataset[Any]):
     def __init__(self, path: Path, workload: _Images) -> None:
-        self._path, self._workload = path, workload
-        self._mean, self._std = torch.from_numpy(MEAN), torch.from_numpy(STD)
-
-    @cached_property
-    def _datasets(self) -> tuple[h5py.Dataset, h5py.Dataset]:
-        file = h5py.File(self._path, "r")
-        return file["x"], file["y"]
-
-    def __len__(self) -> int:
-        return self._workload.rows
+        super().__init__(path, replace(datasets.THUMBNAILS, rows=workload.rows))
+        self._workload = workload
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
-        x, y = self._datasets
+        x, y = self.datasets
         image = self._workload.cropped(x[row])
         image = image[:, :, ::-1] if random.random() < 0.5 else image
         floats = torch.from_numpy(image.astype(np.float32, order="C"))
-        return floats.sub_(self._mean).div_(self._std), y[row]
+        return floats.sub_(self.mean).div_(self.std), y[row]
 
 
 class _Images(Workload):

@@ -140,22 +140,22 @@ class _Run:
             raise _unequal_error(kinds, kinds)
 
     def _through(self, samples: Any, steps: Sequence[Any]) -> Samples:
-        todo = list(steps)
+        pending = list(steps)
         front = self._backend.front
-        while todo or isinstance(samples, Encoded):
-            if images := _leading(todo, ImageTransform):
+        while pending or isinstance(samples, Encoded):
+            if images := _leading(pending, ImageTransform):
                 kinds = samples.kinds if isinstance(samples, Encoded) else kinds_of(samples)
-                todo[: len(images)] = plan(images, kinds, self._draws)
-            if isinstance(samples, Encoded) or isinstance(todo[0], Stage):
+                pending[: len(images)] = plan(images, kinds, self._draws)
+            if isinstance(samples, Encoded) or isinstance(pending[0], Stage):
                 with stage(DECODE if isinstance(samples, Encoded) else TRANSFORM):
-                    done = front.run_images(samples, todo) if front else None
-                    samples, used = done or self._stages_in_torch(samples, _leading(todo, Stage))
-            elif isinstance(todo[0], Dali):
+                    done = front.run_images(samples, pending) if front else None
+                    samples, used = done or self._stages_in_torch(samples, _leading(pending, Stage))
+            elif isinstance(pending[0], Dali):
                 assert front is not None  # checked when the backend was chosen
-                samples, used = front.run_graph(samples, todo[0], self._draws), 1
+                samples, used = front.run_graph(samples, pending[0], self._draws), 1
             else:
-                samples, used = self._plain_steps(samples, _leading(todo, Transform))
-            del todo[:used]
+                samples, used = self._plain_steps(samples, _leading(pending, Transform))
+            del pending[:used]
         return samples  # type: ignore[no-any-return]
 
     def _stages_in_torch(self, samples: Any, stages: list[Stage]) -> tuple[Samples, int]:

@@ -31,9 +31,9 @@ class Front(Protocol):
         """The slab on the device and the steps that remain, or None if it has nothing to offer."""
 
     def run_images(
-        self, samples: Samples | Encoded, todo: Sequence[Any]
+        self, samples: Samples | Encoded, pending: Sequence[Any]
     ) -> tuple[Samples, int] | None:
-        """The samples after some of the stages and steps in ``todo``, and how many of those."""
+        """The samples after some of the stages and steps in ``pending``, and how many of those."""
 
     def run_graph(self, samples: Any, step: Dali, draws: Draws) -> Samples: ...
 

@@ -89,7 +89,7 @@ class BackendChoice:
 def _serving_backend(backend: str, device: torch.device) -> str:
     if backend == "torch" or device.type not in _DALI_DEVICES:
         return "torch"
-    if backend == "auto" and not _dali_is_installed():
+    if backend == "auto" and not dali_is_installed():
         return "torch"
     try:
         from .dali import check_serves
@@ -107,7 +107,7 @@ def _serving_backend(backend: str, device: torch.device) -> str:
     return "dali"
 
 
-def _dali_is_installed() -> bool:
+def dali_is_installed() -> bool:
     try:
         return importlib.util.find_spec("nvidia.dali") is not None
     except ImportError:

@@ -32,21 +32,21 @@ _CHANNELS_LAST = (1, 2, 0)
 
 
 def run_images(
-    pipelines: Pipelines, samples: Samples | Encoded, todo: Sequence[Any]
+    pipelines: Pipelines, samples: Samples | Encoded, pending: Sequence[Any]
 ) -> tuple[Samples, int] | None:
-    """The samples after as many of ``todo`` as DALI takes, and how many those are."""
+    """The samples after as many of ``pending`` as DALI takes, and how many those are."""
     encoded = isinstance(samples, Encoded)
     kinds = samples.kinds if isinstance(samples, Encoded) else kinds_of(samples)
     count = len(kinds) if encoded else len(samples)
     dtype, leading = kinds[0].dtype, kinds[0].shape[:-2]
     fully = division.runs_as_on_a_gpu(pipelines.on_gpu)
-    stages = list(itertools.takewhile(partial(_takes, fully), todo))
+    stages = list(itertools.takewhile(partial(_takes, fully), pending))
     if not (stages or encoded) or count > _MOST_SAMPLES or not _can_feed(samples, kinds, fully):
         return None
     layout = "HWC" if isinstance(samples, Encoded) or _has_channels_last(samples) else "CHW"
     sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (count, 2))
     last_sizes = stages[-1].sizes if stages else sizes
-    statistics, following = None, [*todo[len(stages) :], None, None]
+    statistics, following = None, [*pending[len(stages) :], None, None]
     if isinstance(following[0], Normalize) and are_alike(last_sizes) and (fully or layout == "HWC"):
         statistics = _by_channel(following[0], Sample(dtype, (*leading, *last_sizes[0].tolist())))
     permutes = isinstance(following[1], Permute) and following[1].axes == _CHANNELS_LAST

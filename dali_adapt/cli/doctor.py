@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 import platform
 import re
 import warnings
@@ -16,6 +15,7 @@ import torch
 from rich.text import Text
 
 from .. import __version__
+from ..backends.choice import dali_is_installed
 from ..errors import LoaderWarning
 from ..machine import usable_cores
 from .checks import CHECKS, Setting
@@ -54,7 +54,7 @@ def examine() -> int:
 
 
 def settings() -> Iterator[Setting]:
-    backends = ["torch", "dali"] if _has_dali() else ["torch"]
+    backends = ["torch", "dali"] if dali_is_installed() else ["torch"]
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     yield from (Setting(backend, "cpu") for backend in backends)
     for gpu in gpus:
@@ -80,7 +80,7 @@ def facts() -> Iterator[tuple[str, str]]:
         )
     builds = {major: v for major, name in _DALI_BUILDS.items() if (v := _version(name))}
     listed = ", ".join(f"{_DALI_BUILDS[major]} {version}" for major, version in builds.items())
-    yield "DALI", listed or ("an unknown build" if _has_dali() else "not installed")
+    yield "DALI", listed or ("an unknown build" if dali_is_installed() else "not installed")
     yield "DALI build", dali_advice(cuda[0] if cuda else None, list(builds))
 
 
@@ -96,10 +96,6 @@ def dali_advice(driver: int | None, builds: list[int]) -> str:
         return "matches the driver"
     extra = f"install dali-adapt[{_EXTRAS[min(driver, max(_EXTRAS))]}]"
     return f"too new for the driver: uninstall it, and {extra}" if builds else extra
-
-
-def _has_dali() -> bool:
-    return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 
 
 def _version(package: str) -> str | None:

@@ -118,7 +118,7 @@ def parquet(folder):
 
 def make_source(name, request):
     """A maker's arguments after the folder are fixtures."""
-    make, folder = SOURCES[name], request.getfixturevalue("tmp_path")
+    make, folder = (SOURCES | RAGGED_SOURCES)[name], request.getfixturevalue("tmp_path")
     return make(folder, *map(request.getfixturevalue, list(inspect.signature(make).parameters)[1:]))
 
 
@@ -145,4 +145,83 @@ SOURCES = {
     "postgres without a key": lambda folder, cluster: postgres(cluster.url),
     "csv": csv,
     "parquet": parquet,
+}
+
+# Text and variable-length rows. Some rows are empty, and the first eight agree in length.
+TOKENS = [np.arange(row, row + (3 if row < 8 else row * 5 % 7)) for row in Y]
+WORDS = ["aé€😀"[row % 4] * (row % 5) + str(row) for row in Y]
+RAGGED_FIELDS = ["tokens", "word", "y"]
+
+
+class RaggedCustom(Source):
+    def __init__(self):
+        super().__init__(RAGGED_FIELDS)
+
+    def __len__(self):
+        return ROWS
+
+    def read(self, rows, names):
+        return {"tokens": [TOKENS[r] for r in rows], "word": [WORDS[r] for r in rows], "y": rows}
+
+
+def ragged_arrays(rows=Y):
+    return ArraySource([[TOKENS[r].copy() for r in rows], [WORDS[r] for r in rows], rows.copy()])
+
+
+def ragged_hdf5(folder, parts=1, **options):
+    tokens, words = np.fromiter(TOKENS, object), np.array(WORDS, object)
+    for number, rows in enumerate(np.array_split(Y, parts)):
+        with h5py.File(folder / f"part{number}.h5", "w") as file:
+            file.create_dataset("tokens", data=tokens[rows], dtype=h5py.vlen_dtype(int), **options)
+            file.create_dataset("word", data=words[rows], dtype=h5py.string_dtype(), **options)
+            file["y"] = rows
+    return HDF5Source(folder / "part*.h5", RAGGED_FIELDS)
+
+
+def ragged_groups(folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for row in Y:
+            file[f"s{row}/tokens"], file[f"s{row}/y"] = TOKENS[row], row
+            file[f"s{row}"].attrs["word"] = WORDS[row]
+    return HDF5Source(folder / "data.h5", ["tokens", "@word", "y"], group="s*", axis=None)
+
+
+def ragged_compound(folder):
+    layout = [("tokens", h5py.vlen_dtype(int)), ("word", h5py.string_dtype()), ("y", "i8")]
+    table = np.array(list(zip(TOKENS, WORDS, Y, strict=True)), layout)
+    return HDF5Source(write(folder / "data.h5", t=table), [f"t/{name}" for name in RAGGED_FIELDS])
+
+
+def ragged_postgres(url, **options):
+    table = f"contract_{uuid.uuid4().hex}"
+    with require("psycopg").connect(url) as database:
+        database.execute(f"CREATE TABLE {table} (y int PRIMARY KEY, tokens int8[], word text)")
+        rows = [(row, TOKENS[row].tolist(), WORDS[row]) for row in range(ROWS)][::-1]
+        database.cursor().executemany(f"INSERT INTO {table} VALUES (%s, %s, %s)", rows)
+    return SQLSource(url, f"SELECT * FROM {table}", RAGGED_FIELDS, **options)
+
+
+def ragged_parquet(folder):
+    table = require("pyarrow").table({"tokens": TOKENS, "word": WORDS, "y": Y})
+    require("pyarrow.parquet").write_table(table, folder / "data.parquet", row_group_size=10)
+    return TableSource(folder / "data.parquet", RAGGED_FIELDS)
+
+
+def ragged_nested(folder):
+    middle = Subset(ragged_parquet(folder), range(20, 40))
+    return ConcatDataset([Subset(ragged_hdf5(folder), range(20)), middle, ragged_arrays(Y[40:])])
+
+
+RAGGED_SOURCES = {
+    "ragged arrays": lambda folder: ragged_arrays(),
+    "ragged subclass": lambda folder: RaggedCustom(),
+    "ragged nested wrappers": ragged_nested,
+    "ragged clips": lambda folder: Clips(ragged_parquet(folder), {0: 0, 1: 0, 2: 0}),
+    "ragged hdf5": lambda folder: ragged_hdf5(folder),
+    "ragged hdf5 gzip files": lambda folder: ragged_hdf5(folder, 3, chunks=(4,), compression=1),
+    "ragged hdf5 groups": ragged_groups,
+    "ragged hdf5 compound": ragged_compound,
+    "ragged postgres": lambda folder, cluster: ragged_postgres(cluster.url, key="y"),
+    "ragged postgres without a key": lambda folder, cluster: ragged_postgres(cluster.url),
+    "ragged parquet": ragged_parquet,
 }

@@ -13,8 +13,9 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from dali_adapt import compare, meter
-from dali_adapt.wording import three_figures
+from dali_adapt import compare
+from dali_adapt.runtime import meter
+from dali_adapt.runtime.formatting import three_figures
 
 from . import baselines
 from .__main__ import WORKLOADS, in_fresh_process

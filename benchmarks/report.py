@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dali_adapt.wording import three_figures
+from dali_adapt.runtime.formatting import three_figures
 
 from .measure import Measurement
 from .workload import Contender

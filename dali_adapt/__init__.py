@@ -6,11 +6,13 @@ The names in ``__all__`` are the public API. Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import pickles  # noqa: F401  (importing it lets released pickles find their classes)
+
 if TYPE_CHECKING:
     from . import transforms
-    from .comparison.contest import compare
+    from .comparison.compare import compare
     from .errors import DataError, LoaderWarning
-    from .loader import DaliLoader
+    from .loader.loader import DaliLoader
     from .sources.arrays import ArraySource
     from .sources.base import Source
     from .sources.clips import Clips
@@ -46,7 +48,7 @@ _HOMES = {
     "SQLSource": "sources.sql.source",
     "Source": "sources.base",
     "TableSource": "sources.table.source",
-    "compare": "comparison.contest",
+    "compare": "comparison.compare",
     "transforms": "transforms",
 }
 

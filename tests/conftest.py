@@ -5,9 +5,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.cluster import server_folder, throwaway_cluster
-from dali_adapt import engines
 from dali_adapt.cache import filling
-from dali_adapt.cache.places import Device
+from dali_adapt.cache.media import Device
+from dali_adapt.loader import build as engines
 
 from .helpers import CORPUS, require, unavailable
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import dali_adapt
 from dali_adapt import ArraySource, DaliLoader
 from dali_adapt import transforms as T
-from dali_adapt.arguments import byte_count
+from dali_adapt.loader.arguments import byte_count
 
 from .helpers import load, require, run_python
 

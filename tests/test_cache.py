@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 from dali_adapt import ArraySource, Clips, DaliLoader, DataError, HDF5Source, Source
 from dali_adapt import transforms as T
-from dali_adapt.assembly import Assembler
-from dali_adapt.cache import places
+from dali_adapt.cache import media as places
+from dali_adapt.engines.assemble import Assembler
 
 from .helpers import Numbers, eventually, ids, load, reader_threads, write
 

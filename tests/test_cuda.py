@@ -13,9 +13,9 @@ import torch
 
 from dali_adapt import DaliLoader
 from dali_adapt import transforms as T
-from dali_adapt.backends import torch_cuda
-from dali_adapt.cli.checks import CHECKS, Setting
-from dali_adapt.rows import Picked
+from dali_adapt.backends import cuda as torch_cuda
+from dali_adapt.cli.doctor_checks import CHECKS, Setting
+from dali_adapt.rows.ranges import Picked
 
 from .cases import SOURCES, X, Y, make_source
 

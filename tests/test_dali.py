@@ -6,7 +6,7 @@ import torch
 
 from dali_adapt import ArraySource
 from dali_adapt import transforms as T
-from dali_adapt.rows import Picked
+from dali_adapt.rows.ranges import Picked
 from dali_adapt.transforms.base import Sample
 
 from .helpers import gpu_operators, load, require
@@ -30,7 +30,7 @@ def dali():
 @pytest.mark.parametrize("shuffles", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_gpu_graph_serializes_and_its_operators_run_on_a_gpu(dali, name, shuffles):
-    from dali_adapt.backends.dali_graph import GraphSpec, build_graph
+    from dali_adapt.backends.dali.dense import GraphSpec, build_graph
 
     dtype, steps = PROGRAMS[name]
     spec = GraphSpec(Sample(dtype, SHAPE), tuple(steps), shuffles, on_gpu=True)
@@ -39,7 +39,7 @@ def test_the_gpu_graph_serializes_and_its_operators_run_on_a_gpu(dali, name, shu
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_same_graph_shuffles_and_transforms_in_cpu_mode(dali, name):
-    from dali_adapt.backends.dali import DaliFront
+    from dali_adapt.backends.dali.executor import DaliFront
 
     dtype, steps = PROGRAMS[name]
     slab, rows = (torch.rand(6, *SHAPE) * 99).to(dtype), np.array([5, 0, 3, 3])

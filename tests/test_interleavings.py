@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from dali_adapt import ArraySource, DataError
-from dali_adapt.buffers import BufferPool, fresh_pages
+from dali_adapt.runtime.buffers import BufferPool, fresh_pages
 
 from .helpers import Numbers, load
 

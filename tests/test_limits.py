@@ -4,7 +4,7 @@ import h5py
 import pytest
 
 from dali_adapt import DataError, HDF5Source, TableSource
-from dali_adapt.sources.hdf5 import scan
+from dali_adapt.sources.hdf5 import opening as scan
 
 from .helpers import load, require
 

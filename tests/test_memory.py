@@ -11,7 +11,7 @@ import torch
 
 from dali_adapt import ArraySource, Clips, HDF5Source, Source
 from dali_adapt import transforms as T
-from dali_adapt.buffers import BufferPool
+from dali_adapt.runtime.buffers import BufferPool
 
 from .helpers import load, write
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dali_adapt import ArraySource
-from dali_adapt.order import Blocks, Draw, EpochOrder, Order, uniform_per_sample
-from dali_adapt.permutation import MOST_SORTED, Permutation, spread_permutation
+from dali_adapt.order.permutation import MOST_SORTED, Permutation, spread_permutation
+from dali_adapt.order.shuffle import Blocks, Draw, EpochOrder, Order, uniform_per_sample
 
 from .helpers import ids, load
 

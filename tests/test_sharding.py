@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
-from dali_adapt import LoaderWarning, engines, sharding
+from dali_adapt import LoaderWarning
+from dali_adapt.loader import build as engines
+from dali_adapt.order import sharding
 
 from .datasets.samples import Made
 from .helpers import Numbers, ids, load, reader_threads

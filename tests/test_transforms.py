@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 from dali_adapt import ArraySource, DataError, LoaderWarning
 from dali_adapt import transforms as T
-from dali_adapt.backends import torch_cpu
+from dali_adapt.backends import cpu as torch_cpu
 
 from .helpers import assert_same, epoch, joined, load
 

@@ -1,1 +1,1 @@
-"""Upload, row shuffle and transforms. Only the dali modules here import nvidia.dali."""
+"""Running a field's transforms on a slab, and putting it on the device."""

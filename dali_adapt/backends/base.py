@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..buffers import BufferPool
-from ..draws import Draws
-from ..rows import Picked
-from ..structure import Path, map_leaves, moves_itself
+from ..order.augmentation import Draws
+from ..rows.dtypes import torch_type
+from ..rows.nested import Path, map_leaves, moves_itself
+from ..rows.ranges import Picked
+from ..runtime.buffers import BufferPool
 from ..transforms import Dali
 from ..transforms.base import Transform
 from ..transforms.decode import Encoded
 from ..transforms.geometry import Samples
-from ..values import torch_type
-from .division import needed_steps
+from .placement import needed_steps
 
 
 class Front(Protocol):

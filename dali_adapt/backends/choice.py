@@ -10,8 +10,8 @@ import torch
 
 from ..errors import MissingExtraError, warn
 from .base import Backend
-from .torch_cpu import CpuBackend
-from .torch_cuda import CudaBackend
+from .cpu import CpuBackend
+from .cuda import CudaBackend
 
 _DALI_DEVICES = ("cpu", "cuda")
 
@@ -92,7 +92,7 @@ def _serving_backend(backend: str, device: torch.device) -> str:
     if backend == "auto" and not dali_is_installed():
         return "torch"
     try:
-        from .dali import check_serves
+        from .dali.executor import check_serves
 
         check_serves(device)
     except Exception as error:
@@ -121,7 +121,7 @@ def make_backend(name: str, device: torch.device, idle_limit: int, pin: bool) ->
     else:
         backend = CpuBackend(device, idle_limit, pin)
     if name == "dali":
-        from .dali import DaliFront
+        from .dali.executor import DaliFront
 
         backend.front = DaliFront(device, backend.allocate)
     return backend

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..batching import filler_for
+from ..backends.run import filler_for
+from ..engines.settings import Settings
 from ..errors import SampleError
-from ..packed import Packed
-from ..programs import Program
-from ..settings import Settings
+from ..rows.dtypes import RowType, holds_arrays, objects
+from ..rows.ragged import Packed
 from ..sources.base import stored_array
-from ..sources.reader import Reader
+from ..sources.readers.base import Reader
 from ..transforms import DecodeImage
-from ..values import RowType, holds_arrays, objects
-from .places import Device, Disk, Host, Place
-from .shelves import DenseShelf, ObjectShelf, PackedShelf, PickledShelf, Shelf, pickled
+from ..transforms.chain import Program
+from .columns import DenseShelf, ObjectShelf, PackedShelf, PickledShelf, Shelf, pickled
+from .media import Device, Disk, Host, Place
 
 _ROWS_TO_JUDGE_BY = 256
 _SECONDS_WITHOUT_A_BAR = 0.5

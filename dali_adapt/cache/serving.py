@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..assembly import Assembler
 from ..backends.base import Backend
-from ..backends.staging import own_batches, select_rows
-from ..batching import padded_pieces, result_bytes, with_lengths
-from ..draws import Numbering
-from ..plans import Slab
-from ..programs import Program
-from ..samplewise import sample_batches
-from ..sources.reader import ReadContext, Reader
+from ..backends.device import own_batches, select_rows
+from ..backends.images import sample_batches
+from ..backends.run import padded_pieces, result_bytes, with_lengths
+from ..engines.assemble import Assembler
+from ..engines.slabs import Slab
+from ..order.augmentation import Numbering
+from ..runtime.threads import Once
+from ..sources.readers.base import ReadContext, Reader
 from ..transforms.base import Sample, Transform
-from ..workers import Once
-from .places import Device
-from .shelves import DenseShelf, PackedShelf, Shelf
-from .store import Cache
+from ..transforms.chain import Program
+from .columns import DenseShelf, PackedShelf, Shelf
+from .media import Device
+from .reader import Cache
 
 
 class _OnDevice(NamedTuple):

@@ -14,16 +14,16 @@ import numpy as np
 from rich import progress as bars
 from rich.text import Text
 
-from ..comparison.contest import Contest, Progress
+from ..comparison.compare import Contest, Progress
 from ..comparison.result import Comparison
 from ..comparison.timing import Step
 from ..errors import DataError
+from ..runtime.formatting import counted, printable
 from ..sources.hdf5.source import HDF5Source
-from ..wording import counted, printable
 from . import plot
+from .inspect.command import survey
+from .inspect.recipe import Choice, Recipe
 from .interrupts import scratch_folder
-from .recipe import Choice, Recipe
-from .survey import survey
 from .terminal import console
 
 _DEMO_SHAPE = (1536, 1, 440, 400)

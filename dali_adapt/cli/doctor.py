@@ -17,8 +17,8 @@ from rich.text import Text
 from .. import __version__
 from ..backends.choice import dali_is_installed
 from ..errors import LoaderWarning
-from ..machine import usable_cores
-from .checks import CHECKS, Setting
+from ..runtime.machine import usable_cores
+from .doctor_checks import CHECKS, Setting
 from .terminal import console, one_line, print_table
 
 _PACKAGES = ("torch", "numpy", "h5py", "pillow", "hdf5plugin", "imagecodecs", "psycopg", "pyarrow")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.text import Text
 
 from ..errors import DataError
-from .recipe import Survey
+from .inspect.recipe import Survey
 from .terminal import console, one_line, print_table
 
 _MOST_ROWS, _MOST_NOTES = 100, 10

@@ -57,9 +57,9 @@ def inspect(data: str, **choice: Any) -> None:
     DATA is an HDF5 file or a pattern of them, a SQLite file, a postgresql:// URL, or a CSV or
     Parquet file. It is opened read-only.
     """
+    from .inspect.command import survey
+    from .inspect.recipe import Choice
     from .inspection import show
-    from .recipe import Choice
-    from .survey import survey
 
     show(survey(data, Choice(**choice), listing=True))
 
@@ -88,7 +88,7 @@ def inspect(data: str, **choice: Any) -> None:
 def bench(**options: Any) -> None:
     """Time DaliLoader beside the best DataLoader on DATA, or on scans that it makes."""
     from . import bench
-    from .recipe import Choice
+    from .inspect.recipe import Choice
 
     choice = Choice(*map(options.pop, Choice._fields))
     bench.bench(bench.Request(choice=choice, **options))

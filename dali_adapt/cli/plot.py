@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..comparison.result import Comparison
 from ..errors import MissingExtraError
-from ..wording import duration, factor, printable, three_figures
+from ..runtime.formatting import duration, factor, printable, three_figures
 
 Moments = Sequence[tuple[float, float, float]]
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..wording import printable
+from ..runtime.formatting import printable
 
 _PIPED_WIDTH = 10_000
 

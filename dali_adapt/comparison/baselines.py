@@ -15,19 +15,19 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..datasets.collating import choose_collate, fields_of
-from ..datasets.engine import worker_options
-from ..programs import Program, Step
-from ..settings import Settings
-from ..sources.fields import Fields
-from ..sources.reader import Reader
+from ..engines.dataset.collate import choose_collate, fields_of
+from ..engines.dataset.workers import worker_options
+from ..engines.settings import Settings
+from ..rows.fields import Fields
+from ..rows.nested import Path, map_leaves, moves_itself, parts_of, rebuilt
+from ..runtime.formatting import counted
+from ..sources.readers.base import Reader
 from ..sources.wrappers import reader_of
-from ..structure import Path, map_leaves, moves_itself, parts_of, rebuilt
-from ..transform_argument import StepsByKey, needs_dali, programs_for
 from ..transforms import CodePoints, Labels, Normalize, Pad
 from ..transforms.base import SampleTransform
-from ..wording import counted
-from .reading import Batches, ways_to_read
+from ..transforms.binding import StepsByKey, needs_dali, programs_for
+from ..transforms.chain import Program, Step
+from .datasets import Batches, ways_to_read
 
 
 class Variant(NamedTuple):

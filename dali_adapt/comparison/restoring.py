@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..loader import DaliLoader
-from ..samplers import nested
+from ..loader.loader import DaliLoader
+from ..order.samplers import nested
 
 
 def can_be_used_up(loader: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..wording import Report, factor, three_figures
+from ..runtime.formatting import Report, factor, three_figures
 
 _NEAR_THE_LIMIT = 0.9
 

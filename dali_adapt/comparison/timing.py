@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from ..structure import rows_in
+from ..rows.nested import rows_in
 from .baselines import Baseline, on_device
 
 Step = Callable[[Any], object]

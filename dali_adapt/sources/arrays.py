@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from ..errors import DataError
-from ..rows import Picked
-from ..values import (
+from ..rows.dtypes import (
     OBJECT,
     RowType,
     as_array,
@@ -25,12 +24,13 @@ from ..values import (
     delivered_type,
     holds_arrays,
 )
+from ..rows.fields import Fields, FieldsArgument
+from ..rows.ranges import Picked
+from ..storage.files import WatchedFile
 from .base import BuiltInSource, stored_array
 from .column import Column
-from .fields import Fields, FieldsArgument
-from .reader import ColumnReader, Located, Reader, require_equal_lengths
+from .readers.base import ColumnReader, Located, Reader, require_equal_lengths
 from .slicing import spans
-from .watch import WatchedFile
 
 _THREAD_SAFE_LIBRARIES = ("h5py", "torch", "zarr")
 _slicing_lock = threading.RLock()  # one for all: netCDF4, for one, is unsafe even across files

@@ -13,9 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ..errors import DataError, nearest_first
-from ..meter import BYTES_READ, READ, count, stage
-from ..rows import Picked, checked_rows, edges_of, storage_order
-from ..values import (
+from ..rows.dtypes import (
     OBJECT,
     array_from_list,
     as_array,
@@ -25,9 +23,11 @@ from ..values import (
     delivered_type,
     holds_arrays,
 )
+from ..rows.fields import Fields, FieldsArgument
+from ..rows.ranges import Picked, checked_rows, edges_of, storage_order
+from ..runtime.meter import BYTES_READ, READ, count, stage
 from .column import estimated_bytes
-from .fields import Fields, FieldsArgument
-from .reader import NamedReader, ReadContext, Reader
+from .readers.base import NamedReader, ReadContext, Reader
 
 
 class Source(Dataset[Any], ABC):

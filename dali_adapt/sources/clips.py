@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, whole_number
-from ..order import Draw, uniform_per_sample
-from ..rows import Picked, edges_of, range_of
+from ..order.shuffle import Draw, uniform_per_sample
+from ..rows.ranges import Picked, edges_of, range_of
 from .base import BuiltInSource
 from .column import Column
-from .reader import BlockHeights, ReadContext, Reader
-from .views import ReaderView
+from .readers.base import BlockHeights, ReadContext, Reader
+from .readers.views import ReaderView
 from .wrappers import require_reader
 
 Offsets = int | tuple[int, ...]  # an integer drops the time axis

@@ -9,12 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ..buffers import Allocate
 from ..errors import DataError
-from ..meter import BYTES_READ, READ, count, stage
-from ..rows import Picked, range_of, run_edges, storage_order
-from ..values import RowType
-from .watch import WatchedFile
+from ..rows.dtypes import RowType
+from ..rows.ranges import Picked, range_of, run_edges, storage_order
+from ..runtime.buffers import Allocate
+from ..runtime.meter import BYTES_READ, READ, count, stage
+from ..storage.files import WatchedFile
 
 _OBJECT_OVERHEAD_BYTES = 112
 _ROWS_SAMPLED_FOR_SIZE = 16

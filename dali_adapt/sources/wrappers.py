@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..errors import DataError, warn
-from ..rows import checked_rows, compact_type, range_of
+from ..rows.fields import Fields
+from ..rows.ranges import checked_rows, compact_type, range_of
 from .arrays import array_reader
 from .base import Source, SubclassReader
-from .fields import Fields
-from .reader import ColumnReader, Reader
-from .views import JoinedReader, ReaderView
+from .readers.base import ColumnReader, Reader
+from .readers.views import JoinedReader, ReaderView
 
 
 def reader_of(dataset: Any) -> Reader | None:

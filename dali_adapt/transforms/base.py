@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..draws import Draws
+from ..order.augmentation import Draws
 
 
 class Sample(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..errors import SampleError, nearest_first, whole_number
-from ..values import objects
+from ..rows.dtypes import objects
 from .base import Sample, Transform
 
 

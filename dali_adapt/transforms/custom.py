@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..draws import Draws
+from ..order.augmentation import Draws
 from .base import SampleTransform
 
 

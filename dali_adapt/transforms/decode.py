@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..draws import Draws
 from ..errors import MissingExtraError, SampleError
-from ..values import stored_bytes
+from ..order.augmentation import Draws
+from ..rows.dtypes import stored_bytes
 from .base import Sample, SampleTransform
 from .geometry import MOST_PIXELS, Samples, stacked
 from .image_headers import Header, read_header

@@ -13,9 +13,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn.functional import interpolate
 
-from ..buffers import Allocate
-from ..rows import as_lines
-from ..values import as_array, as_signed, as_tensor
+from ..rows.dtypes import as_array, as_signed, as_tensor
+from ..rows.ranges import as_lines
+from ..runtime.buffers import Allocate
 
 Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..draws import Draws
 from ..errors import SampleError, warn
-from ..order import Draw
+from ..order.augmentation import Draws
+from ..order.shuffle import Draw
 from .base import Sample, SampleTransform
 from .geometry import MOST_PIXELS, Crop, Flip, Resample, Samples, Stage, stacked, through_stages
 from .image_arguments import (

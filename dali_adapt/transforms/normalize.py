@@ -10,7 +10,7 @@ import torch
 from ..errors import whole_number
 from ..sources.wrappers import require_reader
 from .base import Sample, Transform
-from .moments import field_moments
+from .fit import field_moments
 
 Axis = int | Literal["auto"] | None
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..errors import SampleError, whole_number
-from ..packed import Packed
-from ..values import as_array, as_tensor, objects
+from ..rows.dtypes import as_array, as_tensor, objects
+from ..rows.ragged import Packed
 
 
 class Pad:

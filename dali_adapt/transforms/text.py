@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ..errors import SampleError
-from ..packed import Packed
-from ..values import objects
+from ..rows.dtypes import objects
+from ..rows.ragged import Packed
 
 
 class CodePoints:

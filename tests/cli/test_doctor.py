@@ -5,7 +5,7 @@ import torch
 
 from dali_adapt import transforms as T
 from dali_adapt.cli import doctor
-from dali_adapt.cli.checks import CHECKS, Setting
+from dali_adapt.cli.doctor_checks import CHECKS, Setting
 from dali_adapt.transforms import geometry
 
 from ..helpers import require
@@ -27,7 +27,7 @@ def test_it_gives_the_facts_and_checks_every_transform_on_both_backends():
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_graphs_that_serve_a_gpu_pass_in_cpu_mode(check, monkeypatch):
     require("nvidia.dali")
-    monkeypatch.setattr("dali_adapt.backends.division.runs_as_on_a_gpu", lambda _: True)
+    monkeypatch.setattr("dali_adapt.backends.placement.runs_as_on_a_gpu", lambda _: True)
     monkeypatch.setattr(geometry, "_on_host", lambda tensor: False)
     CHECKS[check](Setting("dali", "cpu"))
 
@@ -63,7 +63,7 @@ def test_a_fallback_from_dalis_decoder_is_no_pass(monkeypatch, capsys):
         raise RuntimeError("nvImageCodec failure")
 
     require("nvidia.dali")
-    monkeypatch.setattr("dali_adapt.backends.dali_images.run", broken)
+    monkeypatch.setattr("dali_adapt.backends.dali.images.run", broken)
     monkeypatch.setattr(doctor, "settings", lambda: [Setting("dali", "cpu")])
     monkeypatch.setattr(doctor, "CHECKS", {"JPEG": CHECKS["DecodeImage, of JPEG"]})
     assert doctor.examine() == 1 and "nvImageCodec failure" in capsys.readouterr().out

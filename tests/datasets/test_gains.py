@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, default_collate
 from dali_adapt import ArraySource, DaliLoader, DataError
 from dali_adapt import transforms as T
 from dali_adapt.errors import TimedOut
-from dali_adapt.structure import leaves_of
+from dali_adapt.rows.nested import leaves_of
 
 from ..helpers import eventually, ids, load, run_python, write
 from ..test_faults import outcomes
@@ -117,7 +117,7 @@ def test_dali_does_the_work_and_workers_fork_beside_it(backend):
         for _ in range(8):
             assert all((next(busy) == 0.5).all() for _ in range(200))
             assert torch.cat(list(loader))[:, 0].tolist() == list(range(9))
-        pipelines = getattr(sys.modules.get("dali_adapt.backends.dali_pipelines"), "_pipelines", ())
+        pipelines = getattr(sys.modules.get("dali_adapt.backends.dali.pipelines"), "_pipelines", ())
         del busy
         print(len(pipelines))
     """
@@ -253,7 +253,7 @@ def test_a_worker_that_dies_while_its_batch_is_fetched(monkeypatch):
     def reset(_):
         raise ConnectionResetError
 
-    monkeypatch.setattr("dali_adapt.datasets.engine._Run.next_batch", reset)
+    monkeypatch.setattr("dali_adapt.engines.dataset.workers._Run.next_batch", reset)
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         list(load(Made(8), num_workers=1))
 

@@ -24,7 +24,7 @@ import psutil
 
 from dali_adapt import ArraySource, DataError, HDF5Source, TableSource
 from dali_adapt import transforms as T
-from dali_adapt.arguments import byte_count
+from dali_adapt.loader.arguments import byte_count
 from dali_adapt.sources.hdf5.codecs import Decoder
 from dali_adapt.sources.hdf5.layout import _filters
 

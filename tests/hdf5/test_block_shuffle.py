@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from torch.utils.data import Subset
 
-from dali_adapt import Clips, HDF5Source, LoaderWarning, keeping
+from dali_adapt import Clips, HDF5Source, LoaderWarning
 from dali_adapt import transforms as T
+from dali_adapt.sources import windows as keeping
 from dali_adapt.sources.hdf5.codecs import Decoder
-from dali_adapt.sources.reader import Reader
+from dali_adapt.sources.readers.base import Reader
 
 from ..helpers import assert_same, epoch, load
 

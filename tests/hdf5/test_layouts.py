@@ -98,7 +98,7 @@ def test_text_is_utf8_or_else_latin1(tmp_path, dtype):
 
 
 def test_a_cold_file_is_hinted_from_the_order_and_a_small_one_is_swept(tmp_path, monkeypatch):
-    from dali_adapt.sources import readahead
+    from dali_adapt.storage import readahead
 
     x = np.arange(200 * 20_000, dtype="i4").reshape(200, -1)
     path = write(tmp_path / "a.h5", x=x)

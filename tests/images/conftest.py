@@ -13,7 +13,7 @@ def way(request, monkeypatch):
     if "dali" in request.param:
         require("nvidia.dali")
     if request.param == "dali as on a GPU":
-        monkeypatch.setattr("dali_adapt.backends.division.runs_as_on_a_gpu", lambda _: True)
+        monkeypatch.setattr("dali_adapt.backends.placement.runs_as_on_a_gpu", lambda _: True)
     return request.param.split()[0]
 
 

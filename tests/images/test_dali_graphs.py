@@ -36,7 +36,9 @@ def fn():
 def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch):
     from dataclasses import replace
 
-    from dali_adapt.backends import dali, dali_images, division
+    from dali_adapt.backends import placement as division
+    from dali_adapt.backends.dali import executor as dali
+    from dali_adapt.backends.dali import images as dali_images
 
     specs, build = set(), dali_images.build_image_graph
     monkeypatch.setattr(division, "runs_as_on_a_gpu", lambda _: True)
@@ -61,7 +63,7 @@ def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch):
 
 @pytest.mark.parametrize("fed_from", ["bytes", "cpu", "gpu"])
 def test_a_users_gpu_graph_serializes(fn, fed_from):
-    from dali_adapt.backends.dali_custom import CustomSpec, build_custom_graph
+    from dali_adapt.backends.dali.custom import CustomSpec, build_custom_graph
 
     def graph(node):
         return fn.flip(fn.decoders.image(node, device="mixed") if fed_from == "bytes" else node)

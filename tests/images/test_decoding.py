@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.datasets import smooth_images
-from dali_adapt import Clips, DataError, HDF5Source, SQLSource, samplewise
+from dali_adapt import Clips, DataError, HDF5Source, SQLSource
 from dali_adapt import transforms as T
+from dali_adapt.backends import images as samplewise
 
 from ..helpers import epoch, joined, load, require, write
 from .pictures import Listed, encoded, grid, in_hdf5, noise, opened

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, Subset
 
 from dali_adapt import ArraySource, HDF5Source, compare
 from dali_adapt import transforms as T
-from dali_adapt.comparison import contest
+from dali_adapt.comparison import compare as contest
 from dali_adapt.comparison.baselines import Baselines
 
 from ..cases import SOURCES, make_source

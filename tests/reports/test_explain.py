@@ -73,7 +73,8 @@ NORMALIZE, FLIP = T.Normalize(1, 2), T.RandomHorizontalFlip(1)
 )
 def test_torch_runs_the_very_steps_that_it_is_said_to(steps, side, as_on_a_gpu, monkeypatch):
     require("nvidia.dali")
-    from dali_adapt.backends import division, torch_cpu
+    from dali_adapt.backends import cpu as torch_cpu
+    from dali_adapt.backends import placement as division
     from dali_adapt.transforms import geometry
 
     ran = set()

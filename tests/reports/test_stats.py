@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from dali_adapt import ArraySource, HDF5Source, meter
+from dali_adapt import ArraySource, HDF5Source
 from dali_adapt import transforms as T
-from dali_adapt.backends import torch_cpu
-from dali_adapt.rows import Picked
+from dali_adapt.backends import cpu as torch_cpu
+from dali_adapt.rows.ranges import Picked
+from dali_adapt.runtime import meter
 from dali_adapt.sources.hdf5 import chunked, codecs
 
 from ..helpers import Numbers, load, write

@@ -9,7 +9,8 @@ import pytest
 
 from dali_adapt import Clips, DataError, LoaderWarning, SQLSource
 from dali_adapt import transforms as T
-from dali_adapt.sources.sql import keys, result
+from dali_adapt.sources.sql import keys
+from dali_adapt.sources.sql import query as result
 
 from ..helpers import assert_same, epoch, ids, load, require
 
@@ -54,7 +55,7 @@ def test_a_join_with_parameters_comments_and_a_semicolon(numbers):
 @pytest.mark.parametrize("key", ["word", ("word", "n"), ("n", "word")])
 def test_keys_of_text_and_of_several_columns(database, key, monkeypatch):
     for module in ("dbapi", "postgres"):
-        monkeypatch.setattr(f"dali_adapt.sources.sql.{module}.ROWS_AT_ONCE", 5)
+        monkeypatch.setattr(f"dali_adapt.sources.sql.drivers.{module}.ROWS_AT_ONCE", 5)
     rows = [(word, n, 10 * place + n) for place, word in enumerate(NASTY) for n in range(3)]
     listed = key if isinstance(key, str) else ", ".join(key)
     database.table(

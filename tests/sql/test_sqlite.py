@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dali_adapt import DataError, SQLSource
-from dali_adapt.sources.sql.dbapi import CursorResult
+from dali_adapt.sources.sql.drivers.dbapi import CursorResult
 
 from ..helpers import assert_same, corpus_files, epoch, ids, joined, load
 

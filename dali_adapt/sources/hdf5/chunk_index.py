@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from .stored import Description
+from .dataset import Description
 
 _MOST_CHUNKS = 50_000_000
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import DataError
-from ...meter import READ, reassign
-from ...rows import as_lines, runs_of
-from ..readahead import merged, storage_is_cold, will_need
+from ...rows.ranges import as_lines, runs_of
+from ...runtime.meter import READ, reassign
+from ...storage.readahead import merged, storage_is_cold, will_need
 from .chunk_index import ChunkIndex, read_at
 from .codecs import Decoder, Filter
-from .library import LibraryRows
-from .stored import Description, StoredRows, describe_rows
+from .dataset import Description, StoredRows, describe_rows
+from .via_h5py import LibraryRows
 
 _READ_BYTES = 512 << 10
 _VALUES_WORTH_A_VIEW = 4096

@@ -11,14 +11,14 @@ import h5py
 import numpy as np
 
 from ...errors import DataError
-from ...meter import DECODE, stage
-from ...rows import Picked, edges_of, range_of, runs_of
-from ...values import OBJECT, RowType, convert, decode_texts, delivered_type, objects
+from ...rows.dtypes import OBJECT, RowType, convert, decode_texts, delivered_type, objects
+from ...rows.ranges import Picked, edges_of, range_of, runs_of
+from ...runtime.meter import DECODE, stage
+from ...storage.files import WatchedFile
 from ..column import Column
-from ..watch import WatchedFile
+from .dataset import Description, StoredRows
 from .find import Member
 from .mapped import MappedRows
-from .stored import Description, StoredRows
 
 _FEW_PARTS = 16
 _SMALL_ROW_BYTES = 64 << 10

@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, missing_file
-from ..watch import WatchedFile
-from .mapping import map_file
+from ...storage.files import WatchedFile
+from ...storage.mapping import map_file
 
 _MOST_OPEN_HANDLES = 32
 _handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()

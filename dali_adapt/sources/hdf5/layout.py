@@ -12,15 +12,15 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, describe_bytes
-from ..watch import WatchedFile
+from ...storage.files import WatchedFile
 from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
 from .codecs import GZIP, Filter, can_decode
-from .elsewhere import external_files, if_relative, virtual_sources
+from .dataset import Description, StoredRows
 from .file import HDF5File, OpenFiles
-from .library import LibraryRows, VirtualRows
 from .mapped import MappedRows, TransposedRows
-from .stored import Description, StoredRows
+from .via_h5py import LibraryRows, VirtualRows
+from .virtual import external_files, if_relative, virtual_sources
 
 MOST_CHUNK_BYTES = 1 << 30
 MOST_ROW_BYTES = 16 << 30

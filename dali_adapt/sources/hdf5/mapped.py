@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...meter import READ, stage
-from ...rows import Picked, edges_of, range_of
-from ..readahead import Sweep, storage_is_cold
-from .stored import Description, StoredRows
+from ...rows.ranges import Picked, edges_of, range_of
+from ...runtime.meter import READ, stage
+from ...storage.readahead import Sweep, storage_is_cold
+from .dataset import Description, StoredRows
 
 _PAGE_BYTES = 4096
 _TRANSPOSED_BAND_BYTES = 8 << 20

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...errors import nearest_first, whole_number
+from ...rows.fields import FieldsArgument
+from ...storage.files import WatchedFile
 from ..base import BuiltInSource
-from ..fields import FieldsArgument
-from ..reader import Reader
-from ..watch import WatchedFile
+from ..readers.base import Reader
 from .find import PathArgument, absolute_patterns
-from .scan import Request, Segment, scan
+from .opening import Request, Segment, scan
 
 
 class HDF5Source(BuiltInSource):

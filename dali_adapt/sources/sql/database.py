@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...errors import DataError
-from ...workers import asked_to_stop
-from .text import Params
+from ...runtime.threads import asked_to_stop
+from .syntax import Params
 
 if TYPE_CHECKING:
-    from .result import Result
+    from .query import Result
 
 Value = TypeVar("Value")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError
-from ...values import objects
+from ...rows.dtypes import objects
 
 _TEXT = np.dtypes.StringDType()
 _KEYS_AT_ONCE = 1 << 16

@@ -10,15 +10,23 @@ from typing import Any
 import numpy as np
 
 from ...errors import warn
+from ...rows.fields import FieldsArgument
 from ..base import BuiltInSource
-from ..cells import CellError, Cells, ColumnRule, by_field, column_place, kept_reader, series_edges
-from ..fields import FieldsArgument
-from ..reader import Reader
-from .address import database_for
+from ..readers.base import Reader
+from ..tabular import (
+    CellError,
+    Cells,
+    ColumnRule,
+    by_field,
+    column_place,
+    kept_reader,
+    series_edges,
+)
+from .keyed import KeyedReader
 from .keys import Keys
-from .reader import KeyedReader
-from .result import Result
-from .text import Params
+from .query import Result
+from .syntax import Params
+from .url import database_for
 
 
 class SQLSource(BuiltInSource):

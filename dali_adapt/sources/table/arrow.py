@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ...values import OBJECT, objects
-from ..cells import FLOAT, TEXT, TIME, CellError, Cells, Kind
-from .columns import Position, Table, number_kind
+from ...rows.dtypes import OBJECT, objects
+from ..tabular import FLOAT, TEXT, TIME, CellError, Cells, Kind
+from .base import Position, Table, number_kind
 from .options import Wanted
 from .parsing import DecimalClues, parse_cells
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..cells import CellError, microseconds
+from ..tabular import CellError, microseconds
 
 _MONTHS = [
     *("january", "february", "march", "april", "may", "june", "july", "august", "september"),

@@ -18,8 +18,8 @@ import pyarrow.dataset
 
 from ...errors import DataError, describe_bytes, missing_file
 from .arrow import ArrowTable, FrameTable
-from .columns import Table
-from .csv_table import CsvTable
+from .base import Table
+from .csv.table import CsvTable
 from .decoding import decode
 from .options import CsvOptions
 

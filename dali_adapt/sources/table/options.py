@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import DataError
-from ...values import delivered_type
+from ...rows.dtypes import delivered_type
 
 Wanted = np.dtype[Any] | str | None  # a type, a date format, or whatever the cells say
 

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...values import OBJECT
-from ..cells import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
+from ...rows.dtypes import OBJECT
+from ..tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
 from .dates import DATE, parse_dates
 from .options import Wanted, is_for_dates
 

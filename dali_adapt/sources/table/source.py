@@ -10,9 +10,9 @@ import numpy as np
 
 from ...errors import MissingExtraError
 from ..base import BuiltInSource
-from ..cells import ColumnRule, by_field, kept_reader, series_edges
-from ..reader import Reader
-from .columns import Position
+from ..readers.base import Reader
+from ..tabular import ColumnRule, by_field, kept_reader, series_edges
+from .base import Position
 from .options import CsvOptions, checked_dtype
 
 

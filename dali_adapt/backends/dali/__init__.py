@@ -1,0 +1,1 @@
+"""The DALI executor. Nothing outside this folder imports nvidia.dali."""

@@ -1,0 +1,1 @@
+"""``dali-adapt inspect``: what some data holds, and the Python that loads it."""

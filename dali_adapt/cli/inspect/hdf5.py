@@ -1,0 +1,152 @@
+"""What an HDF5 file holds, what in it will be slow, and which of it is likely the training data."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ...errors import describe_bytes
+from ...runtime.formatting import counted
+from ...sources.hdf5.file import OpenFiles
+from ...sources.hdf5.find import absolute_patterns, find_files, natural_key
+from ...sources.hdf5.layout import describe, describe_layout, stored_rows
+from .hdf5_guess import Found, guesses
+from .recipe import Choice, Survey
+
+_MOST_DATASETS, _MOST_DEPTH = 5000, 32
+_MANY_GROUPS = 8  # fewer may be training, validation and test, which must not be joined
+_MOST_JUDGED = 8
+_GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
+_UNREADABLE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
+
+
+def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
+    files = OpenFiles()
+    more = sum(1 for _ in find_files(absolute_patterns(data))) - 1
+    title = f"HDF5 file {first!r}" + f", the first of {more + 1:,}" * bool(more)
+    survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
+    try:
+        root = files[first].handle()
+        found = list(_limited(_walk(root, "/", "/", 1, set(), survey.remarks), survey.remarks))
+        survey.rows = list(map(_row, found))
+        largest = sorted(found, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
+        survey.slow = [note for one in largest for note in _slow(one, files, first)]
+    finally:
+        files.drop_handles()
+    for recipe in guesses(data, found, choice, survey.remarks):
+        if survey.settle(recipe, given=bool(choice.fields)):
+            break
+    return survey
+
+
+def _limited(found: Iterator[Found], remarks: list[str]) -> Iterator[Found]:
+    for count, one in enumerate(found):
+        if count == _MOST_DATASETS:
+            remarks.append(f"Only the first {count:,} datasets were looked at.")
+            return
+        yield one
+
+
+def _walk(
+    group: h5py.Group, path: str, pattern: str, copies: int, seen: set[Any], remarks: list[str]
+) -> Iterator[Found]:
+    if group.id in seen or path.count("/") > _MOST_DEPTH:
+        return
+    seen.add(group.id)
+    subgroups = []
+    for name in sorted((name for name in group if isinstance(name, str)), key=natural_key):
+        try:
+            kind = group.get(name, getclass=True)
+            if kind is h5py.Group:
+                subgroups.append(name)
+            elif kind is not h5py.Datatype:
+                dataset = group[name]
+                layout = describe_layout(dataset.id.get_create_plist())
+                yield Found(pattern, copies, path, name, dataset.shape, dataset.dtype, layout)
+        except _UNREADABLE as error:
+            remarks.append(f"{posixpath.join(path, name)!r} cannot be opened ({error}).")
+    for level, names in _families(group, subgroups).items():
+        places = posixpath.join(path, names[0]), posixpath.join(pattern, level)
+        yield from _walk(group[names[0]], *places, copies * len(names), seen, remarks)
+
+
+def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
+    """Groups that are numbered, or many, and hold the same names go by one pattern."""
+
+    def are_alike(some: list[str]) -> bool:
+        return len({frozenset(parent[name]) for name in (*some[:2], some[-1])}) == 1
+
+    if len(names) > _MANY_GROUPS and are_alike(names):
+        return {"*": names}
+    numbered = defaultdict(list)
+    for name in names:
+        numbered[re.sub(r"[0-9]+", "*", name)].append(name)
+    families = {}
+    for level, some in numbered.items():
+        joins = len(some) > 1 and fnmatch.filter(names, level) == some and are_alike(some)
+        families.update({level: some} if joins else {name: [name] for name in some})
+    return families
+
+
+def _row(one: Found) -> list[str]:
+    name = one.shown + f" (the first of {one.copies:,})" * (one.copies > 1)
+    size = "varies" if one.dtype.hasobject else describe_bytes(one.size)
+    return [
+        name,
+        "none" if one.shape is None else str(one.shape),
+        _type(one.dtype),
+        size,
+        one.layout,
+    ]
+
+
+def _is_text(dtype: np.dtype[Any]) -> bool:
+    return h5py.check_string_dtype(dtype) is not None
+
+
+def _type(dtype: np.dtype[Any]) -> str:
+    if dtype.names:
+        return f"compound of {counted(len(dtype.names), 'member')}"
+    if _is_text(dtype):
+        return "text"
+    if dtype.hasobject:
+        element = h5py.check_vlen_dtype(dtype)
+        return "references" if element is None else f"variable-length {_type(np.dtype(element))}"
+    return str(dtype if dtype.shape else dtype.name)
+
+
+def _slow(one: Found, files: OpenFiles, path: str) -> Iterator[str]:
+    if not one.shape or not one.size:
+        return
+    with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
+        dataset = files[path].handle()[one.group][one.name]
+        rows = stored_rows(dataset, describe(dataset, files[path], 0), files)
+        name, row_bytes = repr(one.shown), rows.about.row_bytes
+        size = one.size * one.copies
+        keeping = "It fits in the default memory_limit, so only the first epoch pays. Otherwise"
+        if size > _DEFAULT_MEMORY_LIMIT:
+            keeping = f'Cure: a memory_limit above {describe_bytes(size)}, or cache="disk"; or'
+        if rows.height > 1 and rows.height * row_bytes > _GOOD_CHUNK_BYTES:
+            better = (max(1, _GOOD_CHUNK_BYTES // 4 // row_bytes), *one.shape[1:])
+            yield (
+                f"{name}: reading one row means {'decoding' if rows.compressed else 'reading'} "
+                f"{rows.height:,}, as its chunks are that tall, so past memory_limit it is "
+                f"shuffled by blocks. {keeping} write it with chunks={better}."
+            )
+        if "gzip" in one.layout and size > _GOOD_CHUNK_BYTES:
+            yield f"{name}: gzip is slow to decode. {keeping} write it with LZ4, or uncompressed."
+        if rows.route.startswith("h5py") and one.weight > _GOOD_CHUNK_BYTES:
+            yield (
+                f"{name} is read through {rows.route}, one thread at a time. Cure: a memory_limit "
+                'that it fits in, or cache="disk", so that it is read only once.'
+            )
+        if one.dtype.name == "float64" and one.size * one.copies > 64 * _GOOD_CHUNK_BYTES:
+            yield f"{name}: float64 is twice as much to read and upload. Cure: store float32."

@@ -1,0 +1,127 @@
+"""A database's tables and columns, and how to load the largest table or a query."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...sources.sql.database import Database
+from ...sources.sql.drivers.sqlite import SQLiteDatabase
+from ...sources.sql.keyed import KeyedReader
+from ...sources.sql.source import SQLSource
+from ...sources.sql.syntax import quoted
+from ...sources.sql.url import database_for
+from .recipe import Choice, Recipe, Survey, split_names, stacked_columns
+
+_SQLITE_TABLES = """
+    SELECT name, type = 'view' FROM sqlite_master
+    WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\\_%' ESCAPE '\\' ORDER BY name"""
+_POSTGRES_TABLES = """
+    SELECT oid::regclass::text, relkind IN ('v', 'f'), reltuples::int8 FROM pg_class
+    WHERE relkind IN ('r', 'v', 'm', 'p', 'f') AND NOT relispartition
+      AND has_table_privilege(oid, 'SELECT')
+      AND relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema') ORDER BY 1"""
+_POSTGRES_COLUMNS = """
+    SELECT attname::text, format_type(atttypid, atttypmod), attnum = ANY(coalesce(c.conkey, '{}'))
+    FROM pg_attribute LEFT JOIN pg_constraint c ON conrelid = attrelid AND contype = 'p'
+    WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+_FLOAT = re.compile(r"(real|float\d*|double( precision)?|numeric|decimal)(\(.*\))?", re.I)
+_INTEGER = re.compile(r"(tiny|small|big)?int(eger|\d)?", re.I)
+_MOST_GUESSES = 5
+_ROWS_WORTH_A_CACHE = 100_000
+
+
+class _Table(NamedTuple):
+    name: str
+    rows: int | None  # None for a view, which would have to be run
+    columns: list[tuple[str, str, bool]]  # name, declared type, and whether it is of the key
+
+
+def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
+    database = database_for(data)
+    is_file = isinstance(database, SQLiteDatabase)
+    title = f"{'SQLite' if is_file else 'PostgreSQL'} database {database.label}"
+    survey = Survey(title, ["table", "rows", "column", "type", ""])
+    try:
+        read = _sqlite_tables if is_file else _postgres_tables
+        tables = database.run(lambda link: list(read(link)), "list the tables of", patient=False)
+        chosen = _chosen(database, tables, choice)
+    finally:
+        database.release()
+    for table in chosen if choice.query else tables:
+        count = "" if table.rows is None else f"{table.rows:,}"
+        for place, (name, kind, in_key) in enumerate(table.columns):
+            survey.rows.append(
+                [*(("", "") if place else (table.name, count)), name, kind, "key" * in_key]
+            )
+    options = {"key": tuple(choice.key) if choice.key[1:] else choice.key[0]} if choice.key else {}
+    shown = getattr(database, "url", None)
+    for table in chosen:
+        fields = split_names(choice.fields, {name for name, _, _ in table.columns})
+        fields = fields or stacked_columns({n: _kind(kind) for n, kind, _ in table.columns})
+        recipe = Recipe(SQLSource, (data, table.name), fields, options, shown)
+        if survey.settle(recipe, given=bool(choice.fields or choice.key)) and survey.recipe:
+            survey.slow += _slow(survey.recipe.source)
+            break
+    if shown is not None and shown != data:
+        survey.remarks.append("The code holds no password. If one is needed, set PGPASSWORD.")
+    return survey
+
+
+def _chosen(database: Database, tables: list[_Table], choice: Choice) -> list[_Table]:
+    if choice.query is None:
+        wanted = {name for listed in choice.fields for name in listed.split(",")}
+        fitting = [t for t in tables if wanted <= {name for name, _, _ in t.columns}]
+        ranked = sorted(fitting or tables, key=lambda t: -(t.rows or 0) * len(t.columns))
+        return [table for table in ranked if table.columns][:_MOST_GUESSES]
+    query = choice.query
+    if named := [table for table in tables if table.name == query]:
+        return named
+    result = database.run(
+        lambda link: database.result(link, query, None), "run the query on", patient=False
+    )
+    return [_Table(query, None, [(name, "", False) for name in result.names])]
+
+
+def _sqlite_tables(connection: Any) -> Iterator[_Table]:
+    for name, is_view in connection.execute(_SQLITE_TABLES).fetchall():
+        try:
+            columns = connection.execute("SELECT name, type, pk FROM pragma_table_info(?)", [name])
+            listed = [(column, kind, bool(place)) for column, kind, place in columns]
+            counting = f"SELECT count(*) FROM {quoted(name)}"
+            yield _Table(
+                name, None if is_view else connection.execute(counting).fetchone()[0], listed
+            )
+        except (
+            connection.OperationalError
+        ) as error:  # a view of nothing, or a module that is absent
+            if "no such" not in str(error):
+                raise
+
+
+def _postgres_tables(connection: Any) -> Iterator[_Table]:
+    for name, is_view, estimate in connection.execute(_POSTGRES_TABLES).fetchall():
+        if not is_view and estimate < _ROWS_WORTH_A_CACHE:  # the name has come back quoted
+            (estimate,) = connection.execute(f"SELECT count(*) FROM {name}").fetchone()
+        columns = connection.execute(_POSTGRES_COLUMNS, [name]).fetchall()
+        yield _Table(name, None if is_view else estimate, columns)
+
+
+def _kind(declared: str) -> str:
+    return (
+        "float" if _FLOAT.fullmatch(declared) else "integer" if _INTEGER.fullmatch(declared) else ""
+    )
+
+
+def _slow(source: Any) -> Iterator[str]:
+    if not isinstance(source._reader(), KeyedReader):
+        yield (
+            "With no key, the whole result is read at the start and kept in memory. Cure: name a "
+            "unique column with key=."
+        )
+    elif len(source) >= _ROWS_WORTH_A_CACHE:
+        yield (
+            'Each epoch fetches every row from the database again. Cure: cache="host" or "disk", '
+            "if the data does not change."
+        )

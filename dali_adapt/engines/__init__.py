@@ -1,0 +1,1 @@
+"""Turning an epoch's row numbers into batches, ahead of the loop."""

@@ -1,0 +1,130 @@
+"""Dividing ``memory_limit``, which also settles the kind of shuffle.
+
+Nothing here depends on the machine, the backend or the number of threads, so the order does not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from ..errors import describe_bytes, warn
+from ..order.shuffle import Blocks, Draw, Order
+from ..rows.ranges import RowSet
+from ..sources.column import Column
+from ..sources.readers.base import Reader
+from ..sources.scan import find_blocks, rows_in_use
+
+FEWEST_BLOCKS_TO_MIX = 64  # fewer can leave a batch with only some of the classes
+_SHARE_FOR_SMALL_COLUMNS = 0.1
+_SHARE_WITHOUT_SLABS = 0.75
+_MOST_WINDOW_SHARE = 0.45  # two windows are held at once
+_UNSHUFFLED_WINDOW_BYTES = 64 << 20
+_PROBES = 32
+
+
+@dataclass
+class Budget:
+    order: Order
+    slab_bytes: int  # what is left for the slabs in flight
+    resident: dict[Column, RowSet] = field(default_factory=dict)  # decoded once, kept for good
+    windowed: frozenset[Column] = frozenset()  # decoded a window at a time
+    window_rows: int = 0  # how many rows fit in a window, wherever they lie
+
+
+def all_for_slabs(reader: Reader, limit: int, shuffle: bool) -> Budget:
+    """Where single rows are cheap to reach, as they are in a cache."""
+    return Budget(Order(reader.length, shuffle), limit)
+
+
+def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
+    budget = all_for_slabs(reader, limit, shuffle)
+    costly = [column for column in reader.columns() if column.costly]
+    used = rows_in_use(reader, range(reader.length), None, set(costly)) if costly else {}
+    size = {column: len(rows) * column.row_bytes + rows.nbytes for column, rows in used.items()}
+    smallest_first = sorted(used, key=size.__getitem__)
+
+    def keep(columns: list[Column], most_in_use: float) -> None:
+        for column in columns:
+            if limit - budget.slab_bytes + size[column] <= most_in_use:
+                budget.resident[column] = used[column]
+                budget.slab_bytes -= size[column]
+
+    banded = [column for column in smallest_first if column.banded]
+    fits = sum(size[column] for column in banded) <= limit
+    keep(banded, limit if fits else limit * _SHARE_FOR_SMALL_COLUMNS)
+    budget.windowed = frozenset(banded).difference(budget.resident)
+    if budget.windowed:
+        _lay_out_windows(reader, limit, budget)
+    keep([column for column in smallest_first if not column.banded], limit * _SHARE_WITHOUT_SLABS)
+    return budget
+
+
+def _lay_out_windows(reader: Reader, limit: int, budget: Budget) -> None:
+    length, shuffle = reader.length, budget.order.shuffle
+    probes = np.unique(np.linspace(0, length - 1, _PROBES, dtype=np.int64))
+
+    def footprint(rows: np.ndarray) -> int:
+        """Its row numbers too, which a window of scattered rows has to keep."""
+        used = rows_in_use(reader, rows, Draw(), budget.windowed)
+        return sum(len(kept) * (column.row_bytes + 8) for column, kept in used.items())
+
+    lone_row_bytes = max(1, *(footprint(row[None]) for row in probes))
+    budget.window_rows = max(1, limit // 3 // lone_row_bytes)
+    blocks = find_blocks(reader, partial(_block_heights, budget.windowed, limit // 3))
+    if blocks.members is not None and not shuffle:  # the order jumps between blocks, as a sampler's
+        budget.order = Order(length, shuffle, None, -(-length // budget.window_rows))
+        budget.slab_bytes -= 2 * budget.window_rows * lone_row_bytes
+        return
+    sampled = np.searchsorted(blocks.edges, probes, side="right") - 1
+    costs = {b: footprint(blocks.rows_of(b[None])) for b in np.unique(sampled)}
+    row_bytes = max(1.0, *(cost / blocks.sizes[b] for b, cost in costs.items()))
+    total, block_bytes = row_bytes * length, row_bytes * length / len(blocks)
+    most = limit * _MOST_WINDOW_SHARE
+    if not shuffle:
+        most = min(most, max(_UNSHUFFLED_WINDOW_BYTES, 8 * block_bytes))
+    # As large as they may be; only windows of very few blocks end up below a third of the limit.
+    count = math.ceil(len(blocks) / max(1, most // block_bytes))
+    budget.order = Order(length, shuffle, blocks, count)
+    budget.slab_bytes -= int(2 * total / count)
+    if shuffle:
+        _warn_of_few_blocks(budget, blocks, max(costs.values()), total / count, limit)
+
+
+def _block_heights(
+    windowed: frozenset[Column], window_bytes: int, columns: Sequence[Column], least: int
+) -> np.ndarray | None:
+    columns = [column for column in columns if column in windowed]
+    if not columns:
+        return None
+    window_rows = max(1, window_bytes // max(1, sum(column.row_bytes for column in columns)))
+    tallest = common = columns[0].heights
+    lengths = np.maximum(1, np.diff(columns[0].edges))
+    for column in columns[1:]:
+        tallest = np.maximum(tallest, column.heights)
+        common = np.minimum(np.lcm(common, column.heights), lengths)
+    # A common multiple cuts no chunk. Where it would spoil the shuffle, some are decoded twice.
+    heights = np.where(common * FEWEST_BLOCKS_TO_MIX <= window_rows, common, tallest)
+    return np.asarray(np.minimum(heights * -(-least // heights), window_rows))
+
+
+def _warn_of_few_blocks(
+    budget: Budget, blocks: Blocks, block_bytes: int, window_bytes: float, limit: int
+) -> None:
+    mixed = min(len(blocks) // budget.order.window_count, window_bytes // max(1, block_bytes) + 1)
+    if mixed >= FEWEST_BLOCKS_TO_MIX or len(blocks) == budget.order.length:
+        return
+    column = max(budget.windowed, key=lambda c: (c.row_bytes * int(c.heights.max()), c.label))
+    total = window_bytes * budget.order.window_count
+    enough = min(total, FEWEST_BLOCKS_TO_MIX * block_bytes * 3) + limit * _SHARE_FOR_SMALL_COLUMNS
+    warn(
+        f"The shuffle mixes only {int(mixed)} block(s) of {blocks.sizes.max():,} rows at a time, "
+        f"because {column.label} is stored in chunks of {column.heights.max():,} rows and does not "
+        f"fit in memory_limit ({describe_bytes(limit)}). If the rows are sorted, batches will be "
+        f'biased. Raise memory_limit to "{math.ceil(enough / 2**20)}MiB", or write the data with '
+        "fewer rows in a chunk."
+    )

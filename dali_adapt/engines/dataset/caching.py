@@ -1,0 +1,141 @@
+"""Taking an ordinary Dataset's samples once, for a cache."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from ...cache.columns import PickledShelf, pickled
+from ...cache.filling import fill
+from ...cache.media import Place
+from ...errors import DataError
+from ...rows.dtypes import as_array, objects
+from ...rows.fields import Fields
+from ...rows.nested import Path, Rows, is_text, leaves_of, map_leaves, parts_of
+from ...rows.ranges import Picked, checked_rows
+from ...sources.readers.base import ReadContext, Reader
+from ..settings import Settings
+from .collate import fields_of
+from .worker_errors import explained, from_a_worker
+from .workers import worker_options
+
+_SAMPLES_AT_ONCE = 16
+
+
+def batches_in_order(dataset: Any, settings: Settings, size: int, collate: Any) -> Iterator[Any]:
+    options = {**worker_options(settings), "generator": torch.Generator()}
+    options.pop("in_order", None)
+    options["generator"].manual_seed(torch.initial_seed())
+    count = 0
+    try:
+        for batch in DataLoader(dataset, size, collate_fn=collate, **options):
+            count += size
+            yield batch
+    except Exception as error:
+        record = from_a_worker(error)
+        raise (explained(error, record, dataset) if record else error) from error.__cause__
+    if count < len(dataset):
+        raise RuntimeError(f"The Dataset raised StopIteration near sample {count}")
+
+
+class KeptSamples(Dataset[Any]):
+    """Samples of any kind, each unpickled anew when it is asked for."""
+
+    def __init__(self, dataset: Any, settings: Settings, place: Place) -> None:
+        self._length = len(dataset)
+        self._shelf = PickledShelf(place, "the Dataset")
+        pieces = batches_in_order(dataset, settings, _SAMPLES_AT_ONCE, _pickle_samples)
+        fill(itertools.starmap(self._shelved, enumerate(pieces)), self._length)
+
+    def _shelved(self, number: int, piece: Any) -> list[tuple[PickledShelf, Any]]:
+        if len(piece) != min(_SAMPLES_AT_ONCE, self._length - number * _SAMPLES_AT_ONCE):
+            raise DataError(
+                "The Dataset cannot be cached: its __getitems__ does not return a list with a "
+                "sample for each index. Leave cache out, or use a source."
+            )
+        return [(self._shelf, piece)]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        rows = checked_rows(indices, self._length, "With a cache, the sampler")
+        return list(self._shelf.pick(rows, np.empty).base)
+
+
+def _pickle_samples(samples: list[Any]) -> Any:
+    return pickled(objects(samples if isinstance(samples, list) else []))
+
+
+@dataclass(frozen=True)
+class _NestedFields(Fields):
+    """A slot for each single value of a batch that is like ``template``."""
+
+    template: Any = field(default=None, compare=False)
+    paths: tuple[Path, ...] = ()
+
+    def arrange(self, values: list[Any]) -> Any:
+        by_path = dict(zip(self.paths, values, strict=True))
+        return map_leaves(lambda _, path: by_path[path], self.template)
+
+    def slots(self, field: Any, purpose: str) -> list[int]:
+        parts = parts_of(self.template) or {}
+        paths = [
+            (list(parts)[slot],) for slot in fields_of(self.template, parts).slots(field, purpose)
+        ]
+        if not set(paths) <= set(self.paths):
+            raise ValueError(f"With a cache, {purpose} cannot take {field!r}, which is nested.")
+        return list(map(self.paths.index, paths))
+
+
+class CollatedReader(Reader):
+    """A Dataset's collated batches as fields. They can be had only as ``pieces``, in order."""
+
+    def __init__(self, dataset: Any, settings: Settings, collate: Callable[[Any], Any] | None):
+        size = settings.step_size
+        self._batches = batches_in_order(dataset, settings, size, collate or default_collate)
+        first = self._first = next(self._batches)
+        self._paths = list(leaves_of(first))
+        parts = parts_of(first)
+        fields = fields_of(first, parts)
+        if parts is not None and (
+            type(first) not in (list, dict) or max(map(len, self._paths)) > 1
+        ):
+            names = tuple("/".join(map(str, path)) for path in self._paths)
+            template = map_leaves(lambda *_: 0, first)
+            fields = _NestedFields("list", names, (), template, tuple(self._paths))
+        super().__init__(fields, np.array([0, len(dataset)]), [None] * len(fields))
+
+    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
+        raise TypeError("An ordinary Dataset is read only into its cache")
+
+    def pieces(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        batch, self._first, done = self._first, None, 0
+        while batch is not None:
+            leaves = leaves_of(batch)
+            if set(leaves) != set(self._paths):
+                raise DataError(
+                    f"The Dataset cannot be cached: the samples from {done} on have other fields "
+                    f"than the first, {sorted(map(str, set(leaves) ^ set(self._paths)))}."
+                )
+            values = [_stored(leaves[path], path) for path in self._paths]
+            yield np.arange(done, done + len(values[0])), values
+            done += len(values[0])
+            batch = next(self._batches, None)
+
+
+def _stored(leaf: Any, path: Path) -> np.ndarray:
+    if isinstance(leaf, torch.Tensor):
+        return as_array(leaf, f"field {path!r}")
+    if isinstance(leaf, Rows) or is_text(leaf):
+        return objects(leaf)
+    raise DataError(f"The Dataset cannot be cached: field {path!r} is a {type(leaf).__name__}.")

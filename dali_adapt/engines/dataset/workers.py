@@ -1,0 +1,285 @@
+"""Running a DataLoader over the indices of our epochs."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...errors import TimedOut, closed_error
+from ...order.position import Epoch
+from ...order.sharding import process_group
+from ...order.shuffle import WORKERS, Order
+from ...rows.nested import rows_in
+from ...runtime.meter import DATASET, stage
+from ..base import Engine, Failure, Supply
+from ..settings import Settings
+from ..slabs import listed_rows
+from .worker_errors import explained, from_a_worker, note_open_handles, start_worker
+
+_inherited_iterators: list[Any] = []
+_runs_with_workers: weakref.WeakSet[_Run] = weakref.WeakSet()
+
+
+def worker_options(settings: Settings, count: int | None = None) -> dict[str, Any]:
+    """The DataLoader arguments that say how its workers run."""
+    names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context")
+    options = {name: getattr(settings, name) for name in (*names, "prefetch_factor")}
+    if count is not None:
+        options.update(num_workers=count, timeout=0)
+    if not options["num_workers"]:  # it may have been set since the others were checked
+        options.update(prefetch_factor=None, multiprocessing_context=None)
+    else:
+        options["worker_init_fn"] = partial(start_worker, settings.worker_init_fn)
+    return options if settings.in_order else {**options, "in_order": False}
+
+
+class _Indices:
+    """The sampler of the DataLoader. It counts, and keeps a sampler's error from the DataLoader,
+    which would lose a batch over it."""
+
+    def __init__(self) -> None:
+        self.follow(())
+
+    def follow(self, steps: Iterable[Any]) -> None:
+        self._steps = steps
+        self.issued = 0
+        self.out: deque[Any] = deque()  # the steps whose batches have yet to come
+        self.error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for step in self._steps:
+                self.issued += 1
+                self.out.append(step)
+                yield step
+        except Exception as error:
+            self.error = error
+
+
+class _Run:
+    """One iterator of the DataLoader. With persistent workers it may serve several epochs."""
+
+    def __init__(self, loader: DataLoader[Any], indices: _Indices) -> None:
+        self.dataset = loader.dataset
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.indices = indices
+        self.has_workers = loader.num_workers > 0
+        self._collates = loader.batch_size is not None
+        self._in_order = getattr(loader, "in_order", True)
+        self.received = 0
+        self.at_start_of: Epoch | None = None
+        self.failed = False
+        self.superseded = False
+        try:
+            self.batches: Iterator[Any] | None = iter(loader)
+        except TypeError as error:  # what cannot be pickled for a spawned worker
+            note_open_handles(error, self.dataset)
+            raise
+        weakref.finalize(self, _let_go, self.batches, os.getpid()).atexit = False
+        if self.has_workers:
+            self.pid = os.getpid()
+            _runs_with_workers.add(self)
+            # Exit hooks run newest first, and multiprocessing's would kill the workers.
+            atexit.unregister(_stop_all_workers)
+            atexit.register(_stop_all_workers)
+
+    def next_batch(self) -> Any:
+        # DataLoader's next() adds only a profiler's label, which costs more than all of ours.
+        direct = None if self.is_stream else getattr(self.batches, "_next_data", None)
+        return direct() if direct else next(self.batches)  # type: ignore[arg-type]
+
+    def rows_of(self, batch: Any) -> tuple[int, Any]:
+        """How many rows the batch that has just come holds, and which, where that is known."""
+        if not self.indices.out:
+            return rows_in(batch) if self._collates else 1, None
+        step = self.indices.out.popleft()
+        listed = isinstance(step, (list, range)) or getattr(step, "ndim", 0) > 0
+        return (len(step), step if self._in_order else None) if listed else (1, None)
+
+    def close(self) -> None:
+        batches, self.batches, self.failed = self.batches, None, True  # so the next starts anew
+        getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _stop_all_workers() -> None:
+    """Workers that are killed leave their sockets' folders behind."""
+    for run in list(_runs_with_workers):
+        if run.pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # about one that has died
+                run.close()
+
+
+def _let_go(batches: Any, pid: int) -> None:
+    """Being held until now keeps the collector from closing its queues before its workers have
+    been told to stop. In a forked child it is held for good, or it would stop the parent's."""
+    if os.getpid() != pid:
+        _inherited_iterators.append(batches)
+
+
+class DatasetEngine(Engine):
+    def __init__(
+        self, dataset: Any, settings: Settings, collate: Callable[[Any], Any] | None, pin: bool
+    ) -> None:
+        super().__init__()
+        self._dataset = dataset
+        self._settings = settings
+        self._options = {**worker_options(settings), "collate_fn": collate, "pin_memory": pin}
+        self._is_stream = isinstance(dataset, IterableDataset)
+        self._persistent: tuple[DataLoader[Any], _Indices, _Run] | None = None
+        self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
+
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+        settings = self._settings
+        own_order = sampled is None and not self._is_stream
+        runs_on = settings.persistent_workers and settings.in_order and own_order
+        runs_on = runs_on and self._step_count(epoch.following()) > 0
+        run = self._persistent[2] if self._persistent else None
+        if run is None or run.failed or run.at_start_of != epoch:
+            steps = _ordered_steps(epoch, settings, runs_on) if own_order else sampled
+            run = self._start(epoch, steps or ())
+        run.at_start_of = None
+        count = self._step_count(epoch) if own_order else None
+        restarts = self._is_stream and settings.persistent_workers
+        restarts = restarts and not hasattr(self._dataset, "set_epoch")
+
+        def run_on(ended: _Run) -> None:
+            if runs_on:
+                ended.at_start_of = epoch.following()
+            elif restarts and not ended.superseded:
+                self._start(epoch.following(), ()).at_start_of = epoch.following()
+
+        return _Batches(run, count, run_on)
+
+    def expect(self, epoch_number: int) -> None:
+        """Workers cannot be called back; the next ``begin`` drops what they have done."""
+
+    def close(self) -> None:
+        self._persistent = None
+        for run in list(self._runs):
+            run.close()
+
+    def _start(self, epoch: Epoch, steps: Iterable[Any]) -> _Run:
+        kept, self._persistent = self._persistent, None
+        if kept is None or kept[2].failed:
+            indices = _Indices()
+            loader = self._data_loader(indices)
+        else:
+            loader, indices, earlier = kept
+            earlier.superseded = True
+        indices.follow(steps)
+        # Left to torch's generator, workers get the very seeds that a DataLoader's would.
+        if self._settings.seeded or self._settings.shuffle or epoch.deals != ((1, 0),):
+            key = epoch.draw.key(
+                WORKERS, epoch.share.rank, process_group()[0], epoch.deals[-1].delivered
+            )
+            loader.generator = torch.Generator().manual_seed(key)
+        else:
+            loader.generator = self._settings.generator
+        run = _Run(loader, indices)
+        self._runs.add(run)
+        if self._settings.persistent_workers:
+            self._persistent = loader, indices, run
+        return run
+
+    def _data_loader(self, indices: _Indices) -> DataLoader[Any]:
+        settings = self._settings
+        batching: dict[str, Any] = {"batch_size": None, "sampler": indices}
+        if self._is_stream:
+            batching = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
+            batching["shuffle"] = settings.shuffle or None  # a DataPipe takes it
+        elif settings.collates:
+            batching = {"batch_sampler": indices}
+        persistent = settings.persistent_workers
+        return DataLoader(self._dataset, persistent_workers=persistent, **batching, **self._options)
+
+    def _step_count(self, epoch: Epoch) -> int:
+        spans = epoch.spans(self._settings.step_size, self._settings.drop_last)
+        return self._settings.steps(sum(map(len, spans)))
+
+
+def _ordered_steps(epoch: Epoch, settings: Settings, runs_on: bool) -> Iterator[Any]:
+    size = settings.step_size
+    while True:
+        order = epoch.ordered(Order(epoch.length, settings.shuffle))
+        for rows in listed_rows(order, epoch.spans(size, settings.drop_last), size):
+            batches = (rows[start : start + size] for start in range(0, len(rows), size))
+            yield from batches if settings.collates else rows
+        if not runs_on:
+            return
+        epoch = epoch.following()
+
+
+class _Batches(Supply):
+    def __init__(self, run: _Run, count: int | None, run_on: Callable[[_Run], None]) -> None:
+        self._run = run
+        self._left = count  # None where only the end tells
+        self._run_on = run_on
+        self.finish = _as_it_is
+
+    def take(self) -> Sequence[Any] | None:
+        run = self._run
+        if self._left == 0:
+            return None
+        if run.batches is None:
+            raise closed_error()
+        if run.superseded:
+            raise RuntimeError(
+                "A newer iterator has taken over this loader's persistent workers. Use one "
+                "iterator at a time, or persistent_workers=False."
+            )
+        try:
+            with stage(DATASET):
+                batch = run.next_batch()
+        except StopIteration as stop:
+            if run.received >= run.indices.issued:
+                return self._end()
+            batch = Failure(stop)  # the Dataset's own
+        except Exception as error:
+            batch = self._failure(error)
+        except BaseException:
+            run.failed = True
+            raise
+        run.received += 1
+        count, self.indices = run.rows_of(batch)
+        self.sizes = (count,)
+        if self._left is not None:
+            self._left -= 1
+            if not self._left:
+                self._run_on(run)
+        return (batch,)
+
+    def _end(self) -> Sequence[Any] | None:
+        self._left = 0
+        error, self._run.indices.error = self._run.indices.error, None
+        self._run_on(self._run)
+        return None if error is None else (Failure(error),)
+
+    def _failure(self, error: Exception) -> Failure:
+        """Raises what is no single batch's fault."""
+        if not self._run.has_workers:
+            return Failure(error)
+        if record := from_a_worker(error):
+            return Failure(explained(error, record, self._run.dataset))
+        self._run.failed = True
+        if str(error).startswith("DataLoader timed out"):
+            raise TimedOut(str(error).replace("DataLoader", "DaliLoader")) from None
+        self._run.close()
+        if isinstance(error, (ConnectionError, EOFError)):
+            raise RuntimeError(
+                "A DataLoader worker exited unexpectedly while its batch was being fetched. It may "
+                "have run out of memory; with num_workers=0 any error of its own will show."
+            ) from error
+        raise error
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

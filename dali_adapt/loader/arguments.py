@@ -1,0 +1,137 @@
+"""Checks of the loader's arguments."""
+
+from __future__ import annotations
+
+import errno
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..engines.settings import Settings
+from ..errors import whole_number
+from ..order.samplers import is_distributed
+
+_SIZE = re.compile(
+    r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A
+)
+
+
+def byte_count(name: str, value: Any) -> int:
+    """Bytes from a number, or a string such as "200MB" (powers of 1000) or "2GiB" (of 1024)."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value)):
+            raise ValueError(f'{name} must be a size such as "500MB" or "2GiB", not {value!r}')
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        value = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif isinstance(value, float) and value.is_integer():  # as in 2e9
+        value = int(value)
+    return whole_number(name, value, least=1)
+
+
+def checked_seed(seed: Any, generator: Any, shard: bool, shuffle: bool) -> int:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
+    if seed is not None:
+        return whole_number("seed", seed) % 2**64
+    if shard:  # ranks must agree, and their global generators need not
+        return 0 if generator is None else int(generator.initial_seed()) % 2**64
+    generator = generator or torch.default_generator
+    if not shuffle:  # the program's other random numbers stay what they were with a DataLoader
+        generator = torch.Generator(generator.device).set_state(generator.get_state())
+    drawn = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+    return int(drawn)
+
+
+def checked_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, (str, type(None))) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def checked_cache_dir(folder: Any, cache: str | None) -> str | None:
+    if folder is None:
+        return None
+    if cache != "disk":
+        raise ValueError(f'cache_dir is for cache="disk", but cache is {cache!r}')
+    path = os.path.abspath(os.path.expanduser(os.fsdecode(folder)))
+    if not os.path.isdir(path):
+        raise FileNotFoundError(errno.ENOENT, "cache_dir must be a folder that exists", path)
+    return path
+
+
+def checked_timeout(timeout: Any) -> float:
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError("timeout option should be non-negative")
+    return float(timeout)
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if value is not None and value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_sampling(
+    batch_size: Any, shuffle: bool, sampler: Any, batch_sampler: Any, drop_last: bool
+) -> None:
+    """DataLoader's rules, in its words."""
+    if sampler is not None and shuffle:
+        raise ValueError("sampler option is mutually exclusive with shuffle")
+    if batch_sampler is not None and (
+        batch_size != 1 or shuffle or sampler is not None or drop_last
+    ):
+        raise ValueError(
+            "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, "
+            "and drop_last"
+        )
+    if batch_size is None and drop_last:
+        raise ValueError(
+            "batch_size=None option disables auto-batching and is mutually exclusive with drop_last"
+        )
+    for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
+        if (
+            given is not None
+            and not isinstance(given, Iterable)
+            and not hasattr(given, "__getitem__")
+        ):
+            raise TypeError(f"{name} must be iterable, not {given!r}")
+
+
+def check_combination(dataset: Any, settings: Settings) -> None:
+    """The rules of our own arguments."""
+    if isinstance(dataset, IterableDataset) and (settings.shard or settings.cache):
+        raise ValueError(
+            f"{'shard' if settings.shard else 'cache'} needs rows that have numbers, and an "
+            "IterableDataset has none. Leave it out, or use a map-style Dataset."
+        )
+    if settings.shard and is_distributed(settings.user_sampler):
+        raise ValueError(
+            "A DistributedSampler splits the epoch over the ranks, and shard would split it again. "
+            "Use shard=True with shuffle=True in its place, or leave shard out."
+        )
+    if settings.cache == "device" and (settings.collate_fn or not settings.collates):
+        raise ValueError(
+            'cache="device" makes batches on the device, so there are no samples for a collate_fn '
+            'or for batch_size=None. Use cache="host", or T.Pad for variable-length rows.'
+        )
+
+
+def check_as_data_loader(dataset: Any, settings: Settings) -> None:
+    """DataLoader's own checks of its workers' arguments, and of those for an IterableDataset."""
+    names = ["num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context"]
+    if isinstance(dataset, IterableDataset):
+        names += ["sampler", "batch_sampler", "shuffle"]
+    given = {name: value for name in names if (value := getattr(settings, name)) is not False}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the one that does the work will give them
+        DataLoader(dataset, **given)

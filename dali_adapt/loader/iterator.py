@@ -1,0 +1,148 @@
+"""One pass over a loader."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from ..engines.base import Failure, Supply
+from ..errors import TimedOut
+from ..order.position import Progress, Tracker
+from ..runtime.meter import CALLABLES, WAIT, Meter, is_traced, named_range, report_to
+
+Begin = Callable[[], tuple[Supply, Progress, Tracker]]
+
+_NOTHING = object()
+
+
+class BatchIterator:
+    """Costs nothing until its first ``next()``, which fixes its epoch."""
+
+    _finish: Callable[[Any], Any]
+    _progress: Progress
+    _tracker: Tracker
+
+    def __init__(self, begin: Begin, count: Callable[[], int], meter: Meter) -> None:
+        self._meter, self._number = meter, 0
+        self._begin: Begin | None = begin
+        self._count = count
+        self._supply: Supply | None = None
+        self._pid = os.getpid()
+        self._ready: deque[tuple[Any, int]] = deque()  # each with its number of rows
+        self._lock = threading.Lock()
+        self._interrupted = False
+
+    def __iter__(self) -> BatchIterator:
+        return self
+
+    def __len__(self) -> int:
+        return self._count()
+
+    def __next__(self) -> Any:
+        try:
+            unfinished, rows = self._ready.popleft()
+        except IndexError:
+            unfinished = _NOTHING
+        if unfinished is _NOTHING:
+            unfinished, rows = self._wait_for_more()
+        meter = self._meter
+        meter.last_seen = perf_counter()
+        progress = self._tracker.latest = self._progress
+        progress.steps += 1
+        try:
+            if type(unfinished) is Failure:
+                raise unfinished.error
+            batch = self._finish(unfinished)
+            meter.batches += 1
+            meter.rows += rows
+            return batch
+        except StopIteration as error:  # it would end the epoch without a word
+            raise RuntimeError("A dataset or a transform raised StopIteration") from error
+        except KeyboardInterrupt:
+            progress.steps -= 1
+            self._break_off(interrupted=True)
+            raise
+        finally:
+            del unfinished  # an error that its own traceback refers to would keep the loader alive
+
+    def __del__(self) -> None:
+        if self._begin is None:
+            self._progress.dropped = True
+            if self._supply is not None and self._meter.epochs == self._number:
+                self._meter.last_seen = perf_counter()  # the step before a break counts too
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
+
+    def _wait_for_more(self) -> tuple[Any, int]:
+        if self._begin is None and self._supply is None and not self._interrupted:
+            raise StopIteration
+        asked, starts_epoch = perf_counter(), self._begin is not None
+        outer = report_to(self._meter)
+        try:
+            with named_range(WAIT):
+                return self._refill()
+        finally:
+            report_to(outer)
+            self._meter.note_wait(asked, starts_epoch)
+            self._number = self._meter.epochs if starts_epoch else self._number
+
+    def _refill(self) -> tuple[Any, int]:
+        if self._supply is not None and self._pid != os.getpid():
+            raise RuntimeError(
+                "This iterator was started before the process forked, and its threads did not come "
+                "along. Call iter(loader) again in this process."
+            )
+        with self._lock:
+            if self._begin is not None:
+                self._supply, self._progress, self._tracker = self._begin()
+                self._finish, self._pid, self._begin = self._supply.finish, os.getpid(), None
+                if self._supply.runs_callables:
+                    self._finish = partial(_timed, self._finish, self._meter)
+            while not self._ready:
+                if self._interrupted:
+                    self._interrupted = False
+                    raise RuntimeError(
+                        "This iterator was interrupted while it was making a batch, and cannot go "
+                        "on. To finish the epoch, call loader.load_state_dict(loader.state_dict()) "
+                        "and iterate again."
+                    )
+                if self._supply is None:
+                    raise StopIteration
+                self._take(self._supply)
+            return self._ready.popleft()
+
+    def _take(self, supply: Supply) -> None:
+        supply.wait()
+        try:
+            if (taken := supply.take()) is None:
+                self._progress.ended = True
+                self._break_off(interrupted=False)
+            elif taken:
+                self._ready.extend(zip(taken, supply.sizes, strict=True))
+        except TimedOut:
+            raise
+        except BaseException as error:
+            self._break_off(interrupted=not isinstance(error, Exception))
+            raise
+
+    def _break_off(self, interrupted: bool) -> None:
+        self._ready.clear()
+        self._supply, self._finish, self._interrupted = None, list, interrupted
+
+
+def _timed(finish: Callable[[Any], Any], meter: Meter, unfinished: Any) -> Any:
+    asked = meter.last_seen
+    try:
+        if not is_traced():
+            return finish(unfinished)
+        with named_range(CALLABLES):
+            return finish(unfinished)
+    finally:
+        meter.last_seen = now = perf_counter()
+        meter.callable_seconds += now - asked

@@ -1,0 +1,126 @@
+"""A dataset as a loader sees it at one time: how it is read and ordered, and what it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from ..backends.choice import BackendChoice
+from ..engines.base import Engine
+from ..engines.budget import Budget, all_for_slabs, divide_memory
+from ..engines.settings import Settings
+from ..order.samplers import gives_fixed_rows
+from ..order.shuffle import Order
+from ..order.state import describe_order, digest
+from ..sources.base import Source
+from ..sources.readers.base import Reader
+from ..sources.wrappers import reader_of
+from .build import dataset_engine, source_engine
+
+
+class DataView:
+    def __init__(self, dataset: Any, settings: Settings) -> None:
+        self._dataset = dataset
+        self._settings = settings
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.reader = _batch_reader(dataset, settings)
+        self.has_own_order = settings.user_sampler is None and not self.is_stream
+        self.keeps_position = not self.is_stream and (settings.in_order or bool(self.reader))
+        self._cached_length = self.length if settings.cache else None
+
+    def is_current(self) -> bool:
+        if self.reader is not None:
+            return self.reader.is_current()
+        return not self._settings.cache or self._cached_length == self.length
+
+    @property
+    def length(self) -> int:
+        return len(self._dataset) if self.reader is None else self.reader.length
+
+    @property
+    def order(self) -> Order:
+        if self.reader is None:
+            return Order(self.length, self._settings.shuffle)
+        return self.budget.order
+
+    def start(self, choice: BackendChoice) -> Engine:
+        if self.reader is None:
+            return dataset_engine(self._dataset, self._settings, choice)
+        return source_engine(self.reader, self.budget, self._settings, choice)
+
+    def identity(self) -> tuple[int | None, str]:
+        """The number of rows, and a digest."""
+        if self.reader is not None:
+            return self.length, self._reader_digest
+        sized = not self.is_stream and hasattr(type(self._dataset), "__len__")
+        return self.length if sized else None, digest(_subset_indices(self._dataset))
+
+    def order_name(self, world_size: int) -> str:
+        settings = self._settings
+        if not self.keeps_position:
+            return "not kept"
+        if settings.user_sampler is None:
+            return self._own_order_name
+        return f"a sampler's, {settings.step_size} at a time on {world_size} rank(s)"
+
+    @cached_property
+    def _own_order_name(self) -> str:
+        return describe_order(self.order)
+
+    @cached_property
+    def _reader_digest(self) -> str:
+        assert self.reader is not None
+        return digest(self.reader.identity())
+
+    @cached_property
+    def budget(self) -> Budget:
+        assert self.reader is not None
+        settings = self._settings
+        divide = all_for_slabs if settings.cache else divide_memory
+        return divide(self.reader, settings.memory_limit, settings.shuffle)
+
+
+def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
+    """None where only a DataLoader's way of reading gives a DataLoader's result."""
+    if not settings.collates:
+        return None
+    leaves = list(_leaves(dataset))
+    if all(isinstance(leaf, Source) for leaf in leaves):
+        return reader_of(dataset)
+    tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
+    special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
+    sampler = settings.user_sampler
+    foreseeable = sampler is None or gives_fixed_rows(sampler, settings.sampler is None)
+    if settings.collate_fn or settings.worker_init_fn or special or not foreseeable:
+        return None
+    try:
+        return reader_of(dataset)
+    except (TypeError, ValueError, AttributeError):  # such as parts whose types torch would promote
+        if any(isinstance(leaf, Source) for leaf in leaves):
+            raise
+        return None
+
+
+def _leaves(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield from _leaves(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _leaves(part)
+    else:
+        yield dataset
+
+
+def _subset_indices(dataset: Any) -> Iterator[bytes]:
+    if isinstance(dataset, Subset):
+        indices = np.asarray(dataset.indices)
+        yield indices.astype("<i8").tobytes() if indices.dtype.kind in "iu" else b""
+        yield from _subset_indices(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _subset_indices(part)

@@ -1,0 +1,187 @@
+"""``loader.stats()``: who waited for whom, and what follows from that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from ..engines.settings import Settings
+from ..errors import describe_bytes
+from ..runtime.formatting import Report, counted, duration, three_figures
+from ..runtime.meter import (
+    AHEAD,
+    BYTES_READ,
+    BYTES_USED,
+    CALLABLES,
+    DATASET,
+    DECODE,
+    GATHER,
+    IN_THE_LOOP,
+    PLAN,
+    READ,
+    TRANSFORM,
+    UPLOAD,
+    Meter,
+)
+from ..sources.base import Source
+from ..transforms import DecodeImage
+
+_NEGLIGIBLE_WAIT = 0.05
+_WASTEFUL_READING = 2
+_LONG_STALL = 3  # times the wait for any other batch
+_DIAGNOSES = {
+    CALLABLES: (
+        "your callables, which run on the loop's own thread. Use dali_adapt.transforms in their "
+        "place, or before them: those run ahead of the loop."
+    ),
+    DATASET: (
+        "the Dataset's __getitem__ and collating. Raise num_workers,{cache} or read the data "
+        "through a source."
+    ),
+    "stream": (
+        "the IterableDataset. Read the data through a source, or raise num_workers once it splits "
+        "its rows between workers by get_worker_info()."
+    ),
+    "unbatched": "samples that are fetched one by one. Pass a batch_size or a batch_sampler.",
+    GATHER: (
+        "gathering rows that are in memory already. Raise batch_size, or on a GPU try "
+        'cache="device".'
+    ),
+    "sampler": (
+        "the sampler, which runs on the loop's own thread. Have it yield whole batches, as a "
+        "batch_sampler."
+    ),
+    PLAN: "the loader's own bookkeeping, since batches are small and quick. Raise batch_size.",
+    "waste": (
+        "{cause} chunks of which 1 part in {waste:.0f} is used. Raise memory_limit,{cache} or "
+        "store fewer rows in a chunk."
+    ),
+    READ: (
+        "reading from storage or the database. Raise num_workers to keep more reads in "
+        "flight,{cache} or move the data to a faster disk."
+    ),
+    DECODE: (
+        "decoding compressed chunks. Raise memory_limit until the data fits,{cache} use more "
+        "cores, or compress with a quicker codec such as LZ4."
+    ),
+    "images": (
+        "decoding images. Store them near the size that you train on, use more cores, or decode "
+        "JPEG on a GPU with the DALI backend."
+    ),
+    UPLOAD: 'the upload and the work on the device. Store a narrower type, or try cache="device".',
+    TRANSFORM: "the transforms. They are quicker on a GPU, with more cores, or after a crop.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Stats(Report):
+    """Since the loader was made. The time between two epochs is left out."""
+
+    batches: int
+    rows: int
+    wait_seconds: float  # within next()
+    elapsed_seconds: float
+    stage_seconds: Mapping[str, float]  # summed over threads
+    bytes_read: int
+    bytes_used: int
+    startup_seconds: float  # the wait for the very first batch
+    epoch_start_seconds: float  # the mean wait for the first batch of a later epoch
+    advice: str
+
+    def _table(self) -> list[tuple[str, ...]]:
+        def line(name: str, seconds: float, share: bool = True) -> tuple[str, ...]:
+            of_loop = f"{seconds / self.elapsed_seconds:.0%}" if share and self.batches else ""
+            return name, f"{seconds:.3f}", duration(seconds / max(1, self.batches)), of_loop
+
+        stages = self.stage_seconds
+        return [
+            ("", "seconds", "a batch", "of the loop"),
+            line("your step", max(0, self.elapsed_seconds - self.wait_seconds)),
+            line("waiting for the loader", self.wait_seconds),
+            *(line(f"  of that, {name}", stages[name]) for name in IN_THE_LOOP if stages[name]),
+            *(line(f"{name}, in all threads", stages[name], share=False) for name in AHEAD),
+        ]
+
+    def _sentences(self) -> list[str]:
+        if not self.batches:
+            return [self.advice]
+        rate = three_figures(self.rows / self.elapsed_seconds)
+        batches = counted(self.batches, "batch", "batches")
+        facts = f"{counted(self.rows, 'row')} in {batches}, {rate} rows/s."
+        if self.bytes_used:
+            read, used = map(describe_bytes, (self.bytes_read, self.bytes_used))
+            facts += f" {read} read and {used} used, with the work done ahead."
+        facts += f" The first batch took {duration(self.startup_seconds)}"
+        if self.epoch_start_seconds:
+            facts += f", and the first of a later epoch {duration(self.epoch_start_seconds)}"
+        return [f"{facts}.", self.advice]
+
+
+def stats_of(meter: Meter, settings: Settings, dataset: Any) -> Stats:
+    totals = meter.totals()
+    return Stats(
+        batches=meter.batches,
+        rows=meter.rows,
+        wait_seconds=meter.wait_seconds + meter.callable_seconds,
+        elapsed_seconds=meter.last_seen - meter.origin,
+        stage_seconds={name: float(totals[name]) for name in (*AHEAD, *IN_THE_LOOP)},
+        bytes_read=int(totals[BYTES_READ]),
+        bytes_used=int(totals[BYTES_USED]),
+        startup_seconds=meter.startup_seconds,
+        epoch_start_seconds=meter.stall_seconds / max(1, meter.epochs - 1),
+        advice=_advice(meter, totals, settings, dataset),
+    )
+
+
+def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings, dataset: Any) -> str:
+    """From the time after the very first batch, which is what a long run is made of."""
+    if meter.batches < 2:
+        return "Iterate over the loader first: there is too little to go by."
+    waited = meter.wait_seconds + meter.callable_seconds - meter.startup_seconds
+    share = waited / (meter.last_seen - meter.origin - meter.startup_seconds)
+    if share < _NEGLIGIBLE_WAIT:
+        return (
+            f"The model is the limit: once started, the loop waits for {share:.1%} of its time, so "
+            "no change to the loader can help."
+        )
+    spent = {name: totals[name] - meter.totals_at_startup[name] for name in (*AHEAD, *IN_THE_LOOP)}
+    opening = f"The loop waits for {share:.0%} of its time, mostly"
+    usual = (waited - meter.stall_seconds) / max(1, meter.batches - meter.epochs)
+    stalls = meter.stall_seconds > max(waited / 2, _LONG_STALL * usual * (meter.epochs - 1))
+    if stalls and meter.batches > meter.epochs and (cure := _cure_for_stalls(settings, spent)):
+        return f"{opening} at the start of each epoch. {cure}"
+    cause = max(IN_THE_LOOP, key=spent.__getitem__)
+    if spent[cause] < waited - sum(spent[name] for name in IN_THE_LOOP):
+        cause = max(AHEAD, key=spent.__getitem__)
+    waste = totals[BYTES_READ] / max(1, totals[BYTES_USED])
+    if cause == DATASET and isinstance(dataset, IterableDataset):
+        cause = "stream"
+    elif cause == DATASET and isinstance(dataset, Source) and not settings.collates:
+        cause = "unbatched"
+    return f"{opening} for {_diagnosis(cause, waste, settings)}"
+
+
+def _cure_for_stalls(settings: Settings, spent: Mapping[str, float]) -> str | None:
+    if spent[DATASET] and settings.num_workers and not settings.persistent_workers:
+        return "Pass persistent_workers=True, and the workers run on into the next epoch."
+    if settings.user_sampler is not None:
+        return "A sampler is not read ahead: use shuffle=True where that will do, or longer epochs."
+    return None
+
+
+def _diagnosis(cause: str, waste: float, settings: Settings) -> str:
+    if cause == PLAN and settings.user_sampler is not None:
+        cause = "sampler"
+    steps = (step for own in settings.transform.values() for step in own)
+    if cause == DECODE and any(isinstance(step, DecodeImage) for step in steps):
+        cause = "images"
+    if cause in (READ, DECODE) and waste > _WASTEFUL_READING:
+        return _DIAGNOSES["waste"].format(cause=cause, waste=waste, cache=_cache_hint(settings))
+    return _DIAGNOSES[cause].format(cache=_cache_hint(settings))
+
+
+def _cache_hint(settings: Settings) -> str:
+    return "" if settings.cache else ' try cache="host" or "disk",'

@@ -1,0 +1,129 @@
+"""Where a loader is: which epoch comes next, and how far the current one has got."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .sharding import Deal, Share, leading
+from .shuffle import Draw, EpochOrder, Order
+
+_EVERYTHING = 2**52
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int = 0
+    deals: tuple[Deal, ...] = ()  # none at the epoch's start
+    finished: bool = False  # every batch has been delivered, but the loop may not know yet
+    opening: int | None = None  # a checksum of a sampler's first indices
+
+
+class Epoch(NamedTuple):
+    """What one iterator is to deliver. Work done ahead serves only an equal one."""
+
+    draw: Draw
+    share: Share
+    length: int  # of the dataset, where the loader orders it
+    deals: tuple[Deal, ...]  # the last is the one under way
+
+    @classmethod
+    def at(cls, position: Position, seed: int, share: Share, length: int) -> Epoch:
+        deals = position.deals
+        if not deals or deals[-1].world_size != share.world_size:
+            deals = (*deals, Deal(share.world_size, 0))
+        return cls(Draw(seed, position.epoch), share, length, deals)
+
+    def following(self) -> Epoch:
+        return self.at(Position(self.draw.epoch + 1), self.draw.seed, self.share, self.length)
+
+    def spans(self, batch_size: int, drop_last: bool) -> list[range]:
+        """The positions that are left for this rank."""
+        spans = self.share.spans(self.length, self.deals)
+        count = sum(map(len, spans))
+        return leading(spans, count - count % batch_size) if drop_last else spans
+
+    def ordered(self, order: Order) -> EpochOrder:
+        return EpochOrder(order, self.draw, self.deals[0].world_size)
+
+
+@dataclass
+class Progress:
+    """One iterator's. It counts steps, not rows, and so is the same on every rank."""
+
+    epoch: Epoch
+    rows_per_step: int
+    total_steps: int | None  # of the rank that has most; None where a sampler has no length
+    may_peek: bool
+    steps: int = 0
+    ended: bool = False
+    dropped: bool = False
+    opening: int | None = None
+    earlier: Progress | None = None  # whose position holds if this one is a peek
+
+    @property
+    def is_peek(self) -> bool:
+        return self.may_peek and self.steps <= 1 and not self.ended
+
+    @property
+    def is_under_way(self) -> bool:
+        return not (self.is_peek or self.dropped or self.ended or self.steps == self.total_steps)
+
+    def position(self) -> Position:
+        number = self.epoch.draw.epoch
+        if self.ended:
+            return Position(number + 1)
+        *earlier, (world_size, before) = self.epoch.deals
+        delivered = before + self.steps * self.rows_per_step
+        deals = (*earlier, Deal(world_size, delivered)) if delivered else tuple(earlier)
+        finished = self.total_steps is not None and self.steps >= self.total_steps
+        return Position(number, deals, finished, self.opening if deals else None)
+
+
+class Tracker:
+    def __init__(self, position: Position | None = None) -> None:
+        self._unused = position or Position()  # until an iteration turns out to be no peek
+        self._undecided: list[Progress] = []
+        self.latest: Progress | None = None  # the one that has stepped last
+
+    def coming(self) -> Position:
+        """Where the next iteration starts."""
+        position = self._settled()
+        return Position(position.epoch + 1) if position.finished else position
+
+    def begin(self, progress: Progress) -> None:
+        self._settled()
+        self._undecided.append(progress)
+        progress.earlier = earlier = self._described()
+        if earlier is not None and not earlier.is_peek:
+            earlier.earlier = None
+        self.latest = progress
+
+    def set_epoch(self, epoch: int) -> None:
+        """A restored position in that epoch is kept, even where nothing is left of it."""
+        position = self._settled()
+        if position.epoch != epoch:
+            position = Position(epoch)
+        elif position.finished:  # on any number of ranks, and whatever was dropped
+            *earlier, last = position.deals or (Deal(1, 0),)
+            deals = (*earlier, last._replace(delivered=_EVERYTHING))
+            position = replace(position, deals=deals, finished=False)
+        self._unused, self._undecided, self.latest = position, [], None
+
+    def now(self) -> Position:
+        """What a saved state says."""
+        described = self._described()
+        return self._settled() if described is None else described.position()
+
+    def _described(self) -> Progress | None:
+        one = self.latest
+        while one and one.is_peek and (one.dropped or (one.earlier and one.earlier.is_under_way)):
+            one = one.earlier
+        return one
+
+    def _settled(self) -> Position:
+        for progress in self._undecided:
+            if not progress.is_peek and progress.epoch.draw.epoch >= self._unused.epoch:
+                self._unused = Position(progress.epoch.draw.epoch + 1)
+        self._undecided = [one for one in self._undecided if one.is_peek and not one.dropped]
+        return self._unused

@@ -1,0 +1,1 @@
+"""Rows in memory: dense, ragged and nested, and their types."""

@@ -1,0 +1,205 @@
+"""Row numbers, and gathering the rows that they name."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import RowError
+from ..runtime.buffers import Allocate
+
+TILE_BYTES = 3 << 20  # stays in the cache between two passes, and is worth releasing the GIL for
+_ROW_BYTES_WORTH_A_CALL = 32 << 10
+
+
+class Picked(NamedTuple):
+    """The rows ``base[rows]``, not gathered yet, so that a backend can choose how.
+
+    A borrowed base (a mapped file, a user's array) must be copied before it is handed over.
+    Any other base was read for this slab alone, in storage order. No rows means all of it.
+    """
+
+    base: np.ndarray
+    rows: np.ndarray | None = None
+    borrowed: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.base if self.rows is None else self.rows)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        stored = self.base.dtype
+        return stored if stored.isnative else stored.newbyteorder("=")
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.base.shape[1:]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.base.itemsize
+
+    def gather(self, allocate: Allocate = np.empty) -> np.ndarray:
+        """The rows as one contiguous array that nothing else refers to."""
+        if self.rows is None and not self.borrowed:
+            return self.base
+        out = allocate((self.length, *self.row_shape), self.dtype)
+        self.gather_into(out)
+        return out
+
+    def gather_into(self, out: np.ndarray) -> None:
+        if self.rows is None:
+            out[...] = self.base
+        else:
+            take_rows(self.base, self.rows, out)
+
+
+class RowSet:
+    """Distinct rows in ascending order. A run of rows takes no memory."""
+
+    def __init__(self, rows: np.ndarray | range) -> None:
+        self._first = int(rows[0])
+        self._count = len(rows)
+        is_run = int(rows[-1]) - self._first + 1 == self._count
+        self._rows = None if is_run else np.asarray(rows)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._rows is None else self._rows.nbytes
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return np.asarray(places + self._first if self._rows is None else self._rows[places])
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        """Where members are. For any other row, where a neighbour is."""
+        found = rows - self._first if self._rows is None else np.searchsorted(self._rows, rows)
+        return np.asarray(np.clip(found, 0, self._count - 1))
+
+
+def concatenate(pieces: Sequence[Picked], allocate: Allocate) -> np.ndarray:
+    bounds = bounds_of([piece.length for piece in pieces])
+    out = allocate((bounds[-1][1], *pieces[0].row_shape), pieces[0].dtype)
+    for piece, (start, stop) in zip(pieces, bounds, strict=True):
+        piece.gather_into(out[start:stop])
+    return out
+
+
+def take_rows(base: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """``out[:] = base[rows]`` for rows known to be in range, with no large temporary."""
+    if out.size == 0:
+        return
+    row_bytes = out.nbytes // len(out)
+    alike = base.dtype == out.dtype and out.flags.c_contiguous
+    if base.dtype.hasobject:
+        out[...] = base[rows]
+    elif alike and base.flags.c_contiguous:
+        # As bytes, because np.take would first copy the whole of an unaligned array.
+        # mode="raise" would buffer the output.
+        np.take(_as_bytes(base), rows, axis=0, out=_as_bytes(out), mode="clip")
+    elif row_bytes >= _ROW_BYTES_WORTH_A_CALL:
+        for place, row in enumerate(rows.tolist()):
+            out[place] = base[row]
+    else:
+        if alike and base[:1].flags.c_contiguous:
+            whole_row = np.dtype((np.void, row_bytes))  # one copy a row, not one an element
+            base, out = _as_bytes(base).view(whole_row)[:, 0], _as_bytes(out).view(whole_row)[:, 0]
+        step = max(1, TILE_BYTES // 4 // row_bytes)
+        for start in range(0, len(rows), step):
+            out[start : start + step] = base[rows[start : start + step]]
+
+
+def as_lines(array: np.ndarray) -> np.ndarray:
+    """Its contiguous last axis as one element. NumPy copies short lines far quicker so."""
+    return array.view(np.dtype((np.void, array.shape[-1] * array.itemsize)))
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), -1).view(np.uint8)
+
+
+def storage_order(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Distinct rows, ascending, and the index that restores ``rows`` (None if they already are)."""
+    if len(rows) < 2 or (rows[1:] > rows[:-1]).all():
+        return rows, None
+    return np.unique(rows, return_inverse=True)
+
+
+def runs_of(keys: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Start and stop of each run of equal keys."""
+    return pairwise(run_edges(keys).tolist())
+
+
+def run_edges(keys: np.ndarray) -> np.ndarray:
+    if len(keys) == 0:
+        return np.zeros(1, np.int64)
+    return np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
+
+
+def edges_of(lengths: Any) -> np.ndarray:
+    """Where consecutive ranges of these lengths start, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def bounds_of(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Start and stop of each of consecutive ranges of these lengths."""
+    return list(pairwise(accumulate(lengths, initial=0)))
+
+
+def consecutive(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All numbers of the ranges that have these starts and lengths."""
+    return np.asarray(
+        np.repeat(starts - edges_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
+    )
+
+
+def range_of(edges: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Which of the ranges between ``edges`` holds each row."""
+    return np.searchsorted(edges, rows, side="right") - 1
+
+
+def compact_type(count: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if count < 2**31 else np.int64
+
+
+def checked_rows(indices: Any, length: int, origin: str) -> np.ndarray:
+    """Somebody's indices as int64 rows. Negative ones count from the end, as in a list."""
+    rows = _integers(indices, origin)
+    if rows.size:
+        lowest, highest = int(rows.min()), int(rows.max())
+        if lowest < -length or highest >= length:
+            raise RowError(
+                f"{origin} asks for row {highest if highest >= length else lowest}, which is out "
+                f"of range: the data has {length:,} rows. Check that both refer to the same data."
+            )
+        if lowest < 0:
+            return np.where(rows < 0, rows.astype(np.int64) + length, rows).astype(np.int64)
+    return rows.astype(np.int64)
+
+
+def _integers(indices: Any, origin: str) -> np.ndarray:
+    if isinstance(indices, torch.Tensor):
+        indices = indices.detach().cpu().numpy()
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step)
+    if isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind in "iu":
+        return indices
+    try:
+        items = indices if isinstance(indices, (list, tuple)) else list(indices)
+        if items and isinstance(items[0], (bool, np.bool_)):
+            raise TypeError("a boolean mask needs np.flatnonzero first")
+        try:
+            return np.fromiter(map(operator.index, items), np.int64, len(items))
+        except OverflowError:
+            return np.array([operator.index(item) for item in items], object)
+    except TypeError as error:
+        raise TypeError(f"{origin} must give integer row numbers: {error}") from None

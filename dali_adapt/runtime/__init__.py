@@ -1,0 +1,1 @@
+"""Threads, buffers, timing and facts of the machine. It imports nothing, to keep --help quick."""

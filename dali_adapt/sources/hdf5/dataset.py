@@ -1,0 +1,78 @@
+"""What every way of reading one dataset has in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...storage.files import WatchedFile
+from .file import HDF5File
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """A dataset without its handle. An array type's axes count as the last axes of ``shape``."""
+
+    file: HDF5File
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    axis: int | None  # with None, the whole dataset is one row
+
+    @property
+    def label(self) -> str:
+        return f"dataset {self.name!r} of {self.file.path!r}"
+
+    @property
+    def length(self) -> int:
+        return 1 if self.axis is None else self.shape[self.axis]
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.rows_first(self.shape, 1)[1:]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    def rows_first(self, per_axis: Sequence[Item], added: Item) -> tuple[Item, ...]:
+        """Something given for each stored axis, with the sample axis moved or added in front."""
+        if self.axis is None:
+            return (added, *per_axis)
+        return (per_axis[self.axis], *per_axis[: self.axis], *per_axis[self.axis + 1 :])
+
+    def by_row(self, stored: np.ndarray) -> np.ndarray:
+        if self.axis == 0:
+            return stored
+        return stored[None] if self.axis is None else np.moveaxis(stored, self.axis, 0)
+
+
+class StoredRows(ABC):
+    """The rows of a dataset, in the type that h5py gives them."""
+
+    route: str  # how they are read
+    why = ""
+    layout = ""  # how they are stored
+    compressed = False
+    height = 1  # see Column
+    costly = False
+    scratch_bytes = 0
+
+    def __init__(self, about: Description) -> None:
+        self.about = about
+        self.files: tuple[WatchedFile, ...] = (about.file,)
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Write distinct, ascending rows, at least one, to ``out``."""
+
+
+def describe_rows(rows: np.ndarray) -> str:
+    return f"row {rows[0]}" if len(rows) == 1 else f"rows {rows[0]} to {rows[-1]}"

@@ -1,0 +1,189 @@
+"""Looking through the files once, to make a reader that needs none of their metadata again."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from ...errors import DataError, warn
+from ...rows.dtypes import OBJECT, array_from_list, convert, decode_texts, delivered_type, objects
+from ...rows.fields import Fields
+from ...rows.ranges import edges_of
+from ..arrays import ArrayColumn
+from ..readers.base import ColumnReader, Located, require_equal_lengths
+from .columns import HDF5Column
+from .dataset import StoredRows
+from .file import HDF5File, OpenFiles
+from .find import Member, find_attribute, find_dataset, find_files, find_groups
+from .layout import describe, stored_rows
+
+MOST_SEGMENTS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of an HDF5Source."""
+
+    patterns: list[tuple[str, str]]
+    fields: Fields
+    group: str
+    axis: int | None
+    constants: frozenset[str]
+
+
+class Segment(NamedTuple):
+    path: str
+    group: str
+    length: int | None = None
+
+
+def scan(request: Request, known: Sequence[Segment] | None) -> tuple[ColumnReader, list[Segment]]:
+    """With ``known`` segments, read exactly those, whatever has been added since."""
+    scanner = _Scanner(request)
+    try:
+        if known is not None:
+            return scanner.finish([scanner.add(segment) for segment in known])
+        segments: list[Segment] = []
+        for path in find_files(request.patterns):
+            groups = find_groups(scanner.files[path].handle(), request.group, path)
+            if len(segments) + len(groups) > MOST_SEGMENTS:
+                raise DataError(
+                    f"With {path!r}, group={request.group!r} has {len(segments) + len(groups):,} "
+                    f"matches, and a source takes {MOST_SEGMENTS:,}. Narrow path= or group=, or "
+                    "write the samples into one dataset."
+                )
+            segments += [scanner.add(Segment(path, group)) for group in groups]
+        return scanner.finish(segments)
+    finally:
+        scanner.files.drop_handles()
+
+
+class _Scanner:
+    def __init__(self, request: Request) -> None:
+        self.files = OpenFiles()
+        self._request = request
+        self._parts: dict[str, list[StoredRows]] = defaultdict(list)
+        self._members: dict[str, Member] = {}
+        self._attributes: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, segment: Segment) -> Segment:
+        file = self.files[segment.path]
+        place = f"group {segment.group!r} of {segment.path!r}"
+        try:
+            lengths = self._add_fields(file, segment)
+        except (OSError, KeyError, RuntimeError) as error:
+            raise DataError(
+                f"Cannot read {place}: the file may be damaged ({error}). Try a fresh copy."
+            ) from error
+        length = min(lengths.values(), default=1)
+        if segment.length is not None:
+            if length < segment.length:
+                raise DataError(
+                    f"The {place} had {segment.length:,} rows when the source was made and has "
+                    f"{length:,} now. Make the source again."
+                )
+            return segment
+        if file.swmr and length < max(lengths.values(), default=1):
+            warn(
+                f"The fields of {place} differ in length ({lengths}), as they do while a writer is "
+                f"appending. The first {length:,} rows are used; refresh() takes in the rest later."
+            )
+        elif lengths:
+            require_equal_lengths(lengths, place)
+        return segment._replace(length=length)
+
+    def _add_fields(self, file: HDF5File, segment: Segment) -> dict[str, int]:
+        request = self._request
+        group = file.handle()[segment.group]
+        lengths = {}
+        opened: dict[tuple[object, bool], StoredRows] = {}
+        for name in request.fields.names():
+            if name.startswith("@"):
+                self._attributes[name].append(find_attribute(group, name, segment.path))
+                continue
+            dataset, member = find_dataset(group, name, segment.path)
+            if self._members.setdefault(name, member) != member:
+                raise DataError(
+                    f"Field {name!r} is a dataset in some segments and a member of one in others, "
+                    f"such as {segment.group!r} of {segment.path!r}. Narrow path= or group=."
+                )
+            constant = name in request.constants
+            key = (dataset.id, constant)
+            if key not in opened:
+                opened[key] = self._open(dataset, file, None if constant else request.axis)
+            self._parts[name].append(opened[key])
+            if not constant:
+                lengths[name] = opened[key].about.length
+        return lengths
+
+    def _open(self, dataset: h5py.Dataset, linking: HDF5File, axis: int | None) -> StoredRows:
+        file = linking
+        if dataset.id.fileno != linking.handle().id.fileno:  # an external link was followed
+            file = self.files[os.fsdecode(h5py.h5f.get_name(dataset.id))]
+        if file.swmr and not file.written_here:
+            dataset.refresh()
+        part = stored_rows(dataset, describe(dataset, file, axis), self.files)
+        if file is not linking:
+            part.files = (*part.files, linking)
+        return part
+
+    def finish(self, segments: list[Segment]) -> tuple[ColumnReader, list[Segment]]:
+        request = self._request
+        lengths = [segment.length or 0 for segment in segments]
+        located = {}
+        for name, values in self._attributes.items():
+            column = _attribute_column(name, values, segments)
+            located[name] = Located.whole(column)._replace(per_segment=True)
+        sharing: dict[object, list[str]] = defaultdict(list)
+        for name, parts in self._parts.items():
+            by_row = self._members[name] and parts[0].about.axis is not None
+            sharing[tuple(map(id, parts)) if by_row else name].append(name)
+        for names in sharing.values():
+            constant = names[0] in request.constants
+            members = [self._members[name] for name in names]
+            own_lengths = [1] * len(lengths) if constant else lengths
+            joined = HDF5Column(self._parts[names[0]], own_lengths, members)
+            for number, name in enumerate(names):
+                member = str(number) if len(names) > 1 else None
+                label = f"field {name!r} ({joined.label})"
+                located[name] = Located(
+                    joined, joined.member_types[number], label, member, constant
+                )
+        return ColumnReader(request.fields, located, edges_of(lengths)), segments
+
+
+def _attribute_column(name: str, values: list[Any], segments: list[Segment]) -> ArrayColumn:
+    labels = [f"attribute {name!r} of group {s.group!r} of {s.path!r}" for s in segments]
+    arrays = [_attribute_array(value, label) for value, label in zip(values, labels, strict=True)]
+    for array, label in zip(arrays, labels, strict=True):
+        first = arrays[0]
+        same_shape = array.shape == first.shape or (
+            array.ndim == first.ndim and first.dtype != OBJECT
+        )
+        if array.dtype != first.dtype or not same_shape:
+            raise DataError(
+                f"The segments disagree: {labels[0]} is {first.dtype} of shape {first.shape}, but "
+                f"{label} is {array.dtype} of shape {array.shape}. Narrow path= or group=."
+            )
+    joined = np.stack(arrays) if arrays[0].dtype == OBJECT else array_from_list(arrays, labels[0])
+    return ArrayColumn(joined, labels[0])
+
+
+def _attribute_array(value: Any, label: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind in "OU":
+        items = array.ravel().tolist()
+        if not all(isinstance(item, (str, bytes)) for item in items):
+            raise DataError(f"The {label} holds neither numbers nor text. Leave it out.")
+        # h5py keeps bytes that are not UTF-8 as surrogates.
+        raw = [i.encode(errors="surrogateescape") if isinstance(i, str) else i for i in items]
+        return decode_texts(objects(raw)).reshape(array.shape)
+    out = np.empty((1, *array.shape), delivered_type(array.dtype, f"The {label}"))
+    convert(array[None], out, label, np.zeros(1, int))
+    return out.reshape(array.shape)

@@ -1,0 +1,132 @@
+"""Rows read through h5py: always right, but one thread at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py._objects import phil as h5py_lock
+
+from ...errors import DataError
+from ...rows.ranges import runs_of
+from ...storage.files import WatchedFile
+from ..slicing import spans
+from .dataset import Description, StoredRows, describe_rows
+
+# Variable-length values are fetched one by one, so skipped ones cost far more than their size.
+_OBJECT_COST_BYTES = 2048
+_MOST_ROWS_LISTED = 128  # HDF5 takes quadratic time over a list of rows
+_SOURCES_OPEN_AT_ONCE = 32
+_SPARE_DESCRIPTORS = 8
+
+
+class LibraryRows(StoredRows):
+    def __init__(
+        self,
+        about: Description,
+        reason: str,
+        height: int = 1,
+        also_needs: Sequence[WatchedFile] = (),
+    ) -> None:
+        super().__init__(about)
+        self.route = f"h5py ({reason})"
+        self.why = "only h5py is sure to read it right, though one thread at a time"
+        self.height = height
+        self.files = (about.file, *also_needs)
+        # What a writer in this process changes must show, so its rows are not kept.
+        self.costly = not about.file.written_here
+        self.scratch_bytes = height * about.row_bytes
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        about = self.about
+        cost = about.row_bytes + about.dtype.hasobject * _OBJECT_COST_BYTES
+        alone: list[int] = []
+        with self._dataset(rows) as dataset:
+            for start, stop in spans(rows, self.height, cost):
+                first, last = int(rows[start]), int(rows[stop - 1])
+                if stop - start == 1 and about.dtype.hasobject and about.axis is not None:
+                    alone.append(start)
+                    continue
+                span = self._select(dataset, slice(first, last + 1), ())
+                dense = len(span) == stop - start
+                out[start:stop] = span if dense else span[rows[start:stop] - first]
+            for start in range(0, len(alone), _MOST_ROWS_LISTED):
+                places = alone[start : start + _MOST_ROWS_LISTED]
+                out[places] = self._select(dataset, rows[places], ())
+
+    def region(self, rows: slice, region: Sequence[slice]) -> np.ndarray:
+        with self._dataset(np.array([rows.start, rows.stop - 1])) as dataset:
+            return self._select(dataset, rows, region)
+
+    def element(self, row: int, place: Sequence[int]) -> np.ndarray:
+        return self.region(slice(row, row + 1), [slice(at, at + 1) for at in place])
+
+    def _select(self, dataset: h5py.Dataset, rows: Any, region: Sequence[slice]) -> np.ndarray:
+        about = self.about
+        # Bounded by the known shape, since a live dataset may have grown along any axis.
+        selection = list(region or (slice(0, size) for size in about.row_shape))
+        if about.axis is not None:
+            selection.insert(about.axis, rows)
+        # An array type's own axes cannot be selected, and chunks never cut them.
+        stored = dataset[tuple(selection[: dataset.ndim])]
+        if dataset.ndim == 0 and not dataset.dtype.shape:
+            stored, value = np.empty((), about.dtype), stored
+            stored[()] = value
+        return about.by_row(stored)
+
+    @contextlib.contextmanager
+    def _dataset(self, rows: np.ndarray) -> Iterator[h5py.Dataset]:
+        # Opened for each read. HDF5 can crash on a dataset that is open through two handles
+        # when the first is closed, and the user may well hold one.
+        about = self.about
+        try:
+            handle = about.file.handle()
+            dataset = handle[about.name]
+            if handle.swmr_mode and handle.mode == "r":
+                dataset.refresh()
+            now = (*dataset.shape, *dataset.dtype.shape)
+            if len(now) != len(about.shape) or any(map(int.__lt__, now, about.shape)):
+                raise DataError(
+                    f"Cannot read {about.label}: its shape has gone from {about.shape} to {now}. "
+                    "Call the source's refresh()."
+                )
+            yield dataset
+        except (OSError, KeyError, RuntimeError) as error:
+            if "flag values don't match" in str(error):
+                raise DataError(
+                    f"Cannot read {about.label}: this process has a file that it refers to open "
+                    f"with another locking= ({error}). Close that file, or leave locking= out."
+                ) from error
+            raise DataError(
+                f"Cannot read {describe_rows(rows)} of {about.label}: it may be damaged ({error}). "
+                "Restore the file from a good copy, or leave these rows out with a Subset."
+            ) from error
+
+
+class VirtualRows(LibraryRows):
+    """HDF5 keeps each source open until the dataset is closed. Once descriptors run out, it takes
+    further sources for missing, and reads them as fill."""
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        rows_at_once = _SOURCES_OPEN_AT_ONCE * self.about.length // len(self.files)
+        bands_at_once = max(1, rows_at_once // self.height)
+        for start, stop in runs_of(rows // (bands_at_once * self.height)):
+            with h5py_lock:  # or threads would keep the dataset open for one another
+                super().read(rows[start:stop], out[start:stop])
+
+    def _select(self, dataset: h5py.Dataset, rows: Any, region: Sequence[slice]) -> np.ndarray:
+        values = super()._select(dataset, rows, region)
+        with contextlib.ExitStack() as spare:
+            try:
+                for _ in range(_SPARE_DESCRIPTORS):
+                    spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            except OSError as error:
+                raise DataError(
+                    f"Cannot read the virtual {self.about.label}: the process cannot open all of "
+                    f"its sources ({error.strerror}). Raise the limit with ulimit -n."
+                ) from error
+        return values

@@ -1,0 +1,1 @@
+"""What differs between PostgreSQL, SQLite and any other DB-API database."""

@@ -1,0 +1,295 @@
+"""SQLite, through Python's own sqlite3.
+
+A second copy of SQLite in the process, such as ADBC's, would break the file locks of the first.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sqlite3
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....errors import DataError, missing_file
+from ....rows.dtypes import decode_leniently
+from ....storage.files import WatchedFile
+from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
+from ..database import Database
+from ..query import Found, Result, no_table_error
+from ..syntax import Params, is_one_word, one_query, quoted
+from .dbapi import Bound, CursorResult
+from .dbapi_values import cells_of
+from .sqlite_codecs import Carrier, FloatCarrier, IntegerCarrier, TextCarrier, integers
+
+_BUSY_SECONDS = 30.0
+_MAPPED_BYTES = 1 << 31
+_STEPS_BETWEEN_SIGNALS = 1 << 20
+_ROWID_NAMES = ("rowid", "_rowid_", "oid")
+_HAS_ROWID = """
+    SELECT type = 'table' AND sql NOT LIKE '%)%WITHOUT%ROWID%' FROM sqlite_master WHERE name = ?"""
+_FEWEST_TO_AGGREGATE = 8
+_MOST_AGGREGATED_COLUMNS = 900  # a result has at most 2,000
+
+
+class SQLiteDatabase(Database):
+    is_in_process = True
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        path = os.path.abspath(os.path.expanduser(path))
+        if not os.path.exists(path):
+            raise missing_file(path)
+        if os.path.isdir(path):
+            raise DataError(f"{path!r} is a folder. Name a SQLite file.")
+        self.label = repr(path)
+        self._file = WatchedFile(path, live=True).stamp()
+        self._file.size = 0  # VACUUM shrinks a file
+
+    def result(self, connection: Any, query: str, params: Params) -> Result:
+        sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
+        tables = [name for (name,) in connection.execute(sql)]
+        bare = re.sub(r'^(main\.)?["`\[]?|["`\]]?;?$', "", query.strip(), flags=re.I)
+        named = [t for wanted in (query, bare) for t in tables if t.lower() == wanted.lower()]
+        if not named and is_one_word(query):
+            raise no_table_error(query, self.label, tables)
+        return SQLiteResult(connection, named[0] if named else None, query, params)
+
+    def _gate(self) -> Any:
+        self._file.check("the database")
+        return super()._gate()
+
+    def _connect(self) -> sqlite3.Connection:
+        try:
+            return self._open("mode=ro")
+        except sqlite3.OperationalError:
+            # In WAL mode even a reader makes files beside the database. Where nobody may, and no
+            # log is there, nobody is writing either.
+            path = self._file.path
+            if os.access(os.path.dirname(path), os.W_OK) or os.path.exists(f"{path}-wal"):
+                raise
+            return self._open("immutable=1")
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        uri = f"{Path(self._file.path).as_uri()}?{options}"
+        connection = sqlite3.connect(
+            uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
+        try:
+            connection.text_factory = decode_leniently
+            connection.execute(f"PRAGMA mmap_size = {_MAPPED_BYTES}")
+            connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _problem(self, error: Exception, doing: str) -> BaseException:
+        return (
+            KeyboardInterrupt() if str(error) == "interrupted" else super()._problem(error, doing)
+        )
+
+
+class SQLiteResult(CursorResult):
+    def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:
+        self.table = table
+        self._primary_key: list[str] = []
+        self._rowid: str | None = None
+        self._rowids_seen: tuple[Any, ...] | None = None
+        if table is not None:
+            query = self._table_query(connection, table)
+        super().__init__(one_query(query) if table is None else query, params, "sqlite")
+        if threading.current_thread() is threading.main_thread():  # or Ctrl-C would have to wait
+            connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
+        self.describe(connection)
+        # SQLite tells a second "id" from the first by calling it "id:1".
+        self._written = list(self.names)
+        again = [re.fullmatch(r"(.*):\d+", name, re.S) for name in self.names]
+        self.names = [
+            match[1] if table is None and match and match[1] in self._written else name
+            for name, match in zip(self._written, again, strict=True)
+        ]
+        self._types: dict[int, set[str]] = {}
+        self._carriers: dict[int, Carrier] = {}
+
+    def default_key(self, connection: Any) -> list[str]:
+        return self._primary_key
+
+    def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
+        """From every value, since any of them may have a type of its own."""
+        listed = ", ".join(f"group_concat(DISTINCT typeof({self._column(c)}))" for c in columns)
+        (found,) = self._rows(connection, self._select(listed, ""), self._bound())
+        if any(self.names[column] == self._rowid for column in self.key):
+            self._rowids_seen = self._rowids(connection, 2**63 - 1)
+        in_utf8 = connection.execute("PRAGMA encoding").fetchone() == ("UTF-8",)
+        for column, names in zip(columns, found, strict=True):
+            self._types[column] = set((names or "").split(","))
+            types = self._types[column] - {"null", ""}
+            self.kinds[column] = kind = self._kind(connection, column, types)
+            if kind != TEXT:
+                self._carriers[column] = IntegerCarrier() if kind == INTEGER else FloatCarrier()
+            elif len(types) < 2 and in_utf8:
+                self._carriers[column] = TextCarrier(is_blob=types == {"blob"})
+
+    def has_missing(self, column: int) -> bool:
+        return "null" in self._types[column]
+
+    def is_indexed(self, connection: Any) -> bool:
+        bound = self._bound()
+        sql = self._lookup("count(*)", [np.zeros(1, np.int64)] * len(self.key), bound)
+        plan = [row[-1] for row in self._rows(connection, f"EXPLAIN QUERY PLAN {sql}", bound)]
+        scans = [step for step in plan if step.startswith("SCAN") or "AUTOMATIC" in step]
+        return all("VIRTUAL TABLE" in step or "CONSTANT ROW" in step for step in scans)
+
+    def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
+        self._check_rowids(connection)
+        if not self._aggregates(len(keys[0]), columns) or not all(map(_fits_json, keys)):
+            return super().by_keys(connection, keys, columns)
+        bound = self._bound()
+        what, carriers = self._aggregated("k.key", columns, bound)
+        (row,) = self._rows(connection, self._lookup(what, keys, bound), bound)
+        ids = integers(row[0])
+        return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, carriers)
+
+    def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
+        self._check_rowids(connection)
+        if not self._aggregates(last - first, columns):
+            return super().by_range(connection, first, last, columns)
+        bound, key = self._bound(), self._listed(self.key)
+        what, carriers = self._aggregated(key, columns, bound)
+        rest = f"WHERE {key} BETWEEN {first} AND {last} AND typeof({key}) = 'integer'"
+        (row,) = self._rows(connection, self._select(what, rest), bound)
+        ids = integers(row[0])
+        return self._unpacked(connection, ids, [ids], row, columns, carriers)
+
+    def _rowids(self, connection: Any, up_to: int | None) -> tuple[Any, ...]:
+        """The schema's version, and the highest rowid and their count."""
+        (version,) = connection.execute("PRAGMA schema_version").fetchone()
+        key = f"r.{self._rowid}"
+        sql = self._select(f"max({key}), count(*)", f"WHERE {key} <= {up_to or 0}")
+        return version, *self._rows(connection, sql, self._bound())[0]
+
+    def _check_rowids(self, connection: Any) -> None:
+        """VACUUM closes the gaps between rowids. It changes the schema's version, as others do."""
+        seen = self._rowids_seen
+        if seen is None or connection.execute("PRAGMA schema_version").fetchone() == seen[:1]:
+            return
+        if (now := self._rowids(connection, seen[1]))[1:] != seen[1:]:
+            raise DataError(
+                f"The rowids of {self.label} have changed since the source was made, as VACUUM "
+                "changes them. Make the source again, or give the table a primary key."
+            )
+        self._rowids_seen = now
+
+    def _aggregates(self, rows: int, columns: Sequence[int]) -> bool:
+        few = rows < _FEWEST_TO_AGGREGATE or len(columns) > _MOST_AGGREGATED_COLUMNS
+        return not few and all(column in self._carriers for column in columns)
+
+    def _aggregated(
+        self, id: str, columns: Sequence[int], bound: Bound
+    ) -> tuple[str, list[Carrier]]:
+        carriers = [self._carriers[column] for column in columns]
+        parts = [f"group_concat({id})"]
+        for column, carrier in zip(columns, carriers, strict=True):
+            parts += carrier.aggregates(self._column(column), bound.add)
+        return ", ".join(parts), carriers
+
+    def _unpacked(
+        self,
+        connection: Any,
+        ids: np.ndarray,
+        keys: list[np.ndarray],
+        row: Sequence[Any],
+        columns: Sequence[int],
+        carriers: list[Carrier],
+    ) -> Found:
+        parts = iter(row[1:])
+        unpacked = [carrier.unpack(parts) for carrier in carriers]
+        cells = [own for own, _ in unpacked]
+        again = np.flatnonzero(np.logical_or.reduce([marks for _, marks in unpacked]))
+        if not len(again):
+            return Found(ids, list(cells))
+        # Whole rows, so that their values are all from one moment.
+        exact = CursorResult.by_keys(self, connection, [part[again] for part in keys], columns)
+        if sorted(exact.ids.tolist()) != list(range(len(again))):
+            others = CursorResult.by_keys(self, connection, keys, columns)  # a key came or went
+            return others._replace(ids=np.where(others.ids < 0, -1, ids[others.ids]))
+        places = again[exact.ids]
+        mended = [_mended(own, new, places) for own, new in zip(cells, exact.columns, strict=True)]
+        for column, carrier, own, (_, marks) in zip(
+            columns, carriers, mended, unpacked, strict=True
+        ):
+            if isinstance(own, Cells):
+                self._carriers[column] = carrier.adapted(own.values, marks)
+        return Found(ids, mended)
+
+    def _lookup(self, what: str, keys: list[np.ndarray], bound: Bound) -> str:
+        listed: Any = keys[0].tolist()
+        taken = ["k.value"]
+        if len(keys) > 1:
+            listed = list(zip(*(part.tolist() for part in keys), strict=True))
+            taken = [f"json_extract(k.value, '$[{number}]')" for number in range(len(keys))]
+        condition = " AND ".join(
+            f"{self._column(c)} = +{v}" for c, v in zip(self.key, taken, strict=True)
+        )
+        wanted = bound.add(json.dumps(listed, ensure_ascii=False))
+        joined = f"json_each({wanted}) k CROSS JOIN dali_rows r ON {condition}"
+        return f"WITH dali_rows AS ({self._query}) SELECT {what} FROM {joined}"
+
+    def _select(self, what: str, rest: str) -> str:
+        """The query comes first, so that its bare ? marks keep their numbers."""
+        return f"WITH dali_rows AS ({self._query}) SELECT {what} FROM dali_rows r {rest}"
+
+    def _column(self, column: int) -> str:
+        return f"r.{quoted(self._written[column])}"
+
+    def _table_query(self, connection: Any, table: str) -> str:
+        info = connection.execute("SELECT name, pk FROM pragma_table_xinfo(?) ORDER BY pk", [table])
+        places = dict(info.fetchall())
+        self._primary_key = [name for name, place in places.items() if place]
+        free = [name for name in _ROWID_NAMES if name not in map(str.lower, places)]
+        if not free or not any(has for (has,) in connection.execute(_HAS_ROWID, [table])):
+            return f"SELECT * FROM {quoted(table)}"
+        self._primary_key, self._rowid = self._primary_key or free[:1], free[0]
+        return f"SELECT *, {free[0]} AS {free[0]} FROM {quoted(table)}"
+
+    def _kind(self, connection: Any, column: int, types: set[str]) -> Kind:
+        numbers = types & {"integer", "real"}
+        if not numbers:
+            return TEXT if types or self._is_declared_text(connection, column) else FLOAT
+        kind = FLOAT if "real" in types else INTEGER
+        if types - numbers:
+            name = self._column(column)
+            rest = f"WHERE typeof({name}) IN ('text', 'blob') LIMIT 1"
+            ((value, *key),) = self._rows(
+                connection, self._select(self._listed([column, *self.key]), rest), self._bound()
+            )
+            error = cells_of([value], kind)
+            assert isinstance(error, CellError)
+            label = f"column {self.names[column]!r} of {self.label}"
+            raise error.located(label, lambda _: f"the row with key {', '.join(map(repr, key))}")
+        return kind
+
+    def _is_declared_text(self, connection: Any, column: int) -> bool:
+        sql = "SELECT type FROM pragma_table_xinfo(?) WHERE name = ?"
+        declared = connection.execute(sql, [self.table, self.names[column]]).fetchall()
+        return any(re.search("CHAR|CLOB|TEXT|BLOB", name, re.I) for (name,) in declared)
+
+
+def _fits_json(keys: np.ndarray) -> bool:
+    """SQLite's JSON has no blobs, may round floats, and ends a text at a NUL."""
+    return keys.dtype.kind == "i" or (keys.dtype.kind == "T" and "\0" not in "".join(keys.tolist()))
+
+
+def _mended(cells: Cells, exact: Cells | CellError, places: np.ndarray) -> Cells | CellError:
+    if isinstance(exact, CellError):
+        return CellError(str(exact), None if exact.place is None else int(places[exact.place]))
+    assert cells.missing is not None
+    cells.values[places] = exact.values
+    cells.missing[places] = False if exact.missing is None else exact.missing
+    return cells

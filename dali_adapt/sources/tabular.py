@@ -1,0 +1,253 @@
+"""What databases and tables have in common: named columns, missing values and series."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DataError, nearest_first
+from ..rows.dtypes import OBJECT, RowType, objects
+from ..rows.fields import Fields
+from ..rows.ranges import consecutive, edges_of, range_of
+from .arrays import ArrayColumn
+from .readers.base import ColumnReader, Located
+
+Where = Callable[[int], str]  # from a place among some cells to words for its row
+
+_EPOCH = datetime.datetime(1970, 1, 1)
+_MICROSECOND = datetime.timedelta(microseconds=1)
+
+
+class Kind(NamedTuple):
+    """A column's type. A ``shape`` of None is for arrays whose shape only reading tells."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...] | None = ()
+
+
+INTEGER = Kind("integer", np.dtype(np.int64))
+FLOAT = Kind("float", np.dtype(np.float64))
+BOOLEAN = Kind("boolean", np.dtype(bool))
+TIME = Kind("time", np.dtype(np.int64))
+TEXT = Kind("text", OBJECT)
+
+
+class Cells(NamedTuple):
+    """Some rows of a column. Arrays lie end to end in ``values``, and have ``shapes``."""
+
+    values: np.ndarray
+    missing: np.ndarray | None = None  # marks values
+    shapes: np.ndarray | None = None  # a line for each row; all zeros for an empty array
+    absent: np.ndarray | None = None  # marks rows whose whole array is missing
+
+    def take(self, places: np.ndarray) -> Cells:
+        at = places
+        if self.shapes is not None:
+            sizes = self.shapes.prod(axis=1)
+            at = consecutive(edges_of(sizes)[places], sizes[places])
+        missing, shapes, absent = (
+            None if part is None else part[index]
+            for part, index in ((self.missing, at), (self.shapes, places), (self.absent, places))
+        )
+        return Cells(self.values[at], missing, shapes, absent)
+
+    @classmethod
+    def of_arrays(cls, arrays: Sequence[np.ndarray | None], dtype: np.dtype[Any]) -> Cells:
+        """From one array for each row, of one number of axes; masked values are missing."""
+        filled = [array for array in arrays if array is not None and array.size]
+        axes = {array.ndim for array in filled} or {1}
+        if len(axes) > 1:
+            raise CellError(f"it holds arrays of {min(axes)} and of {max(axes)} dimensions", None)
+        none = (0,) * min(axes)
+        shapes = np.array([a.shape if a is not None and a.size else none for a in arrays], np.int64)
+        flat = [array.ravel() for array in filled] or [np.empty(0, dtype)]
+        absent = np.array([array is None for array in arrays], bool)
+        values = np.concatenate(list(map(np.asarray, flat))).astype(dtype)
+        missing = None
+        if any(isinstance(row, np.ma.MaskedArray) for row in flat):
+            missing = np.concatenate(list(map(np.ma.getmaskarray, flat)))
+        return cls(values, missing, shapes.reshape(-1, len(none)), absent)
+
+
+class CellError(Exception):
+    """A value that cannot be delivered. Whoever knows the column and the row words the error."""
+
+    def __init__(self, problem: str, place: int | None) -> None:
+        super().__init__(problem)
+        self.place = place
+
+    def located(self, label: str, where: Where) -> DataError:
+        row = "" if self.place is None else f" in {where(self.place)}"
+        return DataError(f"Cannot read {label}{row}: {self}.")
+
+
+class ColumnRule:
+    """How a column's cells become the rows of a field. ``fill`` is None where none was given."""
+
+    def __init__(self, name: str, label: str, kind: Kind, fill: Any) -> None:
+        self.label = label
+        self._name = name
+        self._kind = kind
+        self._fill, self._dtype = _checked_fill(name, kind, fill)
+
+    @property
+    def row_type(self) -> RowType | None:
+        return None if self._kind.shape is None else RowType(self._dtype, self._kind.shape)
+
+    @property
+    def takes_missing(self) -> bool:
+        return self._fill is not None or self._dtype.kind in "fO"
+
+    def deliver(self, cells: Cells, where: Where) -> np.ndarray:
+        """One array, or an array of arrays where they differ in shape."""
+        try:
+            values = self._filled(cells)
+            return values if cells.shapes is None else self._shaped(values, cells)
+        except CellError as error:
+            raise error.located(self.label, where) from None
+
+    def missing_error(self, place: int | None, example: str = "0") -> CellError:
+        what = "arrays" if example == "[]" else f"{self._kind.name}s"
+        return CellError(
+            f"a value is missing (NULL), which a tensor of {what} cannot show. Say what it "
+            f"becomes with fill={{{self._name!r}: {example}}}, or leave such rows out",
+            place,
+        )
+
+    def _filled(self, cells: Cells) -> np.ndarray:
+        values = cells.values.astype(self._dtype, copy=False)
+        if cells.missing is None or not cells.missing.any():
+            return values
+        filler = None if np.ndim(self._fill) else self._fill
+        if filler is None and self._dtype.kind not in "fO":
+            place = np.array(cells.missing.argmax())
+            if cells.shapes is not None:
+                place = range_of(edges_of(cells.shapes.prod(axis=1)), place)
+            raise self.missing_error(int(place))
+        values = values.copy()
+        values[cells.missing] = np.nan if filler is None and self._dtype != OBJECT else filler
+        return values
+
+    def _shaped(self, values: np.ndarray, cells: Cells) -> np.ndarray:
+        shapes, known = cells.shapes, self._kind.shape
+        assert shapes is not None
+        absent = np.flatnonzero(False if cells.absent is None else cells.absent)
+        if not len(shapes):
+            return values.reshape(0, *(known or (0,)))
+        if not len(absent) and (shapes == shapes[0]).all():
+            return values.reshape(len(shapes), *shapes[0])
+        pieces = np.split(values, edges_of(shapes.prod(axis=1))[1:-1])
+        rows = list(map(np.ndarray.reshape, pieces, shapes.tolist()))
+        for place in absent:
+            if known is not None and self.takes_missing:
+                rows[place] = np.full(
+                    known, np.nan if self._fill is None else self._fill, self._dtype
+                )
+            elif np.ndim(self._fill):
+                rows[place] = self._fill
+            else:
+                raise self.missing_error(int(place), "[]")
+        return np.stack(rows) if len({row.shape for row in rows}) == 1 else objects(rows)
+
+
+def _checked_fill(name: str, kind: Kind, fill: Any) -> tuple[Any, np.dtype[Any]]:
+    """The fill as a value of the column, and the column's type: a wider one if it has to be."""
+    if fill is None:
+        return None, kind.dtype
+    if kind.dtype == OBJECT:
+        if isinstance(fill, (str, bytes)):
+            return fill, OBJECT
+    elif kind.name == TIME.name and not isinstance(fill, numbers.Number):
+        if isinstance(fill, (datetime.date, datetime.time, datetime.timedelta, np.datetime64)):
+            return microseconds(fill), kind.dtype
+    elif (given := np.asarray(fill)).dtype.kind in "biuf" and (kind.shape != () or not given.ndim):
+        with np.errstate(invalid="ignore"):
+            holds = kind.dtype.kind == "f" or (given.astype(kind.dtype) == given).all()
+        dtype = kind.dtype if holds else np.result_type(kind.dtype, given.dtype)
+        return given.astype(dtype)[()], dtype
+    raise TypeError(f"fill[{name!r}] is {fill!r:.80}, but the column holds {kind.name} values")
+
+
+def microseconds(moment: Any) -> int:
+    """Since 1970 UTC; a time of day since midnight. Without a zone, UTC is meant."""
+    if isinstance(moment, np.datetime64):
+        return int(moment.astype("M8[us]").astype(np.int64))
+    if isinstance(moment, datetime.time):
+        moment = datetime.datetime.combine(_EPOCH, moment)
+    elif isinstance(moment, datetime.date) and not isinstance(moment, datetime.datetime):
+        moment = datetime.datetime.combine(moment, datetime.time())
+    if isinstance(moment, datetime.datetime):
+        moment = moment.replace(tzinfo=None) - _EPOCH - (moment.utcoffset() or datetime.timedelta())
+    return int(moment // _MICROSECOND)
+
+
+def join_rows(pieces: Sequence[np.ndarray]) -> np.ndarray:
+    """Delivered rows end to end, also where only some pieces hold arrays of one shape."""
+    if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) > 1:
+        return objects([row for piece in pieces for row in piece])
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def column_place(name: str, names: Sequence[str], holder: str, argument: str = "fields") -> int:
+    """Which of ``names`` is meant. Letter case and outer spaces count only to tell two apart."""
+    places = [place for place, other in enumerate(names) if other == name]
+    places = places or [p for p, other in enumerate(names) if plain_name(other) == plain_name(name)]
+    if not places:
+        raise DataError(
+            f"{argument} names {name!r}, but {holder} has no such column. "
+            f"It has {nearest_first(name, names)}."
+        )
+    if len(places) > 1:
+        raise DataError(
+            f"{argument} names {name!r}, but {holder} has {len(places)} columns of that name. "
+            "Give them names of their own."
+        )
+    return places[0]
+
+
+def plain_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def by_field(argument: str, given: Any, names: Iterable[str]) -> dict[str, Any]:
+    """An argument that maps columns to something, under the names that the fields have."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{argument} must be a dict from a column to its value, not {given!r:.80}")
+    names = list(names)
+    return {
+        names[column_place(str(name), names, "the source", argument)]: value
+        for name, value in given.items()
+    }
+
+
+def series_edges(cells: Cells) -> np.ndarray:
+    """Where one run of equal values ends and the next begins. Missing values are equal."""
+    if cells.shapes is not None:
+        raise DataError("segment_by names a column of arrays. Name one of single values.")
+    values = cells.values
+    missing = values != values if cells.missing is None else cells.missing | (values != values)
+    ends = (missing[1:] != missing[:-1]) | (~missing[1:] & (values[1:] != values[:-1]))
+    return np.concatenate([[0], np.flatnonzero(ends) + 1, [len(values)]])
+
+
+def kept_reader(
+    fields: Fields, columns: Mapping[str, tuple[str, np.ndarray]], edges: np.ndarray | None
+) -> ColumnReader:
+    """A reader of delivered rows in memory. ``columns`` has a label and the rows for each name."""
+    located = {
+        name: Located.whole(ArrayColumn(rows, label)) for name, (label, rows) in columns.items()
+    }
+    length = next(iter(located.values())).column.length
+    if edges is None:
+        return ColumnReader(fields, located, np.array([0, length]))
+    for found in located.values():
+        found.column.edges, found.column.heights = edges, np.ones(len(edges) - 1, np.int64)
+    return ColumnReader(fields, located, edges)

@@ -1,0 +1,1 @@
+"""Getting bytes from a file, and noticing that it has changed."""

@@ -1,0 +1,108 @@
+"""The ``transform`` argument: checking it, and making a program of it for each field."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import transforms
+from ..errors import warn
+from ..rows.fields import Fields
+from . import CodePoints, Dali, Pad
+from .base import SampleTransform, Transform
+from .chain import Program, Step
+from .image import ImageTransform
+
+StepsByKey = Mapping[Any, list[Step]]
+
+_RANDOM_TORCHVISION = ("Rand", "Augment", "AugMix", "Jitter", "GaussianBlur", "Elastic")
+_OUR_RANDOM = [name for name in transforms.__all__ if name.startswith("Random")]
+
+
+def steps_by_key(transform: Any) -> dict[Any, list[Step]]:
+    """The ``transform`` argument, checked and in one form."""
+    if transform is None:
+        return {}
+    by_key = {}
+    for key, given in (transform if isinstance(transform, Mapping) else {0: transform}).items():
+        by_key[key] = list(given) if isinstance(given, (list, tuple)) else [given]
+        for step in by_key[key]:
+            _check_step(step, key)
+    return by_key
+
+
+def needs_dali(by_key: StepsByKey) -> bool:
+    return any(isinstance(step, Dali) for steps in by_key.values() for step in steps)
+
+
+def programs_for(by_key: StepsByKey, fields: Fields, label: Callable[[int], str]) -> list[Program]:
+    by_slot: list[list[Step]] = [[] for _ in fields.entries]
+    slots = {key: slots_of(key, fields, "transform") for key in by_key}
+    streams = itertools.count()
+    masks = set()
+    for key, steps in by_key.items():
+        for step in steps:
+            masks |= _masks(step, slots[key], fields)
+    for key, steps in by_key.items():
+        for step in steps:
+            if not isinstance(step, SampleTransform):
+                own = dict.fromkeys(slots[key], step)
+            else:
+                stream, shared = next(streams) if step._is_random else 0, len(slots[key]) > 1
+                own = {slot: step._bound(stream, slot in masks, shared) for slot in slots[key]}
+            for slot, bound in own.items():
+                by_slot[slot].append(bound)
+    programs = [Program(label(slot), steps) for slot, steps in enumerate(by_slot)]
+    for program in programs:
+        if late := [step for step in program.late if isinstance(step, Dali)]:
+            raise ValueError(
+                f"{late[0]!r} runs ahead of the loop, so in the transform of {program.label} it "
+                "must come before any callable, Pad or CodePoints."
+            )
+    return programs
+
+
+def slots_of(key: Any, fields: Fields, purpose: str) -> list[int]:
+    named = key if isinstance(key, tuple) and key not in fields.keys else (key,)
+    return list(dict.fromkeys(slot for field in named for slot in fields.slots(field, purpose)))
+
+
+def _masks(step: Step, applied_to: list[int], fields: Fields) -> set[int]:
+    """A field that one step calls a mask is one for all its steps."""
+    named = step.masks if isinstance(step, ImageTransform) else ()
+    masks = set(slots_of(named, fields, f"masks of {step!r}"))
+    if strays := masks.difference(applied_to):
+        raise ValueError(
+            f"{step!r} names {fields.label(min(strays))} as a mask, but is not applied to it. "
+            'List both fields in the key, as in transform={("image", "mask"): ...}.'
+        )
+    return masks
+
+
+def _check_step(step: Any, key: Any) -> None:
+    if isinstance(step, type) and issubclass(step, (Transform, SampleTransform, Pad, CodePoints)):
+        raise TypeError(f"transform[{key!r}] is the class {step.__name__}; call it to make one")
+    if not callable(step):
+        raise TypeError(f"transform[{key!r}] must be a callable or a list of them, not {step!r}")
+    if name := _random_torchvision_name(step):
+        ours = ", ".join(f"T.{one}" for one in ([name] if name in _OUR_RANDOM else _OUR_RANDOM))
+        warn(
+            f"transform[{key!r}] holds torchvision's {name}. A callable gets a whole batch, so all "
+            f"samples of a batch will share one random draw. To draw for each sample, use {ours} "
+            "or T.Dali from dali_adapt.transforms."
+        )
+
+
+def _random_torchvision_name(step: Any) -> str | None:
+    kind = type(step)
+    if kind.__module__.startswith("torchvision") and any(
+        word in kind.__name__ for word in _RANDOM_TORCHVISION
+    ):
+        return kind.__name__
+    inner = step if isinstance(step, torch.nn.Sequential) else getattr(step, "transforms", ())
+    if not isinstance(inner, (list, tuple, torch.nn.Sequential)):
+        return None
+    return next(filter(None, map(_random_torchvision_name, inner)), None)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-oldest test-newest soak fuzz lint bench
+.PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/scans.py
@@ -12,6 +12,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(READY)
+	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m pytest -m "not slow and not gpu" $(ARGS)
 
 # Outside CI, since each needs its own Python and several GB of packages.
 OLDEST_PYTHON ?= python3.10
@@ -33,6 +37,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt -r benchmarks/requirements.txt

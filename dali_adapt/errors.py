@@ -7,12 +7,18 @@ import difflib
 import errno
 import operator
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+# In a URL, which may have lost a slash or its host, and as an option.
+_PASSWORDS = re.compile(
+    r"(:/+[^:/@\s]*:).*@\S*|(://[^:/@\s]*:)(?!\d+\b)\S+|((?:password|passwd|\bpwd)\s*[=:]\s*)\S+",
+    re.I | re.S,
+)
 
 
 class DataError(ValueError):
@@ -53,6 +59,10 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, LoaderWarning, stacklevel=level)
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORDS.sub(r"\1\2\3***", text)
 
 
 def nearest_first(wanted: str, names: Iterable[str], *, most: int = 20) -> str:

@@ -1,15 +1,20 @@
 import gc
+import re
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.cluster import server_folder, throwaway_cluster
-from dali_adapt.cache import filling
-from dali_adapt.cache.media import Device
-from dali_adapt.loader import build as engines
 
 from .helpers import CORPUS, require, unavailable
+from .internals import run_as_on_a_gpu
+
+# Tests that start new interpreters or train models, and the contract's repeats on slow sources.
+SLOW = re.compile(
+    r"frameworks/|endurance/|test_examples|test_bench|test_field_reports|test_package"
+    r"|contract/.*(sqlite|csv|postgres|dali)"
+)
 
 settings.register_profile(
     "seeded",
@@ -25,12 +30,15 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("corpus") and not CORPUS.exists():
+        pytest.skip(f"needs the files that other software wrote, in {CORPUS}")
 
 
-def pytest_collection_modifyitems(config, items):
-    """Without the corpus its tests do not exist, so that only GPU tests ever skip."""
-    if not CORPUS.exists():
-        items[:] = [item for item in items if not item.get_closest_marker("corpus")]
+@pytest.hookimpl(tryfirst=True)  # before -m chooses among them
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.nodeid) or item.get_closest_marker("corpus"):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
@@ -46,12 +54,18 @@ def backend(request):
 
 @pytest.fixture
 def on_device(monkeypatch):
-    """Makes cache="device" run the code that serves a GPU, with the CPU as its device."""
+    """Runs the code that serves a GPU, cache="device" included, with the CPU as its device."""
+    run_as_on_a_gpu(monkeypatch)
 
-    def place_for(settings, device):
-        return Device(device) if settings.cache == "device" else filling.place_for(settings, device)
 
-    monkeypatch.setattr(engines, "place_for", place_for)
+@pytest.fixture(params=["torch", "torch as on a GPU", "dali", "dali as on a GPU"])
+def way(request):
+    """The backend's name. Two of the ways run on the CPU the code that serves a GPU."""
+    if "GPU" in request.param:
+        request.getfixturevalue("on_device")
+    if "dali" in request.param:
+        require("nvidia.dali")
+    return request.param.split()[0]
 
 
 @pytest.fixture(scope="session")

@@ -72,34 +72,15 @@ def write(path, mode="w", *, options=None, file_options=None, **datasets):
     return path
 
 
-def routes(source):
-    """How an HDF5 source reads, so that a test can tell the direct path from the fallback."""
-    return [route for column in source._reader().columns() for route in column.routes]
-
-
-def gpu_operators(pipeline):
-    """The names of a GPU graph's operators, all checked as far as that needs no driver."""
-    from nvidia.dali import backend
-
-    assert pipeline.serialize()
-    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
-    operators = [(op._op.schema.Name(), op._op.device) for op in pipeline._ops]
-    working = [op for op in operators if "ExternalSource" not in op[0] and op[0] != "Constant"]
-    for name, device in working:  # inputs and arguments stay on the CPU
-        assert device in ("gpu", "mixed")
-        assert device in backend.GetSchema(name).GetSupportedBackends()
-    return [name for name, _ in working]
-
-
 def reader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali_adapt")]
 
 
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.005)
-    return condition()
+    return holds
 
 
 def run_python(code, *arguments, cwd=None, **environment):

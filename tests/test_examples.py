@@ -1,5 +1,6 @@
 """The examples, and the code in the README and the docs, run as they are written."""
 
+import inspect
 import json
 import re
 import subprocess
@@ -68,8 +69,13 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+        return [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
 def test_the_benchmark_checks_and_reports_every_contender(tmp_path):
@@ -100,3 +106,12 @@ def test_the_api_page_has_every_public_name():
     names = [*dali_adapt.__all__, *dali_adapt.transforms.__all__]
     assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
     assert all(getattr(dali_adapt, name) for name in dali_adapt.__all__)
+
+
+def test_the_api_page_has_every_argument():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    signatures = dict(re.findall(r"`(\w+)\((.*?)\)`", page)[::-1])
+    public = [(h, name) for h in (dali_adapt, dali_adapt.transforms) for name in h.__all__]
+    for home, name in (one for one in public if one[1] in signatures and one[1] != "DaliLoader"):
+        listed = re.findall(r"(?:^|, )\*?([a-z_]+)", signatures[name])
+        assert listed == list(inspect.signature(getattr(home, name)).parameters), name

@@ -1,92 +1,81 @@
-"""What the loader asks of a backend."""
+"""What the runner asks of a backend, and how that is done for rows on the device."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from ..order.augmentation import Draws
-from ..rows.dtypes import torch_type
-from ..rows.nested import Path, map_leaves, moves_itself
-from ..rows.ranges import Picked
+from ..rows.dense import DenseRows
+from ..rows.dtypes import RowType
+from ..rows.nested import moved
 from ..runtime.buffers import BufferPool
-from ..transforms import Dali
-from ..transforms.base import Transform
-from ..transforms.decode import Encoded
-from ..transforms.geometry import Samples
-from .placement import needed_steps
+from ..transforms.base import SlabTransform
+from ..transforms.chain import TransformChain, types_through
+from .placement import Placement, Plan, make_plan
+
+if TYPE_CHECKING:
+    from .dali.executor import DaliExecutor
+
+_MOST_PLANS = 256  # the shapes of an ordinary Dataset's batches may keep changing
 
 
-class Front(Protocol):
-    """Does the first part of a backend's work in its place. DALI is one."""
-
-    def run(
-        self, picked: Picked, steps: Sequence[Transform]
-    ) -> tuple[torch.Tensor, Sequence[Transform]] | None:
-        """The slab on the device and the steps that remain, or None if it has nothing to offer."""
-
-    def run_images(
-        self, samples: Samples | Encoded, pending: Sequence[Any]
-    ) -> tuple[Samples, int] | None:
-        """The samples after some of the stages and steps in ``pending``, and how many of those."""
-
-    def run_graph(self, samples: Any, step: Dali, draws: Draws) -> Samples: ...
-
-    def close(self) -> None: ...
-
-
-class Backend(ABC):
+class Backend:
     """``hand_over`` and ``place`` run on the caller's thread, all else on reader threads."""
 
-    def __init__(self, device: torch.device, pool: BufferPool) -> None:
-        self.device = device
-        self.front: Front | None = None
+    def __init__(self, device: torch.device, placement: Placement, pool: BufferPool) -> None:
+        self.device, self.placement = device, placement
+        self.dali: DaliExecutor | None = None
         self.allocate = pool.allocate
+        self.place = partial(moved, device=device)
+        self.plan = lru_cache(_MOST_PLANS)(partial(_checked_plan, placement))
         self._pool = pool
 
-    def batches(
-        self, picked: Picked, steps: Sequence[Transform], sizes: list[int]
-    ) -> list[torch.Tensor]:
-        """Finished batches of these sizes. ``picked.base`` is never written to."""
-        front = self.front if picked.length * picked.row_bytes else None
-        return self._batches(picked, needed_steps(steps, torch_type(picked.dtype)), sizes, front)
+    def on_stream(self) -> AbstractContextManager[Any]:
+        """Around work on the device, which a later ``working`` waits for."""
+        return nullcontext()
 
-    def uneven_batches(
-        self, arrays: list[np.ndarray], steps: Sequence[Transform]
-    ) -> list[torch.Tensor]:
-        """A batch from each new array. Their shapes vary, so no DALI graph would fit for long."""
-        return [self._batches(Picked(array), steps, [len(array)], None)[0] for array in arrays]
-
-    def working(self) -> AbstractContextManager[None]:
+    def working(self) -> AbstractContextManager[Any]:
         """Around work on the device, whose results are then ready for any stream."""
         return nullcontext()
 
-    @abstractmethod
-    def _batches(
-        self, picked: Picked, steps: Sequence[Transform], sizes: list[int], front: Front | None
-    ) -> list[torch.Tensor]: ...
+    def staged(self, rows: DenseRows) -> DenseRows:
+        """Rows of the host in the form from which they reach the device."""
+        return rows
+
+    def apply(self, rows: DenseRows, steps: Sequence[SlabTransform]) -> DenseRows:
+        """The rows after these steps, on the device. ``rows.base`` is never written to."""
+        slab = rows.base
+        types_through(steps, rows.row_type)
+        for step in steps:
+            slab = step._apply(slab)
+        return DenseRows(slab)
+
+    def batches(self, rows: DenseRows, sizes: list[int]) -> list[torch.Tensor]:
+        """On the device, with allocations of their own, so that ``record_stream`` works on them."""
+        slab = rows.base.contiguous()
+        if len(sizes) > 1:
+            return list(torch.ops.aten.split_with_sizes_copy(slab, sizes))
+        return [slab if slab.untyped_storage().nbytes() == slab.nbytes else slab.clone()]
+
+    def uneven_batches(self, pieces: list[Any]) -> list[torch.Tensor]:
+        """A batch from each new array or tensor."""
+        return [self.batches(DenseRows(piece), [len(piece)])[0] for piece in pieces]
 
     def hand_over(self, values: list[Any]) -> list[Any]:
         """Make a batch's values safe for the caller to use."""
         return values
 
-    def place(self, value: Any) -> Any:
-        """Move the tensors in what a callable returned to the device."""
-        if isinstance(value, torch.Tensor):
-            return value.to(self.device)
-        return map_leaves(self._moved, value)
-
-    def _moved(self, leaf: Any, _: Path) -> Any:
-        if self.device.type == "cpu" and not isinstance(leaf, torch.Tensor):
-            return leaf
-        return leaf.to(self.device) if moves_itself(leaf) else leaf
-
     def close(self) -> None:
-        if self.front is not None:
-            self.front.close()
+        if self.dali is not None:
+            self.dali.close()
         self._pool.close()
+
+
+def _checked_plan(placement: Placement, chain: TransformChain, kind: RowType, there: bool) -> Plan:
+    if kind.dtype.hasobject or not chain.by_sample:  # else the stages check, and name the row
+        chain.check(kind)
+    return make_plan(placement, chain, kind, there)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,8 @@ from ..errors import MissingExtraError, warn
 from .base import Backend
 from .cpu import CpuBackend
 from .cuda import CudaBackend
+from .dali import dali_is_installed, import_dali
+from .placement import Placement
 
 _DALI_DEVICES = ("cpu", "cuda")
 
@@ -24,7 +25,7 @@ def check_backend(backend: Any, needs_dali: bool) -> str:
     if backend != "dali" and not needs_dali:
         return str(backend)
     try:
-        import nvidia.dali  # noqa: F401
+        import_dali()
     except ImportError as error:
         who, other = (
             ("T.Dali", "a callable") if needs_dali else ('backend="dali"', 'backend="torch"')
@@ -68,9 +69,13 @@ def check_device(device: Any, backend: str) -> torch.device | None:
 
 
 class BackendChoice:
-    """What ``backend`` and ``device`` come to, each looked up when it is first needed."""
+    """What ``backend`` and ``device`` come to, each looked up when it is first needed.
 
-    def __init__(self, backend: str, device: torch.device | None) -> None:
+    With ``as_on_a_gpu``, the CPU runs the plans and the code that serve a GPU. Tests use that.
+    """
+
+    def __init__(self, backend: str, device: torch.device | None, as_on_a_gpu: bool = False):
+        self.as_on_a_gpu = as_on_a_gpu
         self._backend = backend
         self._device = device
 
@@ -84,6 +89,23 @@ class BackendChoice:
     @cached_property
     def name(self) -> str:
         return _serving_backend(self._backend, self.device)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.name == "dali", self.as_on_a_gpu or self.device.type == "cuda")
+
+    def make_backend(self, idle_limit: int, pin: bool) -> Backend:
+        device, placement = self.device, self.placement
+        backend: Backend
+        if device.type == "cuda":
+            backend = CudaBackend(device, placement, idle_limit)
+        else:
+            backend = CpuBackend(device, placement, idle_limit, pin)
+        if placement.dali:
+            from .dali.executor import DaliExecutor
+
+            backend.dali = DaliExecutor(device, backend.allocate, placement.gpu)
+        return backend
 
 
 def _serving_backend(backend: str, device: torch.device) -> str:
@@ -105,23 +127,3 @@ def _serving_backend(backend: str, device: torch.device) -> str:
         warn(f"The torch backend is used, because {problem}")
         return "torch"
     return "dali"
-
-
-def dali_is_installed() -> bool:
-    try:
-        return importlib.util.find_spec("nvidia.dali") is not None
-    except ImportError:
-        return False
-
-
-def make_backend(name: str, device: torch.device, idle_limit: int, pin: bool) -> Backend:
-    backend: Backend
-    if device.type == "cuda":
-        backend = CudaBackend(device, idle_limit)
-    else:
-        backend = CpuBackend(device, idle_limit, pin)
-    if name == "dali":
-        from .dali.executor import DaliFront
-
-        backend.front = DaliFront(device, backend.allocate)
-    return backend

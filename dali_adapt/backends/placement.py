@@ -1,63 +1,153 @@
-"""Which steps DALI runs. The backend goes by these rules, and ``explain()`` reports them."""
+"""Who runs each step of a field. The runner follows this plan, and ``explain()`` prints it."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
+from ..rows.dtypes import OBJECT, RowType
 from ..transforms import (
     Cast,
+    CodePoints,
     Dali,
     DecodeImage,
     Labels,
     Normalize,
     OneHot,
     Permute,
-    RandomResizedCrop,
     Resize,
 )
-from ..transforms.base import Sample, Transform
-from ..transforms.image import ImageTransform
+from ..transforms.base import SampleTransform, SlabTransform
+from ..transforms.chain import TransformChain, leading
+from ..transforms.image import ImageTransform, RandomFlip
 from ..transforms.normalize import FLOAT32_HOLDS
 
-_IMAGE_TYPES = (torch.uint8, torch.int16, torch.uint16, torch.float32)  # what DALI can resize
+DALI, TORCH = "DALI", "torch"
+
+# Smaller rows cost more to sort than to gather at random, so the host puts them in order.
+ROW_BYTES_SHUFFLED_ON_DEVICE = 2048
+_IMAGE_TYPES = ("uint8", "int16", "uint16", "float32")  # what DALI can resize
 _VALUES_WORTH_A_SAMPLE_ON_THE_CPU = 16 << 10
 _MOST_CHANNELS = 1 << 10
-_A_PHOTO = Sample(torch.uint8, (3, 512, 512))  # stands for samples that only reading tells
+_CHANNELS_FIRST, _CHANNELS_LAST = (2, 0, 1), (1, 2, 0)
+_A_PHOTO = RowType(np.dtype(np.uint8), (3, 512, 512))  # stands for samples that only reading tells
+
+Work = Literal["encode", "ragged", "batches", "dense", "view", "images", "graph"]
 
 
-def runs_as_on_a_gpu(on_gpu: bool) -> bool:
-    """CPU mode leaves out what is quicker without DALI: resizing, which takes it four times as long
-    as torch; small images, for each of which it charges; and fusing on channel-first images."""
-    return on_gpu
+class Placement(NamedTuple):
+    """Off a GPU, DALI is spared what is quicker without it: resizing, which takes it four times as
+    long as torch; small images, for each of which it charges; and fusing on channel-first ones."""
+
+    dali: bool
+    gpu: bool
+
+
+class Stage(NamedTuple):
+    """Where DALI declines the very data that has come, the ``fallback`` runs in its place."""
+
+    work: Work
+    steps: Sequence[Any]
+    executor: str = TORCH
+    fallback: Sequence[Stage] = ()
+
+
+class Plan(NamedTuple):
+    stages: Sequence[Stage]
+    frame_stages: int = 0  # so many of them run on each frame, where a row is a clip of files
+    by_batch: bool = False  # whether samples may differ, so that only a batch has to be alike
+    row_bytes: int | None = None  # as read and after each step, where that is known
+
+
+def make_plan(
+    placement: Placement, chain: TransformChain, kind: RowType, on_device: bool = False
+) -> Plan:
+    """For rows of this type. ``on_device``: they come from a cache there."""
+    if chain.by_sample:
+        return _sample_plan(placement, chain, kind, on_device)
+    stages, steps, row_bytes = [], chain.before_pad, None
+    if chain.encoder:
+        stages.append(Stage("encode", [chain.encoder]))
+        kind = RowType(np.dtype(np.int64), kind.shape, isinstance(chain.encoder, CodePoints))
+    if chain.pad:
+        stages += [Stage("ragged", steps)] if steps else []
+        stages += [Stage("batches", [chain.pad]), Stage("dense", chain.after_pad)]
+    elif kind.ragged:  # the batches' shapes vary, so no DALI graph would fit for long
+        stages += [Stage("batches", ()), Stage("dense", steps)]
+    elif not kind.dtype.hasobject:
+        stages += _dense_stages(placement.dali and not on_device, steps, kind)
+        row_bytes = sum(one.nbytes for one in itertools.accumulate(steps, _after, initial=kind))
+    needed = [s for s in stages if s.steps or s.work == "batches" or s.executor == DALI]
+    return Plan(needed, row_bytes=row_bytes)
+
+
+def assumed_type(chain: TransformChain) -> RowType:
+    """For a field whose type only reading tells."""
+    if chain.encoder or chain.decodes:
+        return RowType(OBJECT, ())
+    return _A_PHOTO if chain.by_sample else RowType(np.dtype(np.float32), ())
+
+
+def executors_of(steps: Sequence[Any], stages: Sequence[Stage]) -> Iterator[str]:
+    """In words, for each of a chain's steps. A needless cast goes with the step after it."""
+    planned = [(step, stage) for stage in stages for step in stage.steps]
+    for step in steps:
+        if not planned or planned[0][0] is not step:
+            yield planned[0][1].executor if planned else TORCH
+            continue
+        parts = [planned.pop(0)[1] for _ in _parts(step)]
+        first, last = parts[0].executor, parts[-1].executor
+        if first != last:
+            yield f"{first} crops, and {last} resizes"
+        elif isinstance(step, DecodeImage) and first == TORCH:
+            yield "Pillow"
+        else:
+            yield "a view" if parts[0].work == "view" else first
 
 
 def takes_type(dtype: torch.dtype) -> bool:
     return not dtype.is_complex and dtype != torch.bfloat16
 
 
-def takes_pixels(sample: Sample, fully: bool) -> bool:
-    large = fully or math.prod(sample.shape) >= _VALUES_WORTH_A_SAMPLE_ON_THE_CPU
-    return large and sample.dtype in _IMAGE_TYPES and math.prod(sample.shape[:-2]) <= _MOST_CHANNELS
+def takes_pixels(kind: RowType, gpu: bool) -> bool:
+    large = gpu or math.prod(kind.shape) >= _VALUES_WORTH_A_SAMPLE_ON_THE_CPU
+    return large and kind.dtype in _IMAGE_TYPES and math.prod(kind.shape[:-2]) <= _MOST_CHANNELS
 
 
-def takes_resizing(nearest: bool, fully: bool) -> bool:
-    """Not a mask's: between two pixels, DALI's rounding would choose otherwise."""
-    return fully and not nearest
+def by_channel(step: Normalize, kind: RowType) -> Any:
+    """Mean and std for each channel, or None where that is not all there is to them."""
+    try:
+        statistics = step._statistics(kind)
+    except ValueError:
+        return None  # raised again by whoever runs the step
+    if statistics.wide or statistics.mean.shape[-2:] != (1, 1):
+        return None
+    shape = (*kind.shape[:-2], 1, 1)
+    return tuple(tuple(np.broadcast_to(s, shape).ravel().tolist()) for s in statistics)
 
 
-def leading_steps(steps: Sequence[Transform]) -> tuple[Transform, ...]:
-    """The steps that DALI computes as torch would. Its casts round and saturate, unlike ours."""
-    count = next((n for n, s in enumerate(steps) if not isinstance(s, (Normalize, Permute))), None)
-    return tuple(steps[:count])
+def _dense_stages(dali: bool, steps: Sequence[SlabTransform], kind: RowType) -> list[Stage]:
+    """DALI takes the steps that it computes as torch would. Its casts round and saturate, unlike
+    ours. With no step, it may still upload and shuffle large rows."""
+    steps = _needed_steps(steps, kind.tensor_dtype)
+    own = leading(steps, (Normalize, Permute))
+    useful = own or kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
+    if not (dali and useful and kind.nbytes and takes_type(kind.tensor_dtype)):
+        return [Stage("dense", steps)] if steps else []
+    first = Stage("dense", own, DALI, _dense_stages(False, own, kind))
+    return [first, Stage("dense", steps[len(own) :])] if steps[len(own) :] else [first]
 
 
-def needed_steps(steps: Sequence[Transform], dtype: torch.dtype) -> list[Transform]:
+def _needed_steps(steps: Sequence[SlabTransform], dtype: torch.dtype) -> list[SlabTransform]:
     """Without the casts that change no result, so that what follows them can be fused."""
     needed = []
     for step, following in zip(steps, [*steps[1:], None], strict=False):
@@ -72,52 +162,99 @@ def needed_steps(steps: Sequence[Transform], dtype: torch.dtype) -> list[Transfo
     return needed
 
 
-def slab_runners(steps: Sequence[Transform], dtype: torch.dtype) -> list[str]:
-    """Who runs each step on the DALI backend. A needless cast goes with the step after it."""
-    own = leading_steps(needed_steps(steps, dtype)) if takes_type(dtype) else ()
-    left, runners = len(own), []
-    for step in steps:
-        runners.append("DALI" if left else "torch")
-        left -= bool(left) and not isinstance(step, Cast)
-    return runners
+def _sample_plan(
+    placement: Placement, chain: TransformChain, kind: RowType, on_device: bool
+) -> Plan:
+    steps = [part for step in chain.in_reader for part in _parts(step)]
+    by_batch = kind.dtype.hasobject or any(isinstance(s, (Dali, DecodeImage)) for s in steps)
+    frames = kind.shape if kind.dtype.hasobject else kind.shape[:-1] if chain.decodes else ()
+    planner = _SamplePlanner(placement, _A_PHOTO if kind.dtype.hasobject else kind, not on_device)
+    first: list[Stage] = []
+    if chain.decodes and frames:
+        count = 1 + len(leading(steps[1:], ImageTransform))
+        first, steps = planner.stages(steps[:count]), steps[count:]
+    planner.kind = planner.kind._replace(shape=(*frames, *planner.kind.shape))
+    stages = [*first, *planner.stages(steps)]
+    if placement.gpu and planner.on_host:
+        stages += _dense_stages(placement.dali, (), planner.kind)
+    return Plan(stages, len(first), by_batch)
 
 
-def sample_runners(steps: Sequence[Any], sample: Sample | None, on_gpu: bool) -> list[str]:
-    """Likewise, where some steps treat each sample in its own way."""
-    fully, sample = runs_as_on_a_gpu(on_gpu), sample or _A_PHOTO
-    runners: list[str] = []
-    in_reach = True  # of DALI: on the host, or within its graph for images
-    for is_plain, group in itertools.groupby(steps, lambda step: isinstance(step, Transform)):
-        run = list(group)
-        while is_plain and run and isinstance(run[0], Permute):
-            runners.append("a view")
-            sample = _after(run.pop(0), sample)
-        if is_plain and run:
-            runners += slab_runners(run, sample.dtype) if in_reach else ["torch"] * len(run)
-            sample, in_reach = (
-                functools.reduce(lambda s, step: _after(step, s), run, sample),
-                not on_gpu,
-            )
-        for step in () if is_plain else run:
-            runners.append(_image_runner(step, in_reach and takes_pixels(sample, fully), fully))
-            sample = _after(step, sample) if isinstance(step, ImageTransform) else _A_PHOTO
-            on_device = "torch" in runners[-1] or isinstance(step, Dali)
-            in_reach = in_reach and not (on_gpu and on_device)
-    return runners
+@dataclass
+class _SamplePlanner:
+    """Follows a sample through the steps: its type, where it is, and how it lies in memory."""
+
+    placement: Placement
+    kind: RowType
+    on_host: bool  # DALI takes nothing from the device
+    channels_last: bool = False
+
+    def stages(self, steps: Sequence[Any], dali_images: bool = True) -> list[Stage]:
+        stages: list[Stage] = []
+        while steps:
+            first, dali = steps[0], self.placement.dali and self.on_host
+            decodes = isinstance(first, DecodeImage)
+            taken: list[Any] = [first]
+            if isinstance(first, (Dali, Permute)):
+                stages.append(
+                    Stage("graph", taken, DALI) if isinstance(first, Dali) else Stage("view", taken)
+                )
+            elif isinstance(first, SlabTransform):
+                taken = leading(steps, SlabTransform)
+                stages += _dense_stages(dali, taken, self.kind)
+            elif dali and dali_images and (taken := self._images_for_dali(steps)):
+                stages.append(Stage("images", taken, DALI, copy.copy(self).stages(taken, False)))
+            else:
+                taken = leading(steps, (DecodeImage, ImageTransform))
+                flips = [isinstance(step, RandomFlip) for step in taken]
+                while flips[len(taken) - 1] and not flips[decodes]:
+                    taken.pop()  # quicker on the whole batch, and DALI fuses them with what follows
+                stages.append(Stage("images", taken))
+            by_pillow = decodes and stages[-1].executor == TORCH
+            stays = not self.placement.gpu or by_pillow or isinstance(first, Permute)
+            self.on_host = self.on_host and stays
+            if isinstance(first, Permute):
+                self.channels_last = first.axes == _CHANNELS_FIRST
+            elif decodes or not all(isinstance(step, ImageTransform) for step in taken):
+                self.channels_last = decodes and not isinstance(taken[-1], SlabTransform)
+            self.kind, steps = functools.reduce(_after, taken, self.kind), steps[len(taken) :]
+        return stages
+
+    def _images_for_dali(self, steps: Sequence[Any]) -> list[Any]:
+        """Its graph for images decodes, crops, resizes, flips, and then normalizes and permutes."""
+        gpu, first = self.placement.gpu, steps[0]
+        decodes = isinstance(first, DecodeImage)
+        if first.mode == "RGB_ALPHA" if decodes else not takes_pixels(self.kind, gpu):
+            return []
+        taken: list[Any] = []
+        for step in leading(steps, (DecodeImage, ImageTransform)):
+            # Not a mask's resizing: between two pixels, DALI's rounding would choose otherwise.
+            if isinstance(step, Resize) and (step._of_mask or not gpu):
+                return taken
+            taken.append(step)
+        kind = functools.reduce(_after, taken, self.kind)
+        normalize, permute, *_ = (*steps[len(taken) :], None, None)
+        fuses = isinstance(normalize, Normalize) and (gpu or decodes or self.channels_last)
+        if not (fuses and by_channel(normalize, kind)):
+            return taken
+        permutes = isinstance(permute, Permute) and permute.axes == _CHANNELS_LAST
+        return [*taken, normalize, permute] if permutes else [*taken, normalize]
 
 
-def _image_runner(step: Any, takes: bool, fully: bool) -> str:
-    if isinstance(step, DecodeImage):
-        return "Pillow" if step.mode == "RGB_ALPHA" else "DALI"
-    if not takes and not isinstance(step, Dali):
-        return "torch"
-    if isinstance(step, (Resize, RandomResizedCrop)) and not takes_resizing(step._of_mask, fully):
-        return "torch" if isinstance(step, Resize) else "DALI crops, and torch resizes"
-    return "DALI"
+def _parts(step: Any) -> tuple[Any, ...]:
+    return step._parts() if isinstance(step, SampleTransform) else (step,)
 
 
-def _after(step: Any, sample: Sample) -> Sample:
-    try:
-        return step._result(sample)  # type: ignore[no-any-return]
-    except ValueError:  # it was only a guess
-        return sample
+def _after(kind: RowType, step: Any) -> RowType:
+    """With no check and no warning, since the type may be only a guess."""
+    if isinstance(step, (Dali, DecodeImage)):
+        channels = step._channels if isinstance(step, DecodeImage) else 0
+        return _A_PHOTO._replace(shape=(channels or 3, *_A_PHOTO.shape[1:]))
+    with contextlib.suppress(ValueError):
+        if isinstance(step, SlabTransform):
+            return step._result(kind)
+        if len(kind.shape) >= 2 and 0 not in kind.shape:
+            sizes, uniform = np.array([kind.shape[-2:]]), np.full((1, step._numbers_drawn), 0.5)
+            size = step._operation(sizes, uniform).sizes[0].tolist()
+            return kind._replace(shape=(*kind.shape[:-2], *size))
+    return kind

@@ -1,156 +1,154 @@
-"""From one field's rows of a slab to its values in the slab's batches."""
+"""The one loop that runs a plan: from a field's rows of a slab to its values in the batches."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..order.augmentation import Numbering
-from ..rows.dtypes import RowType, holds_arrays, stack_ragged, torch_type, unequal_rows_error
-from ..rows.ragged import Packed
-from ..rows.ranges import Picked, bounds_of
-from ..sources.column import picked_bytes
-from ..transforms.base import Sample
-from ..transforms.chain import Program
+from ..order.augmentation import SampleNumbers
+from ..rows.dense import DenseRows
+from ..rows.dtypes import RowType, as_tensor
+from ..rows.ranges import bounds_of
+from ..rows.slab import Rows, as_ragged
+from ..runtime.meter import DECODE, TRANSFORM, timed
+from ..transforms.chain import TransformChain
+from ..transforms.decode import Encoded
+from ..transforms.geometry import stacked
+from ..transforms.image import kinds_of
 from .base import Backend
-from .images import sample_batches
+from .images import Decoding, as_samples, one_by_one, places_from, through_images, unequal_error
+from .padding import UnevenBatches, through_ragged, uneven_batches
+from .placement import DALI, Plan, Stage
 
-_MOST_WASTED_VALUES = 1 << 20
+_SAMPLE_OVERHEAD_BYTES = 256
 
 
 def field_batches(
-    rows: Picked | Packed,
-    program: Program,
-    sizes: list[int],
-    backend: Backend,
-    numbering: Numbering,
-) -> list[Any]:
-    if not program.by_sample:
-        return _slab_batches(rows, program, sizes, backend)
-    assert isinstance(rows, Picked)
-    values = rows.gather(backend.allocate)
-    if values.size and values.dtype.hasobject:
-        program.check(RowType(values.dtype, (), holds_arrays(values)))
-    return sample_batches(values, program, sizes, backend, numbering)
-
-
-def _slab_batches(
-    rows: Picked | Packed, program: Program, sizes: list[int], backend: Backend
-) -> list[Any]:
-    if isinstance(rows, Packed):
-        return _packed_batches(program.run_early(rows), program, sizes, backend)
-    if rows.dtype.hasobject:
-        return _object_batches(rows.gather(), program, sizes, backend)
-    if program.encoder or program.pad:
-        program.check(RowType(rows.dtype, rows.row_shape))
-    if program.pad:
-        return _slab_batches(Packed.of(rows.gather()), program, sizes, backend)
-    program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
-    return backend.batches(rows, program.early, sizes)
-
-
-def _object_batches(
-    values: np.ndarray, program: Program, sizes: list[int], backend: Backend
-) -> list[Any]:
-    ragged = holds_arrays(values)
-    if values.size:
-        program.check(RowType(values.dtype, (), ragged))
-    if program.encoder:
-        encoded = program.encode(values)
-        rows = encoded if isinstance(encoded, Packed) else Picked(encoded)
-        return _slab_batches(rows, program.after_encoding(), sizes, backend)
-    pieces = [values[start:stop] for start, stop in bounds_of(sizes)]
-    if not ragged:
-        return [piece.tolist() for piece in pieces]
-    batches = []
-    for piece in pieces:  # one by one, since only the rows of one batch have to be alike
-        if program.pad:
-            with program.naming_the_field():
-                packed = Packed.of(piece)
-            batches += _slab_batches(packed, program, [len(piece)], backend)
-        else:
-            stacked = stack_ragged(piece, program.label)
-            program.samples(program.early, Sample(torch_type(stacked.dtype), stacked.shape[1:]))
-            batches += backend.uneven_batches([stacked], program.early)
-    return batches
-
-
-def _packed_batches(
-    packed: Packed, program: Program, sizes: list[int], backend: Backend
-) -> list[Any]:
-    filler = filler_for(program, packed.dtype)
-    pieces = padded_pieces(
-        packed.lengths, program, sizes, lambda rows, width: packed[rows].padded(width, filler)
-    )
-    if program.after_pad:
-        for shape in {piece.shape[1:] for piece in pieces}:
-            program.samples(program.after_pad, Sample(torch_type(packed.dtype), shape))
-    dtype = packed.dtype
-    memory, used, arrays = backend.allocate((sum(piece.size for piece in pieces),), dtype), 0, []
-    for piece in pieces:
-        arrays.append(array := np.ndarray(piece.shape, dtype, memory, used))
-        array[...] = piece
-        used += array.nbytes
-    batches = backend.uneven_batches(arrays, program.after_pad)
-    return with_lengths(batches, packed.lengths, program, sizes)
-
-
-def filler_for(program: Program, dtype: np.dtype[Any]) -> np.ndarray:
-    with program.naming_the_field():
-        return program.pad._filler(dtype) if program.pad else np.zeros((), dtype)
-
-
-def padded_pieces(
-    lengths: np.ndarray, program: Program, sizes: list[int], pad: Callable[[slice, int], Any]
-) -> list[Any]:
-    """Each batch at its own width. ``pad`` gives some rows at one width, as an array or tensor."""
-    bounds = bounds_of(sizes)
-    if program.pad is None:
-        widths = [_common_length(lengths[a:b], program.label) for a, b in bounds]
-    elif program.pad.length is None and lengths.ndim == 1 and all(sizes):
-        widths = np.maximum.reduceat(lengths, [start for start, _ in bounds]).tolist()
+    rows: Rows, chain: TransformChain, sizes: list[int], backend: Backend, numbers: SampleNumbers
+) -> tuple[list[Any], int]:
+    """The field's value in each batch, and the bytes that the rows took on the way."""
+    kind = rows.row_type
+    is_empty = kind.dtype.hasobject and not (rows.length or chain.encoder or chain.by_sample)
+    if is_empty or (kind.is_text and not chain.in_reader):
+        texts = rows.gather()
+        return [texts[start:stop].tolist() for start, stop in bounds_of(sizes)], rows.nbytes
+    plan = backend.plan(chain, kind, rows.on_device)
+    if chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes)):
+        batches = []
+        for step, (start, stop) in enumerate(bounds_of(sizes)):
+            run = _Run(backend, chain, [stop - start], numbers.later(step))
+            with places_from(start):
+                batches += run.batches(rows.take(slice(start, stop)), plan)
     else:
-        widths = [program.pad._width(lengths[a:b]) for a, b in bounds]
-    if (max(widths) - min(widths)) * lengths.size > _MOST_WASTED_VALUES:
-        return [pad(slice(*bound), width) for bound, width in zip(bounds, widths, strict=True)]
-    slab = pad(slice(None), max(widths))
-    if lengths.ndim == 1:
-        return [slab[a:b, :width] for (a, b), width in zip(bounds, widths, strict=True)]
-    between = (slice(None),) * (lengths.ndim - 1)
-    return [slab[(slice(*at), *between, slice(n))] for at, n in zip(bounds, widths, strict=True)]
-
-
-def with_lengths(
-    batches: list[Any], lengths: np.ndarray, program: Program, sizes: list[int]
-) -> list[Any]:
-    if program.pad is None or not program.pad.return_lengths:
-        return batches
-    own = [torch.from_numpy(lengths[start:stop]) for start, stop in bounds_of(sizes)]
-    return list(zip(batches, own, strict=True))
-
-
-def bytes_on_the_way(rows: Picked | Packed, program: Program, batches: list[Any]) -> int:
-    """The memory that these rows take, as read and after each step."""
-    by_slab = program.pad is None and not program.by_sample
-    if isinstance(rows, Picked) and not rows.dtype.hasobject and by_slab:
-        samples = program.samples(program.early, Sample(torch_type(rows.dtype), rows.row_shape))
-        return rows.length * sum(math.prod(one.shape) * one.dtype.itemsize for one in samples)
-    made = 2 * result_bytes(batches)
-    return made if isinstance(rows, Packed) else made + picked_bytes(rows)
-
-
-def result_bytes(batches: list[Any]) -> int:
-    """Judged from the first and the last batch."""
+        batches = _Run(backend, chain, sizes, numbers).batches(rows, plan)
+    if plan.row_bytes is not None:
+        return batches, rows.length * plan.row_bytes
     ends = [one[0] if type(one) is tuple else one for one in (batches[0], batches[-1])]
-    return len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
+    made = 2 * len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
+    return batches, made if rows.on_device else made + rows.nbytes
 
 
-def _common_length(lengths: np.ndarray, label: str) -> int:
-    longest = int(lengths.max(initial=0))
-    if (lengths != longest).any():
-        raise unequal_rows_error(label, (int(lengths.min()),), (longest,))
-    return longest
+def field_samples(rows: Rows, sizes: list[int], backend: Backend) -> tuple[list[Any], int]:
+    """In place of ``field_batches``, for a ``collate_fn``: each batch as a list of samples."""
+    values = rows.gather(backend.allocate)
+    if values.dtype.hasobject:
+        samples = list(map(_object_sample, values.tolist()))
+    else:
+        samples = [as_tensor(values[row, ...]) for row in range(len(values))]
+    size = rows.nbytes + _SAMPLE_OVERHEAD_BYTES * len(values)
+    return [samples[start:stop] for start, stop in bounds_of(sizes)], size
+
+
+def _object_sample(row: Any) -> Any:
+    if isinstance(row, list):
+        return [_object_sample(item) for item in row]
+    return as_tensor(row.copy()) if isinstance(row, np.ndarray) else row
+
+
+class _Run(NamedTuple):
+    """Between two stages, the value is rows, encoded files, samples, or batches of their own."""
+
+    backend: Backend
+    chain: TransformChain
+    sizes: list[int]
+    numbers: SampleNumbers
+
+    def batches(self, rows: Rows, plan: Plan) -> list[Any]:
+        backend, chain = self.backend, self.chain
+        if chain.by_sample and not rows.length:
+            return [torch.empty(0, device=backend.device)]
+        randomness = self.numbers.randomness(*self.sizes) if chain.by_sample else None
+        with backend.working():
+            if chain.decodes:
+                with chain.naming_the_field():
+                    value: Any = Decoding(self.through, plan, chain).samples(rows, randomness)
+            else:
+                value = self.through(rows, plan.stages, randomness)
+            if isinstance(value, UnevenBatches):
+                return value.with_lengths(backend.uneven_batches(value.pieces))
+            if isinstance(value := self._dense(value), DenseRows):
+                return backend.batches(value, self.sizes)
+        if not chain.pads_in_caller:
+            raise unequal_error(kinds := kinds_of(value), kinds)
+        return [value]
+
+    def through(self, value: Any, stages: Sequence[Stage], randomness: Any) -> Any:
+        for stage in stages:
+            if stage.work == "encode":
+                value = self.chain.encode(value)
+            elif stage.work == "batches":
+                value = uneven_batches(as_ragged(value), self.chain, self.sizes, self.backend)
+            else:
+                value = self._prepared(value, stage)
+                with self.chain.naming_the_field():
+                    run = self._by_dali if stage.executor == DALI else self._by_torch
+                    done = run(value, stage, randomness)
+                value = self.through(value, stage.fallback, randomness) if done is None else done
+        return value
+
+    def _prepared(self, value: Any, stage: Stage) -> Any:
+        """In the form that the stage works on."""
+        if stage.work == "ragged" or isinstance(value, (UnevenBatches, Encoded)):
+            return value
+        if stage.work != "dense":
+            return as_samples(value, self.backend.allocate, stage.work == "graph")
+        value = self._dense(value)
+        return self.backend.staged(value) if isinstance(value, DenseRows) else value
+
+    def _by_dali(self, value: Any, stage: Stage, randomness: Any) -> Any:
+        """None where DALI declines."""
+        dali = self.backend.dali
+        assert dali is not None  # T.Dali is checked when the backend is chosen
+        if stage.work == "graph":
+            return dali.run_graph(value, stage.steps[0], randomness)
+        if stage.work == "images":
+            with timed(DECODE if isinstance(value, Encoded) else TRANSFORM):
+                return dali.run_images(value, stage.steps, randomness)
+        return dali.run_dense(value, stage.steps) if isinstance(value, DenseRows) else None
+
+    def _by_torch(self, value: Any, stage: Stage, randomness: Any) -> Any:
+        backend, steps = self.backend, stage.steps
+        if stage.work == "ragged":
+            return through_ragged(as_ragged(value), steps)
+        if stage.work == "images":
+            with timed(DECODE if isinstance(value, Encoded) else TRANSFORM):
+                return through_images(value, steps, randomness, backend)
+        if isinstance(value, UnevenBatches):
+            pieces = [backend.apply(DenseRows(piece), steps).base for piece in value.pieces]
+            return value._replace(pieces=pieces)
+        if isinstance(value, DenseRows):
+            return backend.apply(value, steps)
+        if isinstance(value := stacked(value, backend.allocate), list):
+            return one_by_one(value, steps)
+        steps[0]._result(RowType.of(value))
+        return steps[0]._apply(value)  # a view, which the next step reads as it lies
+
+    def _dense(self, value: Any) -> DenseRows | list[torch.Tensor]:
+        """A list where the samples differ."""
+        if isinstance(value, DenseRows):
+            return value
+        samples = stacked(as_samples(value, self.backend.allocate), self.backend.allocate)
+        return samples if isinstance(samples, list) else DenseRows.of_tensor(samples)

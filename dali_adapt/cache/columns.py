@@ -7,33 +7,36 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import DataError
-from ..rows.dtypes import as_array, as_tensor, numpy_type, objects, torch_type
-from ..rows.ragged import Packed
-from ..rows.ranges import Picked, edges_of
-from ..runtime.buffers import Allocate
-from ..sources.column import object_bytes
+from ..rows.dense import DenseRows, select_rows
+from ..rows.dtypes import RowType, as_array, as_tensor, numpy_type, objects
+from ..rows.ragged import RaggedRows, joined_shapes, sizes_of
+from ..rows.slab import Rows, as_ragged, as_rows
+from ..runtime.buffers import Allocate, AppendBuffer
 from ..storage.readahead import storage_is_cold, will_need
-from .media import Host, Place, Tape
+from .media import Host, Medium
 
-_ZERO = partial(np.zeros, ())
+# From a device, or None for the host, to row numbers there. For clips they have several axes.
+Numbers = Callable[[torch.device | None], Any]
 
 
-class Shelf(ABC):
+class CachedColumn(ABC):
     exact = False  # whether every row takes as much as any other
 
-    def __init__(self, place: Place, label: str) -> None:
-        self.place = place
+    def __init__(self, medium: Medium, label: str) -> None:
+        self.medium = medium
+        self.length = 0
         self._label = label
+        self._buffer: AppendBuffer | None = None
 
     @abstractmethod
-    def size_of(self, piece: Any) -> int: ...
+    def as_stored(self, piece: Rows) -> Any:
+        """The rows in the form that ``add`` takes."""
 
     @abstractmethod
     def add(self, piece: Any, expected_bytes: int) -> None:
@@ -44,142 +47,148 @@ class Shelf(ABC):
         """There are no more pieces."""
 
     @abstractmethod
-    def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked | Packed:
-        """From a shelf on the host or a disk. ``numbers`` has more than one axis for clips."""
+    def pick(self, numbers: Numbers, allocate: Allocate) -> Rows: ...
 
-    def _changing_rows(self, first: Any, other: Any) -> DataError:
-        return DataError(
-            f"The rows of {self._label} cannot be cached: some are {first} and others {other}. "
-            "Give them one type, and one shape after their first axis; or leave cache out."
-        )
+    def _append(self, values: np.ndarray, expected_bytes: int) -> None:
+        self._buffer = self._buffer or self.medium.buffer(expected_bytes)
+        self._buffer.append(values)
+
+    def _contents(self, dtype: np.dtype[Any]) -> Any:
+        return (self._buffer or self.medium.buffer(0)).contents(dtype)
+
+    def _will_need(self, starts: np.ndarray, counts: Callable[[], Any], item_bytes: int) -> None:
+        descriptor = self._buffer.descriptor if self._buffer else None
+        if descriptor is not None and starts.size and storage_is_cold():
+            edges = np.stack([starts, starts + counts()]).reshape(2, -1).astype(np.int64)
+            will_need(descriptor, *np.sort(edges * item_bytes))
 
 
-class DenseShelf(Shelf):
+class CachedDense(CachedColumn):
     exact = True
-    values: Any  # an array, or a tensor on the device
+    row_type: RowType
 
-    def __init__(self, place: Place, label: str) -> None:
-        super().__init__(place, label)
-        self._tape: Tape | None = None
-        self._count = 0
+    def as_stored(self, piece: Rows) -> DenseRows:
+        return DenseRows(piece.gather())
 
-    def size_of(self, piece: np.ndarray) -> int:
-        return piece.nbytes
-
-    def add(self, piece: np.ndarray, expected_bytes: int) -> None:
-        if self._tape is None:
-            self._tape = self.place.tape(expected_bytes)
-            self.dtype, self.row_shape = piece.dtype, piece.shape[1:]
-        if (piece.dtype, piece.shape[1:]) != (self.dtype, self.row_shape):
-            raise self._changing_rows(
-                f"{self.dtype} {self.row_shape}", f"{piece.dtype} {piece.shape[1:]}"
-            )
-        self._tape.append(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
-        self._count += len(piece)
+    def add(self, piece: DenseRows, expected_bytes: int) -> None:
+        self._append(piece.base, expected_bytes)
+        self.row_type, self.length = piece.row_type, self.length + piece.length
 
     def close(self) -> None:
-        assert self._tape is not None
-        stored = self._tape.finished()
-        on_host = isinstance(stored, np.ndarray)
-        typed = stored.view(self.dtype if on_host else torch_type(self.dtype))
-        self.values = typed.reshape(self._count, *self.row_shape)
+        dtype, shape, _ = self.row_type
+        self._values = self._contents(dtype).reshape(self.length, *shape)
 
-    def keep_as(self, dtype: np.dtype[Any]) -> None:
-        self.values, self._tape = self.values.astype(dtype), None
-
-    def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked:
-        self.will_need(numbers, 1)
-        return _picked(self.values, numbers, allocate)
-
-    def will_need(self, starts: np.ndarray, counts: np.ndarray | int) -> None:
-        if self._tape and self._tape.descriptor is not None and starts.size and storage_is_cold():
-            row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
-            first, last = np.sort(np.stack([starts, starts + counts]).reshape(2, -1) * row_bytes)
-            will_need(self._tape.descriptor, first, last)
+    def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
+        at = numbers(self.medium.device)
+        if self.medium.device is not None:
+            return DenseRows(select_rows(self._values, at))
+        self._will_need(at, lambda: 1, self.row_type.nbytes)
+        return _taken(DenseRows(self._values, borrowed=True), at, allocate)
 
 
-class PackedShelf(Shelf):
-    """Its values end in ``filler``, as much as the longest row."""
+class CachedRagged(CachedColumn):
+    """Rows that will be ``padded`` must agree after their first axis."""
 
-    def __init__(
-        self, place: Place, label: str, filler: Callable[[np.dtype[Any]], np.ndarray] = _ZERO
-    ) -> None:
-        super().__init__(place, label)
-        self.flat = DenseShelf(place, label)
-        self._filler = filler
-        self._lengths: list[np.ndarray] = []
+    def __init__(self, medium: Medium, label: str, padded: bool = False) -> None:
+        super().__init__(medium, label)
+        self.kind: RowType | None = None  # of one position along a row
+        self._padded = padded
+        self._shapes: list[np.ndarray] = []
 
-    def size_of(self, piece: Packed) -> int:
-        return piece.values.nbytes + 2 * piece.lengths.nbytes
+    def as_stored(self, piece: Rows) -> RaggedRows:
+        return as_ragged(piece).compacted()
 
-    def add(self, piece: Packed, expected_bytes: int) -> None:
-        if len(piece.values):  # an empty row does not tell the shape of the others
-            self.flat.add(piece.values, expected_bytes * 5 // 4)
-        if len(piece.values) or not self._lengths:
-            self._like = piece.values[:0].copy()
-        self._lengths.append(piece.lengths)
+    def add(self, piece: RaggedRows, expected_bytes: int) -> None:
+        kind = RowType(piece.dtype, piece.trailing_shape() if self._padded else ())
+        if len(piece.values):  # an empty row does not tell the type and shape of the others
+            if self._buffer and self.kind and kind != self.kind:
+                first, other = (f"{one.dtype} {one.shape}" for one in (self.kind, kind))
+                raise DataError(
+                    f"The rows of {self._label} cannot be cached: some are {first} and others "
+                    f"{other}. Give them one type, and one shape after their first axis; or leave "
+                    "cache out."
+                )
+            self._append(piece.values, expected_bytes * 5 // 4)
+        if len(piece.values) or not self.kind:
+            self.kind = kind
+        self._shapes.append(piece.shapes)
+        self.length += piece.length
 
     def close(self) -> None:
-        self.lengths = np.concatenate(self._lengths)
-        self.starts = edges_of(self.lengths.ravel())[:-1].reshape(self.lengths.shape)
-        self._lengths.clear()
-        spare = (int(self.lengths.max(initial=0)) + 1, *self._like.shape[1:])
-        self.flat.add(np.broadcast_to(self._filler(self._like.dtype), spare), 0)
-        self.flat.close()
-        values = self.flat.values
-        if isinstance(self.place, Host) and values.dtype.kind in "iu" and values.size:
+        assert self.kind is not None
+        values, dtype, device = self._contents(self.kind.dtype), self.kind.dtype, self.medium.device
+        rows, self._shapes = RaggedRows.end_to_end(values, joined_shapes(self._shapes)), []
+        if device is not None:
+            positions = rows.starts // max(1, math.prod(self.kind.shape))
+            extents = np.stack([positions, rows.shapes[..., 0]], axis=-1)
+            rows = rows._replace(extents=torch.tensor(extents).to(device))
+        elif self._padded and isinstance(self.medium, Host) and dtype.kind in "iu" and values.size:
             # Most of the work of padding is moving bytes, and most text needs one a character.
             narrow = np.result_type(*map(np.min_scalar_type, (values.min(), values.max())))
-            if narrow.itemsize < values.itemsize:
-                self.flat.keep_as(narrow)
+            if narrow.itemsize < dtype.itemsize:
+                rows, self._buffer = (
+                    rows._replace(values=values.astype(narrow), stands_for=dtype),
+                    None,
+                )
+        self._rows = rows
 
-    def pick(self, numbers: np.ndarray, allocate: Allocate) -> Packed:
-        packed = Packed(
-            self.flat.values, self.starts[numbers], self.lengths[numbers], self.flat.dtype
-        )
-        self.flat.will_need(packed.starts, packed.lengths)
-        return packed
+    def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
+        rows = self._rows._replace(extents=None).take(numbers(None))
+        if self.medium.device is not None:
+            return rows._replace(extents=self._rows.extents[numbers(self.medium.device)])
+        self._will_need(rows.starts, lambda: sizes_of(rows.shapes), rows.values.itemsize)
+        return rows
 
 
-class ObjectShelf(Shelf):
-    """Texts and arrays as they are, on the host."""
+class CachedObjects(CachedColumn):
+    """Text, and arrays that differ in type, as they are. They stay on the host."""
 
-    def __init__(self, place: Place, label: str) -> None:
-        super().__init__(place, label)
+    def __init__(self, medium: Medium, label: str) -> None:
+        super().__init__(medium, label)
         self._pieces: list[np.ndarray] = []
 
-    def size_of(self, piece: np.ndarray) -> int:
-        return piece.nbytes + object_bytes(piece)
+    def as_stored(self, piece: Rows) -> DenseRows:
+        return DenseRows(as_objects(piece))
 
-    def add(self, piece: np.ndarray, expected_bytes: int) -> None:
-        self._pieces.append(piece)
+    def add(self, piece: DenseRows, expected_bytes: int) -> None:
+        self._pieces.append(piece.base)
 
     def close(self) -> None:
-        self._values = np.concatenate(self._pieces)
-        self._pieces.clear()
+        self._rows, self._pieces = as_rows(np.concatenate(self._pieces), borrowed=True), []
 
-    def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked:
-        return _picked(self._values, numbers, allocate)
-
-
-class PickledShelf(PackedShelf):
-    """Any objects. Each reader gets a copy of its own. Pieces come from ``pickled``."""
-
-    def pick(self, numbers: np.ndarray, allocate: Allocate) -> Picked:  # type: ignore[override]
-        packed = super().pick(numbers, allocate)
-        data = packed.values.data
-        spans = zip(packed.starts.ravel().tolist(), packed.lengths.ravel().tolist(), strict=True)
-        loaded = objects([pickle.loads(data[start : start + length]) for start, length in spans])
-        return Picked(loaded.reshape(packed.starts.shape))
+    def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
+        return _taken(self._rows, numbers(None), allocate)
 
 
-def pickled(items: np.ndarray) -> Packed:
+class CachedPickles(CachedRagged):
+    """Any objects. Each reader gets a copy of its own."""
+
+    def as_stored(self, piece: Rows) -> RaggedRows:
+        return pickled(as_objects(piece))
+
+    def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
+        return as_rows(self.loaded(numbers(None)))
+
+    def loaded(self, numbers: np.ndarray) -> np.ndarray:
+        stored = as_ragged(super().pick(lambda _: numbers, np.empty))
+        data, starts = stored.values.data, stored.starts.ravel().tolist()
+        spans = zip(starts, stored.shapes.ravel().tolist(), strict=True)
+        loaded = objects([pickle.loads(data[start : start + size]) for start, size in spans])
+        return loaded.reshape(stored.starts.shape)
+
+
+def as_objects(rows: Rows) -> np.ndarray:
+    values: np.ndarray = rows.gather()
+    return values if values.dtype.hasobject else objects(list(map(np.asarray, values)))
+
+
+def pickled(items: np.ndarray) -> RaggedRows:
     buffer, ends = io.BytesIO(), [0]
     for item in items.flat:
         _RowPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(item)
         ends.append(buffer.tell())
-    lengths = np.diff(ends).reshape(items.shape)
-    return Packed.end_to_end(np.frombuffer(buffer.getvalue(), np.uint8), lengths)
+    lengths = np.diff(ends).reshape(*items.shape, 1)
+    return RaggedRows.end_to_end(np.frombuffer(buffer.getvalue(), np.uint8), lengths)
 
 
 class _RowPickler(pickle.Pickler):
@@ -191,8 +200,6 @@ class _RowPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _picked(values: np.ndarray, numbers: np.ndarray, allocate: Allocate) -> Picked:
-    picked = Picked(values, numbers.ravel(), borrowed=True)
-    if numbers.ndim == 1:
-        return picked
-    return Picked(picked.gather(allocate).reshape(*numbers.shape, *picked.row_shape))
+def _taken(rows: Rows, numbers: np.ndarray, allocate: Allocate) -> Rows:
+    taken = rows.take(numbers.ravel())
+    return taken if numbers.ndim == 1 else taken.grouped(numbers.shape, allocate)

@@ -1,158 +1,152 @@
-"""Reading every row once, and putting each field on the shelf that suits it."""
+"""Reading every row once, and keeping each field in the kind of column that suits it."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..backends.run import filler_for
-from ..engines.settings import Settings
 from ..errors import SampleError
-from ..rows.dtypes import RowType, holds_arrays, objects
-from ..rows.ragged import Packed
-from ..sources.base import stored_array
+from ..rows.dense import DenseRows
+from ..rows.dtypes import OBJECT, RowType, as_array
+from ..rows.ragged import RaggedRows
+from ..rows.ranges import listed_on
+from ..rows.slab import Rows, as_ragged
+from ..runtime.formatting import progress_bar
 from ..sources.readers.base import Reader
-from ..transforms import DecodeImage
-from ..transforms.chain import Program
-from .columns import DenseShelf, ObjectShelf, PackedShelf, PickledShelf, Shelf, pickled
-from .media import Device, Disk, Host, Place
+from ..transforms import CodePoints
+from ..transforms.chain import TransformChain
+from .columns import CachedColumn, CachedDense, CachedObjects, CachedPickles, CachedRagged
+from .media import Disk, Medium
 
 _ROWS_TO_JUDGE_BY = 256
 _SECONDS_WITHOUT_A_BAR = 0.5
 
 
-def place_for(settings: Settings, device: torch.device) -> Place:
-    if settings.cache == "disk":
-        return Disk(settings.cache_dir)
-    return Device(device) if settings.cache == "device" and device.type != "cpu" else Host()
-
-
 def known_bytes(reader: Reader) -> int:
     """Of the fields whose size can be told without reading."""
     kinds = [kind for kind in reader.types if kind and not kind.dtype.hasobject]
-    return reader.length * sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds)
+    return reader.length * sum(kind.nbytes for kind in kinds)
 
 
-def fill(pieces: Iterable[Sequence[tuple[Shelf, Any]]], length: int) -> int:
-    """Add the pieces to their shelves, and return their bytes.
+def suits_the_device(chain: TransformChain, kind: RowType, has_clips: bool) -> bool:
+    """Whether a field of this type is kept there. One whose steps need the host is kept on that."""
+    if chain.pad or isinstance(chain.encoder, CodePoints):
+        ragged = kind.ragged or isinstance(chain.encoder, CodePoints)
+        return not chain.before_pad and (ragged or not (has_clips or chain.encoder))
+    return not chain.decodes and (bool(chain.encoder) or not kind.dtype.hasobject)
+
+
+def fill(pieces: Iterable[Sequence[tuple[CachedColumn, Any]]], length: int) -> int:
+    """Add the pieces to their columns, and return their bytes.
 
     It stops as soon as it is plain that they will not fit.
     """
-    sizes: Counter[Shelf] = Counter()
+    sizes: Counter[CachedColumn] = Counter()
+    options = {"unit": " rows", "unit_scale": True, "delay": _SECONDS_WITHOUT_A_BAR}
     try:
-        _add_all(pieces, length, sizes)
-        for shelf in sizes:
-            shelf.close()
+        with progress_bar(total=length, desc="Filling the cache", **options) as bar:
+            done = 0
+            for stored in pieces:
+                done += stored[0][1].length
+                _add(stored, sizes, done, length)
+                bar.update(stored[0][1].length)
+            last = [column for column, _ in stored] if done else []
+        for column in last:
+            column.close()
     except BaseException:
-        for shelf in sizes:
-            shelf.place.discard()
+        for column in sizes:
+            column.medium.discard()
         raise
     return sizes.total()
 
 
-def _add_all(
-    pieces: Iterable[Sequence[tuple[Shelf, Any]]], length: int, sizes: Counter[Shelf]
+def _add(
+    stored: Sequence[tuple[CachedColumn, Any]], sizes: Counter[CachedColumn], done: int, length: int
 ) -> None:
-    done = 0
-    with _progress_bar(length) as bar:
-        for shelved in pieces:
-            count = len(shelved[0][1])
-            done += count
-            needs: Counter[Place] = Counter()
-            for shelf, piece in shelved:
-                sizes[shelf] += shelf.size_of(piece)
-                judged = shelf.exact or done >= _ROWS_TO_JUDGE_BY
-                judged = judged or not shelf.place.has_room(16 * sizes[shelf])
-                needs[shelf.place] += sizes[shelf] * (length if judged else done) // done
-            for place, need in needs.items():
-                place.require_room(need)
-            for shelf, piece in shelved:
-                shelf.add(piece, min(sizes[shelf] * length // done, needs[shelf.place]))
-            bar.update(count)
+    needs: Counter[Medium] = Counter()
+    for column, piece in stored:
+        sizes[column] += piece.nbytes
+        judged = column.exact or done >= _ROWS_TO_JUDGE_BY
+        judged = judged or not column.medium.has_room(16 * sizes[column])
+        needs[column.medium] += sizes[column] * (length if judged else done) // done
+    for medium, need in needs.items():
+        medium.require_room(need)
+    for column, piece in stored:
+        column.add(piece, min(sizes[column] * length // done, needs[column.medium]))
 
 
-class FieldShelver:
-    """Encodes one field's pieces. The first of them decides the shelf."""
+class FieldFiller:
+    """Encodes one field's pieces. The first decides the column, until one does not fit it."""
 
-    def __init__(self, program: Program, place: Place, host: Place, samples_are_rows: bool) -> None:
-        self.shelf: Shelf | None = None
-        self._program = program
-        self._place = place
-        self._host = host
-        self._samples_are_rows = samples_are_rows
+    column: Any = None
 
-    def shelved(self, rows: np.ndarray, values: np.ndarray) -> tuple[Shelf, Any]:
-        program = self._program
-        if self._samples_are_rows or program.encoder:
-            program.check(RowType(values.dtype, values.shape[1:], holds_arrays(values)))
+    def __init__(self, chain: TransformChain, medium: Medium, host: Medium, has_clips: bool):
+        self._chain, self._has_clips = chain, has_clips
+        self._medium, self._off_device = medium, host if medium.device else medium
+
+    def stored(self, rows: np.ndarray, piece: Rows) -> tuple[CachedColumn, Any]:
+        chain, kind = self._chain, piece.row_type
+        if chain.encoder or not self._has_clips:
+            chain.check(kind)
         try:
-            piece = program.encode(values)
+            piece = chain.encode(piece)
         except SampleError as error:
-            raise program.bad_row(error, rows) from None
-        if isinstance(piece, np.ndarray):
-            piece = self._as_first_stored(piece)
-        self.shelf = self.shelf or self._shelf_for(piece)
-        return self.shelf, self._for_the_shelf(piece)
+            raise chain.bad_row(error, rows) from None
+        if chain.pad and (piece.row_type.ragged or (piece.row_type.shape and not self._has_clips)):
+            with chain.naming_the_field():
+                (piece := as_ragged(piece).packed()).trailing_shape()
+        if self.column is None:
+            self.column = self._column_for(piece, suits_the_device(chain, kind, self._has_clips))
+        elif isinstance(self.column, CachedDense) and piece.row_type != self.column.row_type:
+            piece = self._widen_dense(piece)
+        if type(self.column) is CachedRagged and not (chain.pad or self._is_of_one_type(piece)):
+            self._store_again(self._objects_column(), lambda some: some)
+        return self.column, self.column.as_stored(piece)
 
-    def _for_the_shelf(self, piece: Any) -> Any:
-        return pickled(piece) if isinstance(self.shelf, PickledShelf) else piece
+    def _widen_dense(self, piece: Rows) -> Rows:
+        """Variable-length rows come dense where those of one piece happen to agree."""
+        kept, kind = self.column.row_type, piece.row_type
+        if kind.shape != kept.shape or kind.dtype.hasobject:
+            padded = bool(self._chain.pad)
+            self._store_again(CachedRagged(self._off_device, self._chain.label, padded), as_ragged)
+            return piece
+        common = np.result_type(kind.dtype, kept.dtype)  # such as labels of 0 and of 0.5
 
-    def _as_first_stored(self, piece: np.ndarray) -> np.ndarray | Packed:
-        """Variable-length rows come stacked where those of one piece happen to agree."""
-        program = self._program
-        if program.pad and (holds_arrays(piece) or (self._samples_are_rows and piece.ndim > 1)):
-            with program.naming_the_field():
-                return Packed.of(piece)
-        if isinstance(dense := self.shelf, DenseShelf):
-            if piece.shape[1:] != dense.row_shape or piece.dtype.hasobject:
-                self._shelve_again(dense, lambda some: objects(list(some)))
-            elif piece.dtype != dense.dtype:  # such as labels of 0 and of 0.5
-                piece = piece.astype(common := np.result_type(piece.dtype, dense.dtype))
-                if common != dense.dtype:
-                    self._shelve_again(dense, lambda some: some.astype(common))
-        kept_as_objects = isinstance(self.shelf, (ObjectShelf, PickledShelf))
-        return objects(list(piece)) if kept_as_objects and not piece.dtype.hasobject else piece
+        def widened(rows: Rows) -> Rows:
+            return DenseRows(rows.gather().astype(common))
 
-    def _shelve_again(self, dense: DenseShelf, change: Callable[[np.ndarray], np.ndarray]) -> None:
-        dense.close()
-        self.shelf = None
-        for start in range(0, len(dense.values), _ROWS_TO_JUDGE_BY):
-            some = change(stored_array(dense.values[start : start + _ROWS_TO_JUDGE_BY], ""))
-            self.shelf = self.shelf or self._shelf_for(some)
-            self.shelf.add(self._for_the_shelf(some), 0)
+        if common != kept.dtype:
+            self._store_again(CachedDense(self.column.medium, self._chain.label), widened)
+        return widened(piece)
 
-    def _shelf_for(self, piece: np.ndarray | Packed) -> Shelf:
-        program, place = self._program, self._place
-        off_device = self._host if isinstance(place, Device) else place
-        if isinstance(piece, Packed):
-            if program.early:  # they run on the host, and may change the type that is padded
-                return PackedShelf(off_device, program.label)
-            return PackedShelf(place, program.label, partial(filler_for, program))
-        if not piece.dtype.hasobject:
-            on_host = program.pad or any(
-                isinstance(step, DecodeImage) for step in program.by_sample
-            )
-            return DenseShelf(off_device if on_host else place, program.label)
-        kind = PickledShelf if isinstance(place, Disk) else ObjectShelf
-        return kind(off_device, program.label)
+    def _is_of_one_type(self, piece: Rows) -> bool:
+        rows, kept = as_ragged(piece), self.column.kind
+        each = rows.gather().flat if rows.shapes is None else [rows]
+        types = {getattr(row, "dtype", OBJECT) for row in each} | ({kept.dtype} if kept else set())
+        return len(types) == 1 and not types.pop().hasobject
 
+    def _store_again(self, column: CachedColumn, change: Callable[[Rows], Rows]) -> None:
+        earlier, self.column = self.column, column
+        if earlier.length:
+            earlier.close()
+        for start in range(0, earlier.length, _ROWS_TO_JUDGE_BY):
+            numbers = np.arange(start, min(start + _ROWS_TO_JUDGE_BY, earlier.length))
+            some = earlier.pick(partial(listed_on, numbers), np.empty)
+            some = DenseRows(as_array(some.base)) if some.on_device else some
+            column.add(column.as_stored(change(some)), 0)
 
-@contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Any]:
-    from tqdm.auto import tqdm
+    def _column_for(self, piece: Rows, on_device: bool) -> CachedColumn:
+        chain, medium = self._chain, self._medium if on_device else self._off_device
+        if isinstance(piece, RaggedRows):
+            return CachedRagged(medium, chain.label, padded=bool(chain.pad or chain.encoder))
+        if piece.row_type.is_text:
+            return self._objects_column()
+        return CachedDense(medium, chain.label)
 
-    class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # its thread would outlive the loader
-
-    Bar.set_lock(threading.RLock())  # tqdm's own would fix the process's start method
-    options = {"unit": " rows", "unit_scale": True, "delay": _SECONDS_WITHOUT_A_BAR}
-    with Bar(total=total, desc="Filling the cache", **options) as bar:
-        yield bar
+    def _objects_column(self) -> CachedColumn:
+        kind = CachedPickles if isinstance(self._off_device, Disk) else CachedObjects
+        return kind(self._off_device, self._chain.label)

@@ -13,34 +13,23 @@ import numpy as np
 import torch
 
 from ..errors import DataError, describe_bytes
-from ..runtime.buffers import fresh_pages
+from ..rows.dtypes import torch_type
+from ..runtime.buffers import AppendBuffer
 from ..runtime.machine import free_memory
 
 _USABLE_SHARE = 0.9
 
 
-class Tape(ABC):
-    """Bytes that are appended piece by piece, and then only read."""
-
-    descriptor: int | None = None  # of the file that holds them
-
-    @abstractmethod
-    def append(self, data: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def finished(self) -> Any:
-        """All of them, as a uint8 array or tensor."""
-
-
-class Place(ABC):
+class Medium(ABC):
     name: str
     ways_out: str
+    device: torch.device | None = None  # where rows are kept as tensors
 
     def __init__(self) -> None:
         self._room = self._free_bytes() * _USABLE_SHARE
 
     @abstractmethod
-    def tape(self, expected_bytes: int) -> Tape: ...
+    def buffer(self, expected_bytes: int) -> AppendBuffer: ...
 
     @abstractmethod
     def _free_bytes(self) -> float: ...
@@ -59,36 +48,27 @@ class Place(ABC):
             )
 
 
-class Host(Place):
+class Host(Medium):
     name = "host memory"
     ways_out = 'Use cache="disk", fewer fields, or no cache.'
 
-    def tape(self, expected_bytes: int) -> Tape:
-        return _MemoryTape(lambda size: fresh_pages(max(1, size)), np.asarray, expected_bytes)
+    def buffer(self, expected_bytes: int) -> AppendBuffer:
+        return AppendBuffer(expected_bytes)
 
     def _free_bytes(self) -> float:
         return free_memory()
 
 
-class Device(Place):
+class Device(Medium):
     ways_out = 'Use cache="host", fewer fields, or no cache.'
 
     def __init__(self, device: torch.device) -> None:
         self.name = f"device {device}"
-        self.device = device
+        self.device: torch.device = device
         super().__init__()
 
-    def tape(self, expected_bytes: int) -> Tape:
-        return _MemoryTape(self._allocate, torch.tensor, expected_bytes)
-
-    def _allocate(self, size: int) -> torch.Tensor:
-        try:
-            return torch.empty(size, dtype=torch.uint8, device=self.device)
-        except torch.cuda.OutOfMemoryError as error:
-            raise DataError(
-                f"The cache will not fit: {self.name} cannot give it {describe_bytes(size)} more. "
-                f"{self.ways_out}"
-            ) from error
+    def buffer(self, expected_bytes: int) -> AppendBuffer:
+        return _DeviceBuffer(self, expected_bytes)
 
     def _free_bytes(self) -> float:
         if self.device.type != "cuda":
@@ -97,50 +77,54 @@ class Device(Place):
         return torch.cuda.mem_get_info(self.device)[0] + idle
 
 
-class Disk(Place):
+class Disk(Medium):
     ways_out = "Free some space, or give cache_dir a folder on a larger disk."
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder or tempfile.gettempdir()
         self.name = f"the disk of {self.folder!r}"
-        self._tapes: weakref.WeakSet[_FileTape] = weakref.WeakSet()
+        self._buffers: weakref.WeakSet[_FileBuffer] = weakref.WeakSet()
         super().__init__()
 
-    def tape(self, expected_bytes: int) -> Tape:
-        self._tapes.add(tape := _FileTape(self))
-        return tape
+    def buffer(self, expected_bytes: int) -> AppendBuffer:
+        self._buffers.add(buffer := _FileBuffer(self))
+        return buffer
 
     def discard(self) -> None:
-        for tape in self._tapes:
-            tape.close()
+        for buffer in self._buffers:
+            buffer.close()
 
     def _free_bytes(self) -> float:
         return shutil.disk_usage(self.folder).free
 
 
-class _MemoryTape(Tape):
-    def __init__(self, allocate: Any, convert: Any, expected_bytes: int) -> None:
-        self._allocate, self._convert = allocate, convert
-        self._memory = allocate(expected_bytes)
-        self._used = 0
+class _DeviceBuffer(AppendBuffer):
+    def __init__(self, medium: Device, expected_bytes: int) -> None:
+        self._medium = medium
+        super().__init__(expected_bytes)
 
-    def append(self, data: np.ndarray) -> None:
-        end = self._used + len(data)
-        if end > len(self._memory):
-            self._memory, outgrown = self._allocate(end * 3 // 2), self._memory
-            self._memory[: self._used] = outgrown[: self._used]
-        self._memory[self._used : end] = self._convert(data)
-        self._used = end
+    def contents(self, dtype: np.dtype[Any]) -> Any:
+        return self._memory[: self._used].view(torch_type(dtype))
 
-    def finished(self) -> Any:
-        return self._memory[: self._used]
+    def _allocate(self, size: int) -> torch.Tensor:
+        medium = self._medium
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=medium.device)
+        except torch.cuda.OutOfMemoryError as error:
+            raise DataError(
+                f"The cache will not fit: {medium.name} cannot give it {describe_bytes(size)} "
+                f"more. {medium.ways_out}"
+            ) from error
+
+    def _write(self, data: Any) -> None:
+        super()._write(torch.tensor(data))
 
 
-class _FileTape(Tape):
+class _FileBuffer(AppendBuffer):
     """The file has no name, so nothing can be left behind, even by a killed process."""
 
     def __init__(self, disk: Disk) -> None:
-        self._disk = disk
+        self._disk, self._used = disk, 0
         try:
             self._file = tempfile.TemporaryFile(dir=disk.folder, buffering=0)  # noqa: SIM115
         except OSError as error:
@@ -148,17 +132,17 @@ class _FileTape(Tape):
         self.close = weakref.finalize(self, self._file.close)
         self.descriptor = self._file.fileno()
 
-    def append(self, data: np.ndarray) -> None:
+    def _write(self, data: Any) -> None:
         try:
             while len(data):
                 data = data[self._file.write(data.data) :]
         except OSError as error:
             raise self._failed(error) from error
 
-    def finished(self) -> np.ndarray:
-        if not self._file.tell():
-            return np.empty(0, np.uint8)
-        return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    def contents(self, dtype: np.dtype[Any]) -> Any:
+        if not self._used:
+            return np.empty(0, dtype)
+        return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 
     def _failed(self, error: OSError) -> DataError:
         disk = self._disk

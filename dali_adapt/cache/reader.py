@@ -1,21 +1,27 @@
-"""A filled cache, and which of its rows a loader's rows are made of."""
+"""A filled cache, which is a reader like any other."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..rows.ranges import Picked, compact_type
+from ..rows.dense import DenseRows
+from ..rows.fields import Fields
+from ..rows.ranges import compact_type, listed_on
+from ..rows.slab import Rows
 from ..sources.readers.base import ReadContext, Reader
-from ..sources.readers.views import JoinedReader, ReaderView
-from ..transforms.chain import Program
-from .columns import Shelf
-from .filling import FieldShelver, fill, known_bytes
-from .media import Host, Place
+from ..sources.readers.views import ReaderView, map_stored
+from ..transforms.chain import TransformChain
+from .columns import CachedColumn
+from .filling import FieldFiller, fill, known_bytes
+from .media import Host, Medium
 
-Pieces = Iterable[tuple[np.ndarray, list[np.ndarray]]]  # rows, and their values for each slot
+Pieces = Iterable[tuple[np.ndarray, list[Rows]]]  # row numbers, and each field of those rows
 
 
 def stored_part(reader: Reader) -> Reader:
@@ -26,59 +32,79 @@ def stored_part(reader: Reader) -> Reader:
         parts.append(part)
         return part
 
-    reader.over(note)
-    return parts[0] if len(parts) == 1 else JoinedReader(parts)
+    map_stored(reader, note)
+    return parts[0] if len(parts) == 1 else ReaderView(parts)
 
 
-class Cache:
+class CachedReader(ReaderView):
+    """Its text has been encoded already, and ``chains`` has the steps that are left."""
+
     def __init__(
-        self, reader: Reader, pieces: Pieces, programs: Sequence[Program], place: Place
+        self, reader: Reader, pieces: Pieces, chains: Sequence[TransformChain], medium: Medium
     ) -> None:
         """``pieces`` hold each row of ``stored_part(reader)`` once, in any order."""
+        super().__init__([reader])
+        self.chains = [chain.after_encoding() for chain in chains]
         stored = stored_part(reader)
-        place.require_room(known_bytes(stored))
-        host = place if isinstance(place, Host) else Host()
-        shelvers = [
-            FieldShelver(program, place, host, not reader.has_clips) for program in programs
-        ]
-        numbers = np.empty(stored.length, compact_type(stored.length))
+        medium.require_room(known_bytes(stored))
+        host = medium if isinstance(medium, Host) else Host()
+        fillers = [FieldFiller(chain, medium, host, reader.has_clips) for chain in chains]
+        places = np.empty(stored.length, compact_type(stored.length))
 
-        def shelved() -> Iterator[list[tuple[Shelf, Any]]]:
+        def numbered_pieces() -> Iterator[list[tuple[CachedColumn, Any]]]:
             done = 0
             for rows, values in pieces:
-                numbers[rows] = np.arange(done, done + len(rows))
+                places[rows] = np.arange(done, done + len(rows))
                 done += len(rows)
-                yield [one.shelved(rows, own) for one, own in zip(shelvers, values, strict=True)]
+                yield [one.stored(rows, own) for one, own in zip(fillers, values, strict=True)]
 
-        self.row_bytes = fill(shelved(), stored.length) / max(1, stored.length)
-        self.shelves = [shelver.shelf for shelver in shelvers if shelver.shelf is not None]
-        # Where on the shelves each stored row is. None for where its own number says.
-        self.numbers = None if (numbers[1:] > numbers[:-1]).all() else numbers
-        self.has_clips = reader.has_clips
+        self.row_bytes = fill(numbered_pieces(), stored.length) / max(1, stored.length)
+        self._cached: list[CachedColumn] = [filler.column for filler in fillers]
+        devices = {None, *(column.medium.device for column in self._cached)}
+        # Where each stored row is in the columns, unless its own number says.
+        in_order = (places[1:] > places[:-1]).all()
+        self._places = {} if in_order else {one: listed_on(places, one) for one in devices}
+        if any(device and device.type == "cuda" for device in devices):
+            torch.cuda.synchronize(medium.device)  # it was filled on the caller's stream
         ends = [0]
 
         def numbered(part: Reader) -> Reader:
             ends.append(ends[-1] + part.length)
-            return _RowNumbers(part, ends[-2])
+            return RowNumbers(part.fields, part.length, ends[-2])
 
-        self._view = reader.over(numbered)
+        self._frames = map_stored(reader, numbered)
 
-    def locate(self, rows: np.ndarray, context: ReadContext) -> list[np.ndarray]:
-        """For each slot, where these rows of the loader are on its shelf."""
-        slots = self._view.slots
-        if self.has_clips:
-            found = [picked.gather() for picked in self._view.fetch(rows, slots, context)]
-            return found if self.numbers is None else [self.numbers[at] for at in found]
-        return [rows if self.numbers is None else self.numbers[rows]] * len(slots)
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        fetched = self.fetch_slab(replace(context, rows_on=partial(listed_on, rows)))
+        return [fetched[index] for index in wanted]
+
+    def fetch_slab(self, context: ReadContext) -> list[Rows]:
+        known: dict[Any, Any] = {}
+        return [
+            column.pick(partial(self._numbers, context, known, index), context.allocate)
+            for index, column in enumerate(self._cached)
+        ]
+
+    def _numbers(
+        self, context: ReadContext, known: dict[Any, Any], index: int, device: torch.device | None
+    ) -> Any:
+        """Where the slab's rows are in a field's column. Only clips differ from field to field."""
+        if (key := (device, index if self.has_clips else 0)) not in known:
+            if self.has_clips:  # they are drawn on the host
+                (frames,) = self._frames.fetch(context.rows_on(None), [index], context)
+                rows = listed_on(frames.gather(), device)
+            else:
+                rows = context.rows_on(device)
+            known[key] = self._places[device][rows] if self._places else rows
+        return known[key]
 
 
-class _RowNumbers(ReaderView):
-    """Stands in for a stored part. Each of its fields is the row's number among all parts."""
+class RowNumbers(Reader):
+    """Stands in for rows that a cache holds. Each of its fields is the row's number there."""
 
-    def __init__(self, part: Reader, first: int) -> None:
-        super().__init__(part)
-        self.types = [None] * len(self.fields)
+    def __init__(self, fields: Fields, length: int, first: int = 0) -> None:
+        super().__init__(fields, np.array([0, length]), [None] * len(fields))
         self._first = first
 
-    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
-        return [Picked(rows + self._first) for _ in slots]
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        return [DenseRows(rows + self._first) for _ in wanted]

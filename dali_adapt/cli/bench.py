@@ -5,33 +5,31 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
 import numpy as np
-from rich import progress as bars
 from rich.text import Text
 
-from ..comparison.compare import Contest, Progress
-from ..comparison.result import Comparison
-from ..comparison.timing import Step
+from ..comparison.compare import Benchmark, Comparison, ShowProgress
+from ..comparison.timing import TrainingStep
 from ..errors import DataError
-from ..runtime.formatting import counted, printable
+from ..runtime.formatting import counted, printable, progress_bar
 from ..sources.hdf5.source import HDF5Source
 from . import plot
 from .inspect.command import survey
 from .inspect.recipe import Choice, Recipe
-from .interrupts import scratch_folder
-from .terminal import console
+from .terminal import console, scratch_folder
 
 _DEMO_SHAPE = (1536, 1, 440, 400)
 _TIMELINE_STEPS = 12
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class BenchOptions:
     data: str | None
     choice: Choice
     batch_size: int
@@ -43,7 +41,7 @@ class Request:
     plot: Path | None
 
 
-def bench(request: Request) -> None:
+def bench(request: BenchOptions) -> None:
     if request.plot is not None:
         plot.check(request.plot)
     step = _sleeping(request.step_ms / 1e3) if request.step_ms else None
@@ -53,16 +51,16 @@ def bench(request: Request) -> None:
         loader = stack.enter_context(
             recipe.loader(request.batch_size, memory_limit=request.memory_limit)
         )
-        with Contest(loader, None, request.seconds, step, progress) as contest:
-            result = contest.result(request.seconds, step)
+        with Benchmark(loader, None, request.seconds, step, progress) as benchmark:
+            result = benchmark.result(request.seconds, step)
             if request.plot and request.step_ms:
-                timelines = _timelines(contest, request.step_ms / 1e3, result, request)
+                timelines = _timelines(benchmark, request.step_ms / 1e3, result, request)
         if request.plot and not request.step_ms:
             seconds = max(1e-3, request.batch_size / result.baseline_rows_per_second)
             progress("Running a loop for the timeline", 0.95)
             # With a step, another DataLoader may be the best.
-            with Contest(loader, None, request.seconds, _sleeping(seconds)) as contest:
-                timelines = _timelines(contest, seconds, result, request)
+            with Benchmark(loader, None, request.seconds, _sleeping(seconds)) as benchmark:
+                timelines = _timelines(benchmark, seconds, result, request)
         rows = len(loader.dataset)
     facts = {"data": title, "fields": recipe.fields, "rows": rows, "batch_size": request.batch_size}
     if request.as_json:
@@ -80,7 +78,7 @@ def bench(request: Request) -> None:
         plot.save(request.plot, title, result, timelines)
 
 
-def _recipe(request: Request, folder: Path, progress: Progress) -> tuple[Recipe, str]:
+def _recipe(request: BenchOptions, folder: Path, progress: ShowProgress) -> tuple[Recipe, str]:
     if request.data is None:
         if any(request.choice):
             raise ValueError("--fields, --group, --query and --key need DATA, given before them.")
@@ -115,29 +113,29 @@ def _write_scans(path: Path) -> Path:
     return path
 
 
-def _sleeping(seconds: float) -> Step:
+def _sleeping(seconds: float) -> TrainingStep:
     """Like a step on a GPU, it leaves the processor free."""
     return lambda _: time.sleep(seconds)
 
 
 def _timelines(
-    contest: Contest, seconds: float, result: Comparison, request: Request
+    benchmark: Benchmark, seconds: float, result: Comparison, request: BenchOptions
 ) -> plot.Timelines:
     batch_seconds = request.batch_size / result.baseline_rows_per_second
-    for runner in (contest.theirs, contest.ours):
+    for runner in (benchmark.theirs, benchmark.ours):
         runner.turn(_TIMELINE_STEPS * (seconds + batch_seconds), _sleeping(seconds))
-    names = contest.baseline_name, result.name
-    return plot.Timelines(names, (contest.theirs.moments, contest.ours.moments), seconds)
+    names = benchmark.baseline_name, result.name
+    return plot.Timelines(names, (benchmark.theirs.moments, benchmark.ours.moments), seconds)
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    """It is drawn only between timed runs, by no thread of its own."""
-    errors = console(stderr=True)
-    if not (errors.is_terminal and console().is_terminal):
-        yield lambda *_: None
-        return
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
-    with bars.Progress(*columns, console=errors, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
+def _progress_bar() -> Iterator[ShowProgress]:
+    """It is drawn only between timed runs."""
+    hidden = not (sys.stderr.isatty() and sys.stdout.isatty())
+    with progress_bar(total=1, bar_format="{l_bar}{bar:40}|", leave=False, disable=hidden) as bar:
+
+        def show(doing: str, done: float) -> None:
+            bar.n = done
+            bar.set_description(doing)
+
+        yield show

@@ -15,7 +15,7 @@ import torch
 from rich.text import Text
 
 from .. import __version__
-from ..backends.choice import dali_is_installed
+from ..backends.dali import dali_is_installed
 from ..errors import LoaderWarning
 from ..runtime.machine import usable_cores
 from .doctor_checks import CHECKS, Setting

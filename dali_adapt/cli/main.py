@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,12 +12,9 @@ from typing import Any, NoReturn
 import click
 
 from .. import __version__
-from ..errors import LoaderWarning
-from .interrupts import stop_at_once_on_signals
-from .terminal import one_line
+from ..errors import LoaderWarning, without_passwords
+from .terminal import one_line, stop_at_once_on_signals
 
-# A message may repeat an argument that has landed in the wrong place.
-_SECRETS = re.compile(r"(:/+[^:/@\s]*:).*(?=@)|(password\s*=\s*)\S+", re.I | re.S)
 _LISTS = ("--fields", "--key")
 
 
@@ -57,9 +53,8 @@ def inspect(data: str, **choice: Any) -> None:
     DATA is an HDF5 file or a pattern of them, a SQLite file, a postgresql:// URL, or a CSV or
     Parquet file. It is opened read-only.
     """
-    from .inspect.command import survey
+    from .inspect.command import show, survey
     from .inspect.recipe import Choice
-    from .inspection import show
 
     show(survey(data, Choice(**choice), listing=True))
 
@@ -91,7 +86,7 @@ def bench(**options: Any) -> None:
     from .inspect.recipe import Choice
 
     choice = Choice(*map(options.pop, Choice._fields))
-    bench.bench(bench.Request(choice=choice, **options))
+    bench.bench(bench.BenchOptions(choice=choice, **options))
 
 
 @commands.command()
@@ -133,7 +128,7 @@ def _one_by_one(arguments: list[str]) -> Iterator[str]:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    message = _SECRETS.sub(r"\1\2***", message)
+    message = without_passwords(message)  # it may repeat an argument that was in the wrong place
     click.echo(f"dali-adapt: {one_line(message)}", err=True)
     sys.exit(code)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..comparison.result import Comparison
+from ..comparison.compare import Comparison
 from ..errors import MissingExtraError
 from ..runtime.formatting import duration, factor, printable, three_figures
 

@@ -1,32 +1,34 @@
-"""Printing. Whatever a name holds, it stays text."""
+"""The terminal. Whatever a name holds, it is printed as text; and Ctrl-C or SIGTERM ends the
+command at once, leaving neither files nor workers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from ..runtime.formatting import printable
+from ..runtime.formatting import printable, table_lines
+from ..runtime.process import Owner
 
+_LONGEST_FOLDER_FOR_SOCKETS = 60
 _PIPED_WIDTH = 10_000
 
 
-def console(stderr: bool = False) -> Console:
+def console() -> Console:
     """Piped output has no colour, whatever the environment says, and its lines are not folded."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if made.file.isatty():
-        return made
-    return Console(
-        stderr=stderr,
-        markup=False,
-        emoji=False,
-        highlight=False,
-        force_terminal=False,
-        color_system=None,
-        width=_PIPED_WIDTH,
-    )
+    plain = partial(Console, markup=False, emoji=False, highlight=False)
+    if sys.stdout.isatty():
+        return plain()
+    return plain(force_terminal=False, color_system=None, width=_PIPED_WIDTH)
 
 
 def one_line(message: str) -> str:
@@ -34,12 +36,44 @@ def one_line(message: str) -> str:
 
 
 def print_table(out: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=None, show_header=any(header), pad_edge=False, header_style="underline")
-    for title in header:
-        table.add_column(Text(title), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    for line in out.render_lines(table, pad=False):
-        text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
-        text.rstrip()
-        out.print(text, soft_wrap=True)
+    for line in table_lines(out, header, rows, "left"):
+        out.print(line, soft_wrap=True)
+
+
+_scratch_folders: list[str] = []
+
+
+def stop_at_once_on_signals() -> None:
+    """An exception would wait for reads under way, and can crash torch while it is imported."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, partial(_stop, Owner()))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="dali-adapt-") as folder:
+        _scratch_folders.append(folder)
+        usual = tempfile.tempdir
+        if len(folder) < _LONGEST_FOLDER_FOR_SOCKETS:
+            tempfile.tempdir = folder  # so that what workers make goes with it
+        try:
+            yield Path(folder)
+        finally:
+            tempfile.tempdir = usual
+
+
+def _stop(owner: Owner, number: int, _: object) -> None:
+    if not owner.is_here:  # a worker, which its parent is about to end
+        if number == signal.SIGINT:
+            return
+        os._exit(0)
+    if hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    for folder in _scratch_folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), b"\n")
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +15,18 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..engines.dataset.collate import choose_collate, fields_of
+from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import worker_options
 from ..engines.settings import Settings
 from ..rows.fields import Fields
-from ..rows.nested import Path, map_leaves, moves_itself, parts_of, rebuilt
+from ..rows.nested import moved
 from ..runtime.formatting import counted
 from ..sources.readers.base import Reader
 from ..sources.wrappers import reader_of
 from ..transforms import CodePoints, Labels, Normalize, Pad
 from ..transforms.base import SampleTransform
-from ..transforms.binding import StepsByKey, needs_dali, programs_for
-from ..transforms.chain import Program, Step
+from ..transforms.binding import BatchChains, StepsByKey, needs_dali
+from ..transforms.chain import Step, TransformChain, gives_lengths
 from .datasets import Batches, ways_to_read
 
 
@@ -129,8 +129,9 @@ class _Halves:
         self, steps: StepsByKey, named: Fields | None, all_first: bool, device: torch.device
     ) -> None:
         self.collate: Callable[[Any], Any] = _as_it_is
-        self._steps, self._named, self._all_first, self._device = steps, named, all_first, device
-        self._programs: list[Program] | None = None
+        self._chains, self._has_steps = BatchChains(steps, named), bool(steps)
+        self._is_single = named is not None and named.form == "single"
+        self._all_first, self._device = all_first, device
 
     def first(self, samples: Any) -> Any:
         return self._applied(self.collate(samples), first=True)
@@ -139,49 +140,30 @@ class _Halves:
         return self._applied(on_device(batch, self._device), first=False)
 
     def _applied(self, batch: Any, first: bool) -> Any:
-        if not self._steps:
+        if not self._has_steps:
             return batch
-        parts = parts_of(batch) if self._named is None or self._named.form != "single" else None
-        if self._programs is None:
-            fields = fields_of(batch, parts, self._named)
-            self._programs = programs_for(self._steps, self._named or fields, fields.label)
-        values = [batch] if parts is None else list(parts.values())
-        for slot, program in enumerate(self._programs):
-            split = self._split(program)
-            done, steps = program.steps[:split], program.steps[split:]
-            if first:
-                done, steps = (), done
-            values[slot] = _through(steps, values[slot], any(map(_gives_lengths, done)))
-        return values[0] if parts is None else rebuilt(batch, dict(zip(parts, values, strict=True)))
+        values, chains, joined = self._chains.split(batch, self._is_single)
+        for index, chain in enumerate(chains):
+            some = slice(self._split(chain)) if first else slice(self._split(chain), None)
+            values[index] = value = chain.call_steps(some, values[index], _call, _as_it_is)
+            if not first and any(map(gives_lengths, chain.steps)):
+                values[index] = value[0], value[1].cpu()
+        return joined(values)
 
-    def _split(self, program: Program) -> int:
-        ahead = program.steps[: len(program.steps) - len(program.late) + program.pads_late]
+    def _split(self, chain: TransformChain) -> int:
+        ahead = chain.steps[: len(chain.in_reader) + chain.pads_in_caller]
         if self._all_first:  # a callable expects its batch on the device
-            return len(program.steps if self._device.type == "cpu" else ahead)
+            return len(chain.steps if self._device.type == "cpu" else ahead)
         on_host = (CodePoints, Labels, Pad, SampleTransform)
         return max((n + 1 for n, step in enumerate(ahead) if isinstance(step, on_host)), default=0)
 
 
-def _through(steps: Sequence[Step], value: Any, has_lengths: bool) -> Any:
-    value, lengths = value if has_lengths else (value, None)
-    for step in steps:
-        value = step._in_place(value) if type(step) is Normalize else step(value)
-        if _gives_lengths(step):
-            value, lengths = value
-    return value if lengths is None else (value, lengths.cpu())
-
-
-def _gives_lengths(step: Step) -> bool:
-    return isinstance(step, Pad) and step.return_lengths
-
-
 def on_device(batch: Any, device: torch.device) -> Any:
-    def moved(leaf: Any, _: Path) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if moves_itself(leaf) else leaf
+    return batch if device.type == "cpu" else moved(batch, device, non_blocking=True)
 
-    return batch if device.type == "cpu" else map_leaves(moved, batch)
+
+def _call(step: Step, value: Any) -> Any:
+    return step._in_place(value) if type(step) is Normalize else step(value)
 
 
 def _as_it_is(batch: Any) -> Any:

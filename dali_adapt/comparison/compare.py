@@ -1,4 +1,4 @@
-"""``compare``: choosing the baseline, and the rounds."""
+"""``compare``: choosing the baseline, the rounds, and their result."""
 
 from __future__ import annotations
 
@@ -8,22 +8,25 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from ..loader.loader import DaliLoader
+from ..runtime.formatting import Report, factor, three_figures
 from ..runtime.machine import usable_cores
+from ..runtime.torch_private import take_persistent_iterator
 from .baselines import Baselines, Variant
 from .restoring import can_be_used_up, undone_afterwards
-from .result import Comparison
-from .timing import Runner, Step, Turn
+from .timing import Runner, Timing, TrainingStep
 
+_NEAR_THE_LIMIT = 0.9
 _ROUNDS, _FEWEST_ROUNDS = 5, 2
 _HOPELESS = 3  # a way of reading that is so many times slower gets no further trial
 
-Progress = Callable[[str, float], None]  # what is under way, and the share that is done
+ShowProgress = Callable[[str, float], None]  # what is under way, and the share that is done
 
 
 def compare(
@@ -31,7 +34,7 @@ def compare(
     baseline: Iterable[Any] | None = None,
     *,
     seconds: float = 5.0,
-    step: Step | None = None,
+    step: TrainingStep | None = None,
 ) -> Comparison:
     """Time a loader beside a baseline, in interleaved runs after a warm-up.
 
@@ -50,11 +53,11 @@ def compare(
         raise ValueError(f"seconds must be above 0, not {seconds!r}")
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function that takes a batch, not {step!r}")
-    with Contest(loader, baseline, seconds, step) as contest:
-        return contest.result(seconds, step)
+    with Benchmark(loader, baseline, seconds, step) as benchmark:
+        return benchmark.result(seconds, step)
 
 
-class Contest(contextlib.ExitStack):
+class Benchmark(contextlib.ExitStack):
     """Both sides, warmed up. Leaving it puts back whatever iterating has changed."""
 
     def __init__(
@@ -62,8 +65,8 @@ class Contest(contextlib.ExitStack):
         loader: Any,
         baseline: Any,
         seconds: float,
-        step: Step | None,
-        progress: Progress = lambda *_: None,
+        step: TrainingStep | None,
+        progress: ShowProgress = lambda *_: None,
     ) -> None:
         super().__init__()
         self._progress = progress
@@ -85,8 +88,8 @@ class Contest(contextlib.ExitStack):
             self.close()
             raise
 
-    def result(self, seconds: float, step: Step | None) -> Comparison:
-        turns: dict[Runner, list[Turn]] = {self.ours: [], self.theirs: []}
+    def result(self, seconds: float, step: TrainingStep | None) -> Comparison:
+        turns: dict[Runner, list[Timing]] = {self.ours: [], self.theirs: []}
         deadline = time.perf_counter() + 2 * seconds
         for number in range(_ROUNDS):
             self._progress("Timing both", 0.5 + number / _ROUNDS / 2)
@@ -94,7 +97,7 @@ class Contest(contextlib.ExitStack):
                 turns[runner].append(runner.turn(seconds / _ROUNDS / 2, step))
             if number + 1 >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
-        ours, theirs = (Turn(*map(sum, zip(*own, strict=True))) for own in turns.values())
+        ours, theirs = (Timing(*map(sum, zip(*own, strict=True))) for own in turns.values())
         alone = (
             max(self.ours.step_alone(seconds / 10, step), ours.rate, theirs.rate) if step else None
         )
@@ -113,7 +116,7 @@ class Contest(contextlib.ExitStack):
         if isinstance(given, DaliLoader):
             twin = self.enter_context(given._stand_in(borrow))
             self._twins.append(twin)
-            processes = twin.num_workers if twin._view().reader is None else 0
+            processes = twin.num_workers if twin._snapshot().reader is None else 0
             runner = Runner(twin, given.device, processes=processes, paused=twin._paused)
             name = f"DaliLoader ({given.backend} on {given.device})"
         else:
@@ -121,13 +124,15 @@ class Contest(contextlib.ExitStack):
             # A copy has persistent workers of its own, and leaves the user's where they are.
             own = copy.copy(given) if isinstance(given, DataLoader) else given
             if own is not given:
-                own._iterator = None
+                take_persistent_iterator(own)
             runner = Runner(own, self.device, moves=True, processes=workers)
-            name = type(given).__name__ + f" ({workers} workers)" * isinstance(given, DataLoader)
+            name = type(given).__name__ + ("" if own is given else f" ({workers} workers)")
         self.callback(runner.close)
         return runner, name
 
-    def _best_baseline(self, loader: Any, seconds: float, step: Step | None) -> tuple[Runner, str]:
+    def _best_baseline(
+        self, loader: Any, seconds: float, step: TrainingStep | None
+    ) -> tuple[Runner, str]:
         baselines, cores = Baselines(loader.dataset, loader._settings, self.device), usable_cores()
         rates: dict[Variant, float] = {}
         errors: list[str] = []
@@ -167,8 +172,8 @@ class Contest(contextlib.ExitStack):
 def _caveat(loader: DaliLoader) -> str | None:
     if cache := loader._settings.cache:
         return f'With cache="{cache}" the rows are read once, and that is not timed.'
-    view = loader._view()
-    if view.reader is not None and (view.budget.resident and not view.budget.windowed):
+    snapshot = loader._snapshot()
+    if snapshot.reader is not None and (snapshot.budget.resident and not snapshot.budget.windowed):
         return (
             "The data fits in memory_limit, so it is decoded or read once and kept. For the speed "
             "on more data than that, lower memory_limit."
@@ -191,3 +196,51 @@ def _check(loader: Any, baseline: Any) -> None:
             raise ValueError(
                 f"The {name}'s sampler or stream holds an iterator, which compare would use up."
             )
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    rows_per_second: float
+    baseline_rows_per_second: float
+    name: str  # of the loader, with how it was set up
+    baseline_name: str
+    round_speedups: tuple[float, ...]
+    step_rows_per_second: float | None  # of the step alone, on batches that are already there
+    advice: str  # from the loader's stats() while it was timed
+    caveat: str
+
+    @property
+    def speedup(self) -> float:
+        return self.rows_per_second / self.baseline_rows_per_second
+
+    def _table(self) -> list[tuple[str, ...]]:
+        rates = [
+            (self.baseline_name, self.baseline_rows_per_second),
+            (self.name, self.rows_per_second),
+        ]
+        if self.step_rows_per_second is not None:
+            rates.append(("the step alone", self.step_rows_per_second))
+        base = self.baseline_rows_per_second
+        rows = [(name, three_figures(rate), f"{factor(rate / base)}x") for name, rate in rates]
+        return [("", "rows/s", "speedup"), *rows]
+
+    def _sentences(self) -> list[str]:
+        rounds, ceiling = self.round_speedups, self.step_rows_per_second
+        what = "Loading alone" if ceiling is None else "With the step, end to end"
+        measured = (
+            f"{what}: {factor(self.speedup)} times the baseline's speed, and from "
+            f"{factor(min(rounds))} to {factor(max(rounds))} in {len(rounds)} interleaved rounds. "
+            + self.caveat
+        ).strip()
+        if ceiling is None:
+            return [measured]
+        if self.baseline_rows_per_second >= _NEAR_THE_LIMIT * ceiling:
+            verdict = "The model is the limit: the baseline keeps it fed, so no loader can help."
+        elif self.rows_per_second >= _NEAR_THE_LIMIT * ceiling:
+            verdict = "The baseline left the model waiting. Now the model is the limit."
+        else:
+            verdict = (
+                "Loading is still the limit: the step alone is "
+                f"{factor(ceiling / self.rows_per_second)} times as fast. {self.advice}"
+            )
+        return [measured, verdict]

@@ -10,8 +10,10 @@ import h5py
 import numpy as np
 from torch.utils.data import Dataset, Subset
 
-from ..rows.dtypes import as_tensor, decode_texts, holds_arrays
+from ..rows.conversion import decode_texts
+from ..rows.dtypes import as_tensor, holds_arrays
 from ..rows.ranges import edges_of, range_of, runs_of, storage_order
+from ..sources.hdf5.opening import Segment
 from ..sources.hdf5.source import HDF5Source
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.wrappers import require_reader
@@ -43,7 +45,7 @@ class Batches(Dataset[Any]):
 
     def _read(self, rows: np.ndarray) -> list[np.ndarray]:
         reader = self._reader
-        return [picked.gather() for picked in reader.fetch(rows, reader.slots, ReadContext())]
+        return [found.gather() for found in reader.fetch(rows, reader.all_fields, ReadContext())]
 
 
 class H5pyBatches(Batches):
@@ -55,16 +57,19 @@ class H5pyBatches(Batches):
     def __init__(self, dataset: Any, memory: int) -> None:
         super().__init__(dataset, memory)
         self._subsets, source = _unwrapped(dataset)
-        self._names, self._segments = source._source_fields.entries, source._segments
+        self._names, self._segments = source._fields().entries, _segments_of(source)
         self._edges = edges_of([segment.length for segment in self._segments])
 
     @staticmethod
     def can_read(dataset: Any) -> bool:
         _, source = _unwrapped(dataset)
-        if type(source) is not HDF5Source or source._request.axis or source._request.axis is None:
+        if type(source) is not HDF5Source or source._hdf5_arguments().axis != 0:
             return False
-        names, segments = source._source_fields.entries, source._segments
-        if source._request.constants or len({one.path for one in segments}) > _MOST_OPEN_FILES:
+        names, segments = source._fields().entries, _segments_of(source)
+        if (
+            source._hdf5_arguments().constants
+            or len({one.path for one in segments}) > _MOST_OPEN_FILES
+        ):
             return False
         try:
             with h5py.File(segments[0].path, "r") as file:
@@ -95,16 +100,16 @@ class H5pyBatches(Batches):
             for a, b in runs_of(owners)
         ]
         fields = [np.concatenate(own) if own[1:] else own[0] for own in zip(*pieces, strict=True)]
-        for slot, stored in enumerate(self._opened[0]):
+        for index, stored in enumerate(self._opened[0]):
             if h5py.check_string_dtype(stored.dtype):
-                fields[slot] = decode_texts(fields[slot])
+                fields[index] = decode_texts(fields[index])
         return fields if len(distinct) == len(rows) else [field[restore] for field in fields]
 
     def _take(self, dataset: h5py.Dataset, rows: np.ndarray) -> np.ndarray:
         return np.asarray(dataset[rows])
 
 
-class H5pyRows(H5pyBatches):
+class H5pyRowByRow(H5pyBatches):
     way = "row by row with h5py"
 
     def _take(self, dataset: h5py.Dataset, rows: np.ndarray) -> np.ndarray:
@@ -115,7 +120,7 @@ class H5pyRows(H5pyBatches):
 
 
 def ways_to_read(dataset: Any) -> list[type[Batches]]:
-    return [H5pyBatches, H5pyRows] if H5pyBatches.can_read(dataset) else [Batches]
+    return [H5pyBatches, H5pyRowByRow] if H5pyBatches.can_read(dataset) else [Batches]
 
 
 def _unwrapped(dataset: Any) -> tuple[list[np.ndarray], Any]:
@@ -124,6 +129,10 @@ def _unwrapped(dataset: Any) -> tuple[list[np.ndarray], Any]:
         subsets.append(np.asarray(dataset.indices, np.int64) % max(1, len(dataset.dataset)))  # type: ignore[arg-type]
         dataset = dataset.dataset
     return subsets, dataset
+
+
+def _segments_of(source: HDF5Source) -> list[Segment]:
+    return list(map(Segment._make, source._segments))
 
 
 def _is_plain(dataset: h5py.Dataset) -> bool:

@@ -32,7 +32,7 @@ def undone_afterwards(loaders: list[Any]) -> Iterator[None]:
     for loader in loaders:
         undo.append(_saved(getattr(loader, "generator", None), False))
         undo += [step for one in _samplers(loader) for step in _saved_attributes(one, True)]
-        if not (isinstance(loader, DaliLoader) and loader._view().reader is not None):
+        if not (isinstance(loader, DaliLoader) and loader._snapshot().reader is not None):
             undo += _saved_attributes(getattr(loader, "dataset", None), False)
     try:
         yield

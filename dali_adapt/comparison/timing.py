@@ -11,14 +11,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..rows.nested import rows_in
+from ..runtime.torch_private import shut_down_workers, take_persistent_iterator
 from .baselines import Baseline, on_device
 
-Step = Callable[[Any], object]
+TrainingStep = Callable[[Any], object]
 
 _MOST_MOMENTS = 200
 
 
-class Turn(NamedTuple):
+class Timing(NamedTuple):
     rows: int
     seconds: float
 
@@ -51,7 +52,7 @@ class Runner:
         self._paused = paused
         self._resting = contextlib.ExitStack()
 
-    def turn(self, seconds: float, step: Step | None) -> Turn:
+    def turn(self, seconds: float, step: TrainingStep | None) -> Timing:
         """Threads are paused between turns. Worker processes cannot be, so what they have queued
         is not timed, and they get time to fill the queue again before the rival's turn."""
         self._resting.close()
@@ -62,16 +63,16 @@ class Runner:
         elapsed = time.perf_counter() - started
         if elapsed - in_steps > in_steps / 10:
             time.sleep(self._queued * elapsed / count)
-        return Turn(rows, elapsed)
+        return Timing(rows, elapsed)
 
-    def trial(self, seconds: float, step: Step | None) -> float:
+    def trial(self, seconds: float, step: TrainingStep | None) -> float:
         """Rows a second, from a first and only run."""
         self._run(seconds / 3, step, 1)
         started = time.perf_counter()
         rows, _, _ = self._run(seconds, step, 1)
         return rows / (time.perf_counter() - started)
 
-    def step_alone(self, seconds: float, step: Step) -> float:
+    def step_alone(self, seconds: float, step: TrainingStep) -> float:
         """Rows a second, with each batch there before the clock starts."""
         self._resting.close()
         rows, spent, deadline = 0, 0.0, time.perf_counter() + seconds
@@ -87,7 +88,9 @@ class Runner:
         self._resting.enter_context(self._paused())
         return rows / spent
 
-    def _run(self, seconds: float, step: Step | None, fewest: int) -> tuple[int, int, float]:
+    def _run(
+        self, seconds: float, step: TrainingStep | None, fewest: int
+    ) -> tuple[int, int, float]:
         """Rows, batches, and the seconds spent in the step."""
         rows, count, in_steps, self.moments = 0, 0, 0.0, []
         burst = max(1, self._processes)  # workers deliver one batch each at about the same time
@@ -110,7 +113,7 @@ class Runner:
         self._resting.close()
         self._batches.close()
         if isinstance(self._data_loader, DataLoader):  # a traceback may keep its workers alive
-            getattr(self._data_loader._iterator, "_shutdown_workers", lambda: None)()
+            shut_down_workers(take_persistent_iterator(self._data_loader))
 
     def _rows_in(self, batch: Any) -> int:
         """Along the first axis, unless the first batch shows that this is not the batch's."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from ..backends.base import Backend
 from ..order.position import Epoch
+from ..runtime.process import Owner
+from ..runtime.threads import ThreadPool
 
 
 class Failure(NamedTuple):
@@ -17,38 +20,40 @@ class Failure(NamedTuple):
     error: BaseException
 
 
-class Supply(ABC):
+class Pending(NamedTuple):
+    """A batch that the caller's thread has yet to finish, or a Failure."""
+
+    value: Any
+    rows: int
+    indices: Any = None  # of the dataset, where an ordinary one made it and they are known
+
+
+class EpochStream(ABC):
     """One epoch on its way to one iterator, on the caller's thread."""
 
-    finish: Callable[[Any], Any]  # from an unfinished batch to what the caller gets
+    finish: Callable[[Any], Any]  # from a pending value to what the caller gets
     runs_callables = False  # whether finishing takes any time to speak of
-    sizes: Sequence[int] = ()  # the rows of each batch that ``take`` returned last
-    indices: Any = None  # of the dataset, where that was one batch and they are known
 
     def wait(self) -> None:  # noqa: B027
         """Block until ``take`` need not. Whatever this raises, nothing is lost."""
 
     @abstractmethod
-    def take(self) -> Sequence[Any] | None:
-        """Any number of unfinished batches and failures, or None at the end.
-
-        An error other than TimedOut ends the epoch.
-        """
+    def take(self) -> Sequence[Pending]:
+        """The next batches, or none at the end. An error other than TimedOut ends the epoch."""
 
 
 class Engine(ABC):
     """Lives from a loader's first batch to its ``close``, in one process."""
 
     def __init__(self) -> None:
-        self.pid = os.getpid()
+        self.owner = Owner()
 
     @abstractmethod
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
         """``sampled`` has a user's indices for each step, where the loader does not order them."""
 
-    @abstractmethod
-    def expect(self, epoch_number: int) -> None:
-        """Drop the work done ahead, unless it is for this epoch."""
+    def expect(self, epoch_number: int) -> None:  # noqa: B027
+        """Drop the work done ahead, unless it is for this epoch. Else the next ``begin`` does."""
 
     def paused(self) -> AbstractContextManager[None]:
         """Within it, the reader threads do no work ahead."""
@@ -56,3 +61,18 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def stop_with(engine: Engine, threads: ThreadPool, backend: Backend, *then: Any) -> Any:
+    """What stops an engine's work. It also runs once nothing refers to the engine."""
+    stop = weakref.finalize(engine, _stop, threads, backend, engine.owner, then)
+    stop.atexit = False
+    return stop
+
+
+def _stop(threads: ThreadPool, backend: Backend, owner: Owner, then: Iterable[Any]) -> None:
+    threads.close()
+    if owner.is_here:
+        backend.close()
+    for release in then:
+        release()

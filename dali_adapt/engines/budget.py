@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 
 from ..errors import describe_bytes, warn
-from ..order.shuffle import Blocks, Draw, Order
+from ..order.shuffle import Blocks, EpochSeed, Order
 from ..rows.ranges import RowSet
+from ..sources.chunks import Chunking, aligned
 from ..sources.column import Column
 from ..sources.readers.base import Reader
 from ..sources.scan import find_blocks, rows_in_use
@@ -43,8 +44,8 @@ def all_for_slabs(reader: Reader, limit: int, shuffle: bool) -> Budget:
 
 def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
     budget = all_for_slabs(reader, limit, shuffle)
-    costly = [column for column in reader.columns() if column.costly]
-    used = rows_in_use(reader, range(reader.length), None, set(costly)) if costly else {}
+    costly = {column for column in reader.columns if column.worth_caching}
+    used = rows_in_use(reader, range(reader.length), None, costly) if costly else {}
     size = {column: len(rows) * column.row_bytes + rows.nbytes for column, rows in used.items()}
     smallest_first = sorted(used, key=size.__getitem__)
 
@@ -54,13 +55,16 @@ def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
                 budget.resident[column] = used[column]
                 budget.slab_bytes -= size[column]
 
-    banded = [column for column in smallest_first if column.banded]
-    fits = sum(size[column] for column in banded) <= limit
-    keep(banded, limit if fits else limit * _SHARE_FOR_SMALL_COLUMNS)
-    budget.windowed = frozenset(banded).difference(budget.resident)
+    chunked = [column for column in smallest_first if column.chunking.tallest > 1]
+    fits = sum(size[column] for column in chunked) <= limit
+    keep(chunked, limit if fits else limit * _SHARE_FOR_SMALL_COLUMNS)
+    budget.windowed = frozenset(chunked).difference(budget.resident)
     if budget.windowed:
         _lay_out_windows(reader, limit, budget)
-    keep([column for column in smallest_first if not column.banded], limit * _SHARE_WITHOUT_SLABS)
+    keep(
+        [column for column in smallest_first if column.chunking.tallest == 1],
+        limit * _SHARE_WITHOUT_SLABS,
+    )
     return budget
 
 
@@ -70,12 +74,12 @@ def _lay_out_windows(reader: Reader, limit: int, budget: Budget) -> None:
 
     def footprint(rows: np.ndarray) -> int:
         """Its row numbers too, which a window of scattered rows has to keep."""
-        used = rows_in_use(reader, rows, Draw(), budget.windowed)
+        used = rows_in_use(reader, rows, EpochSeed(), budget.windowed)
         return sum(len(kept) * (column.row_bytes + 8) for column, kept in used.items())
 
     lone_row_bytes = max(1, *(footprint(row[None]) for row in probes))
     budget.window_rows = max(1, limit // 3 // lone_row_bytes)
-    blocks = find_blocks(reader, partial(_block_heights, budget.windowed, limit // 3))
+    blocks = find_blocks(reader, partial(_choose_blocks, budget.windowed, limit // 3))
     if blocks.members is not None and not shuffle:  # the order jumps between blocks, as a sampler's
         budget.order = Order(length, shuffle, None, -(-length // budget.window_rows))
         budget.slab_bytes -= 2 * budget.window_rows * lone_row_bytes
@@ -95,21 +99,20 @@ def _lay_out_windows(reader: Reader, limit: int, budget: Budget) -> None:
         _warn_of_few_blocks(budget, blocks, max(costs.values()), total / count, limit)
 
 
-def _block_heights(
+def _choose_blocks(
     windowed: frozenset[Column], window_bytes: int, columns: Sequence[Column], least: int
-) -> np.ndarray | None:
+) -> Chunking | None:
     columns = [column for column in columns if column in windowed]
     if not columns:
         return None
     window_rows = max(1, window_bytes // max(1, sum(column.row_bytes for column in columns)))
-    tallest = common = columns[0].heights
-    lengths = np.maximum(1, np.diff(columns[0].edges))
-    for column in columns[1:]:
-        tallest = np.maximum(tallest, column.heights)
-        common = np.minimum(np.lcm(common, column.heights), lengths)
+    edges, (common, *others) = aligned([column.chunking for column in columns])
+    tallest, lengths = np.max([common, *others], axis=0), np.maximum(1, np.diff(edges))
+    for heights in others:
+        common = np.minimum(np.lcm(common, heights), lengths)
     # A common multiple cuts no chunk. Where it would spoil the shuffle, some are decoded twice.
     heights = np.where(common * FEWEST_BLOCKS_TO_MIX <= window_rows, common, tallest)
-    return np.asarray(np.minimum(heights * -(-least // heights), window_rows))
+    return Chunking(edges, np.minimum(heights * -(-least // heights), window_rows))
 
 
 def _warn_of_few_blocks(
@@ -118,13 +121,13 @@ def _warn_of_few_blocks(
     mixed = min(len(blocks) // budget.order.window_count, window_bytes // max(1, block_bytes) + 1)
     if mixed >= FEWEST_BLOCKS_TO_MIX or len(blocks) == budget.order.length:
         return
-    column = max(budget.windowed, key=lambda c: (c.row_bytes * int(c.heights.max()), c.label))
+    column = max(budget.windowed, key=lambda c: (c.row_bytes * c.chunking.tallest, c.label))
     total = window_bytes * budget.order.window_count
     enough = min(total, FEWEST_BLOCKS_TO_MIX * block_bytes * 3) + limit * _SHARE_FOR_SMALL_COLUMNS
     warn(
         f"The shuffle mixes only {int(mixed)} block(s) of {blocks.sizes.max():,} rows at a time, "
-        f"because {column.label} is stored in chunks of {column.heights.max():,} rows and does not "
-        f"fit in memory_limit ({describe_bytes(limit)}). If the rows are sorted, batches will be "
-        f'biased. Raise memory_limit to "{math.ceil(enough / 2**20)}MiB", or write the data with '
-        "fewer rows in a chunk."
+        f"because {column.label} is stored in chunks of {column.chunking.tallest:,} rows and does "
+        f"not fit in memory_limit ({describe_bytes(limit)}). If the rows are sorted, batches "
+        f'will be biased. Raise memory_limit to "{math.ceil(enough / 2**20)}MiB", or write the '
+        "data with fewer rows in a chunk."
     )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -13,21 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.base import Backend
 from ..errors import closed_error, warn
-from ..order.augmentation import Numbering
+from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
-from ..order.shuffle import Draw
-from ..runtime.meter import PLAN, stage
-from ..runtime.threads import Job, Workers
+from ..order.shuffle import EpochSeed
+from ..runtime.meter import PLAN, timed
+from ..runtime.threads import Job, ThreadPool
 from ..sources.readers.base import Reader
 from ..sources.scan import rows_in_use
 from ..sources.windows import Window
 from .assemble import Assembled, Assembler
-from .base import Engine, Failure, Supply
+from .base import Engine, EpochStream, Failure, Pending, stop_with
 from .budget import Budget
 from .settings import Settings
-from .slabs import MakeWindow, OwnPlan, Plan, SampledPlan, Slab
+from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
 
 # Smaller slabs spend their time on Python and on handing the GIL about. Of larger ones, DALI's
 # output would come from a pool of host memory that it never gives back.
@@ -40,19 +37,18 @@ _MOST_WINDOWS = 2
 class InFlight(NamedTuple):
     job: Job[Assembled]
     windows: tuple[Window, ...]
-    sizes: list[int]
 
 
 @dataclass
-class Feed:
+class EpochQueue:
     """One epoch's slabs."""
 
     epoch: Epoch
-    plan: Plan
+    schedule: Schedule
     in_flight: deque[InFlight] = field(default_factory=deque)
     held_back: Slab | Failure | None = None
     steps: int = 0  # submitted so far
-    planned: bool = False  # every slab has been taken from the plan
+    planned: bool = False  # every slab has been taken from the schedule
     passing_error: BaseException | None = None
 
 
@@ -67,55 +63,49 @@ class Prefetcher(Engine):
         self._settings = settings
         self._resident = (Window(budget.resident.copy),) if budget.resident else ()
         self._assembler: Assembler | None = assembler
-        self._workers = Workers(threads)
-        self._stop = weakref.finalize(
-            self, _stop, self._workers, assembler.backend, assembler.reader, self.pid
-        )
-        self._stop.atexit = False
-        self._next_epoch: Feed | None = None
+        self._threads = ThreadPool(threads)
+        self._stop = stop_with(self, self._threads, assembler.backend, assembler.reader.release)
+        self._next_epoch: EpochQueue | None = None
         self._batches_per_slab = 1
         self._depth = 1  # until a first slab has shown how large one is
 
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
         assembler = self._open_assembler()
         if self._next_epoch is not None and self._next_epoch.epoch != epoch:
             self._drop_next_epoch()
-        feed, self._next_epoch = self._next_epoch or self._feed(epoch, sampled), None
+        queue, self._next_epoch = self._next_epoch or self._queue(epoch, sampled), None
         if sampled is None and (assembler.reader.reads_ahead or self._settings.persistent_workers):
-            self._next_epoch = self._feed(epoch.following(), None)
-        if epoch.deals == ((1, 0),):  # else some of the rows are another rank's, or delivered
+            self._next_epoch = self._queue(epoch.following(), None)
+        if epoch.splits == ((1, 0),):  # else some of the rows are another rank's, or delivered
             for window in self._resident:
-                window.fill_when_idle(self._workers)
-        return _Slabs(self, feed, assembler)
+                window.fill_when_idle(self._threads)
+        self._top_up(queue)
+        return _Slabs(self, queue, assembler)
 
     def expect(self, epoch_number: int) -> None:
-        if self._next_epoch is not None and self._next_epoch.epoch.draw.epoch != epoch_number:
+        if self._next_epoch is not None and self._next_epoch.epoch.seed.epoch != epoch_number:
             self._drop_next_epoch()
 
-    def wait(self, feed: Feed) -> None:
-        passed, feed.passing_error = feed.passing_error, None
+    def wait(self, queue: EpochQueue) -> None:
+        passed, queue.passing_error = queue.passing_error, None
         if passed is not None:
             warn(f"A read failed, and succeeded when tried again: {passed!r}")
-        if self._workers.closed and (feed.in_flight or not feed.planned):
+        if self._threads.closed and (queue.in_flight or not queue.planned):
             raise closed_error()
-        if feed.in_flight:
-            self._workers.wait_for(feed.in_flight[0].job, self._settings.timeout)
+        if queue.in_flight:
+            self._threads.wait_for(queue.in_flight[0].job, self._settings.timeout)
 
-    def take(self, feed: Feed) -> Sequence[Any] | None:
-        """Nothing yet, where there is a slab to wait for first."""
-        assembled = feed.in_flight.popleft().job.result() if feed.in_flight else Assembled([])
+    def take(self, queue: EpochQueue) -> Sequence[Pending]:
+        if not queue.in_flight:
+            return ()
+        assembled = queue.in_flight.popleft().job.result()
         self._resize_slabs(assembled)
-        try:
-            with stage(PLAN):
-                self._top_up(feed)
-        except BaseException:
-            self._drop_next_epoch()  # it may have been left half planned
-            raise
-        feed.passing_error = assembled.passing_error
-        return assembled.batches if assembled.batches or feed.in_flight else None
+        self._top_up(queue)
+        queue.passing_error = assembled.passing_error
+        return assembled.batches
 
     def paused(self) -> AbstractContextManager[None]:
-        return self._workers.paused()
+        return self._threads.paused()
 
     def close(self) -> None:
         self._stop()
@@ -132,64 +122,75 @@ class Prefetcher(Engine):
         for slab in dropped.in_flight if dropped else ():
             slab.job.cancel()
 
-    def _feed(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Feed:
+    def _queue(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochQueue:
         settings, budget, reader = self._settings, self._budget, self._open_assembler().reader
         make_window: MakeWindow | None = None
         if budget.windowed:
-            make_window = partial(_window, reader, budget, epoch.draw)
+            make_window = partial(_window, reader, budget, epoch.seed)
         if sampled is not None:
             origin = "The batch_sampler" if settings.sampler is None else "The sampler"
             rows = budget.window_rows
-            return Feed(epoch, SampledPlan(sampled, reader.length, origin, make_window, rows))
+            return EpochQueue(
+                epoch, SampledSchedule(sampled, reader.length, origin, make_window, rows)
+            )
         spans = epoch.spans(settings.step_size, settings.drop_last)
         order = epoch.ordered(budget.order)
-        return Feed(epoch, OwnPlan(order, spans, settings.step_size, make_window))
+        return EpochQueue(epoch, OwnSchedule(order, spans, settings.step_size, make_window))
 
-    def _top_up(self, feed: Feed) -> None:
+    def _top_up(self, queue: EpochQueue) -> None:
+        try:
+            with timed(PLAN):
+                self._fill_queues(queue)
+        except BaseException:
+            self._drop_next_epoch()  # it may have been left half planned
+            raise
+
+    def _fill_queues(self, queue: EpochQueue) -> None:
         room = self._depth
         windows: set[Window] = set()
-        for current in (feed, self._next_epoch):
+        for current in (queue, self._next_epoch):
             if current is None:
                 return
             windows.update(window for slab in current.in_flight for window in slab.windows)
-            self._submit(current, room, windows, must_advance=current is feed)
+            self._submit(current, room, windows, must_advance=current is queue)
             room -= len(current.in_flight)
-            for window in current.plan.upcoming_windows():
+            for window in current.schedule.upcoming_windows():
                 if len(windows | {window}) <= _MOST_WINDOWS:
                     windows.add(window)
-                    window.fill_when_idle(self._workers)
+                    window.fill_when_idle(self._threads)
             if not current.planned:
                 return
 
-    def _submit(self, feed: Feed, room: int, windows: set[Window], must_advance: bool) -> None:
-        while len(feed.in_flight) < room and self._assembler is not None:
-            slab = feed.held_back or feed.plan.take(self._batches_per_slab)
-            feed.held_back = None
+    def _submit(
+        self, queue: EpochQueue, room: int, windows: set[Window], must_advance: bool
+    ) -> None:
+        while len(queue.in_flight) < room and self._assembler is not None:
+            slab = queue.held_back or queue.schedule.take(self._batches_per_slab)
+            queue.held_back = None
             if slab is None:
-                feed.planned = True
+                queue.planned = True
                 return
             if isinstance(slab, Failure):
-                job, needed = Job(partial(Assembled, [slab])), tuple[Window, ...]()
+                job, needed = Job(partial(Assembled, [Pending(slab, 0)])), tuple[Window, ...]()
             else:
                 needed = slab.windows
-                numbering = Numbering(feed.epoch, self._settings.step_size, feed.steps)
-                job = Job(partial(self._assembler.assemble, slab, numbering, self._resident))
+                numbers = SampleNumbers(queue.epoch, self._settings.step_size, queue.steps)
+                job = Job(partial(self._assembler.assemble, slab, numbers, self._resident))
             crowded = len(windows.union(needed)) > _MOST_WINDOWS
             windows.update(needed)
-            if crowded and (feed.in_flight or not must_advance):
-                feed.held_back = slab
+            if crowded and (queue.in_flight or not must_advance):
+                queue.held_back = slab
                 return
-            sizes = [0] if isinstance(slab, Failure) else slab.sizes
-            feed.steps += len(sizes)
-            feed.in_flight.append(InFlight(job, needed, sizes))
-            self._workers.submit(job)
+            queue.steps += 1 if isinstance(slab, Failure) else len(slab.sizes)
+            queue.in_flight.append(InFlight(job, needed))
+            self._threads.submit(job)
 
     def _resize_slabs(self, last: Assembled) -> None:
         if not last.read_seconds_per_batch:
             return
         memory = self._budget.slab_bytes
         batch_bytes = max(1, last.bytes_per_batch)
-        deepest = max(1, self._workers.count) * (
+        deepest = max(1, self._threads.count) * (
             self._settings.prefetch_factor or _SLABS_PER_THREAD
         )
         count = min(_SLAB_BYTES, memory // (deepest + 2)) // batch_bytes
@@ -201,30 +202,19 @@ class Prefetcher(Engine):
         self._depth = max(1, min(deepest, memory // (self._batches_per_slab * batch_bytes) - 1))
 
 
-class _Slabs(Supply):
-    def __init__(self, prefetcher: Prefetcher, feed: Feed, assembler: Assembler) -> None:
-        self._prefetcher = prefetcher
-        self._feed = feed
+class _Slabs(EpochStream):
+    def __init__(self, prefetcher: Prefetcher, queue: EpochQueue, assembler: Assembler) -> None:
+        self._prefetcher, self._queue = prefetcher, queue
         self.finish, self.runs_callables = assembler.finisher(), assembler.runs_callables
 
     def wait(self) -> None:
-        self._prefetcher.wait(self._feed)
+        self._prefetcher.wait(self._queue)
 
-    def take(self) -> Sequence[Any] | None:
-        self.sizes = self._feed.in_flight[0].sizes if self._feed.in_flight else ()
-        return self._prefetcher.take(self._feed)
-
-
-def _window(reader: Reader, budget: Budget, draw: Draw, rows: Callable[[], np.ndarray]) -> Window:
-    return Window(lambda: rows_in_use(reader, rows(), draw, budget.windowed))
+    def take(self) -> Sequence[Pending]:
+        return self._prefetcher.take(self._queue)
 
 
-def stop_work(workers: Workers, backend: Backend, pid: int) -> None:
-    workers.close()
-    if os.getpid() == pid:
-        backend.close()
-
-
-def _stop(workers: Workers, backend: Backend, reader: Reader, pid: int) -> None:
-    stop_work(workers, backend, pid)
-    reader.release()
+def _window(
+    reader: Reader, budget: Budget, seed: EpochSeed, rows: Callable[[], np.ndarray]
+) -> Window:
+    return Window(lambda: rows_in_use(reader, rows(), seed, budget.windowed))

@@ -6,13 +6,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ..order.shuffle import EpochOrder, Stretch
-from ..rows.ranges import checked_rows
+from ..order.shuffle import EpochOrder, Stretch, rows_of
+from ..rows.ranges import checked_rows, listed_on
 from ..sources.windows import Window
 from .base import Failure
 
@@ -25,20 +24,12 @@ _ROWS_LISTED_AT_ONCE = 4096
 
 class Slab(NamedTuple):
     sizes: list[int]  # of its batches
-    rows: Callable[[], np.ndarray]  # for a reader thread to call: it may have to shuffle first
+    # Its row numbers, computed on a device if one is given. A reader thread calls it, to shuffle.
+    rows: Callable[..., Any]
     windows: tuple[Window, ...] = ()
-    rows_on: Callable[[torch.device], torch.Tensor] | None = None  # the same, computed there
 
 
-class Plan(Protocol):
-    def take(self, most_batches: int) -> Slab | Failure | None:
-        """What comes next, or None at the end of the epoch."""
-
-    def upcoming_windows(self) -> list[Window]:
-        """The next two windows, at most, that slabs will need."""
-
-
-class OwnPlan:
+class OwnSchedule:
     """The loader's own order, at these positions."""
 
     def __init__(
@@ -56,6 +47,7 @@ class OwnPlan:
         self._used = 0  # of the first stretch ahead
 
     def take(self, most_batches: int) -> Slab | None:
+        """What comes next, or None at the end of the epoch."""
         if not self._left:
             return None
         size = self._batch_size
@@ -75,14 +67,11 @@ class OwnPlan:
             self._used = stop % stretch.length
             if not self._used:
                 self._ahead.popleft()
-        return Slab(
-            [size] * whole + [rest] * (rest > 0),
-            lambda: np.concatenate([piece() for piece in pieces]),
-            tuple(windows),
-            lambda device: torch.cat([piece(device) for piece in pieces]),
-        )
+        sizes = [size] * whole + ([rest] if rest else [])
+        return Slab(sizes, partial(rows_of, pieces), tuple(windows))
 
     def upcoming_windows(self) -> list[Window]:
+        """The next two windows, at most, that slabs will need."""
         self._look_ahead(2)
         return [window for _, window in self._ahead if window]
 
@@ -94,12 +83,12 @@ class OwnPlan:
 
 def listed_rows(order: EpochOrder, spans: list[range], batch_size: int) -> Iterator[list[int]]:
     """The rows of some whole batches at a time, as Python's integers."""
-    plan = OwnPlan(order, spans, batch_size)
-    while slab := plan.take(max(1, _ROWS_LISTED_AT_ONCE // batch_size)):
+    schedule = OwnSchedule(order, spans, batch_size)
+    while slab := schedule.take(max(1, _ROWS_LISTED_AT_ONCE // batch_size)):
         yield slab.rows().tolist()
 
 
-class SampledPlan:
+class SampledSchedule:
     """A user's sampler, followed exactly and advanced only on the caller's thread.
 
     With windows it is asked for a window's worth of rows ahead, so that their chunks are decoded
@@ -132,7 +121,7 @@ class SampledPlan:
             self._groups.popleft()
         if isinstance(failure, Failure):
             return failure
-        return Slab(list(map(len, taken)), lambda: np.concatenate(taken), windows)
+        return Slab(list(map(len, taken)), partial(listed_on, np.concatenate(taken)), windows)
 
     def upcoming_windows(self) -> list[Window]:
         if self._make_window is not None and len(self._groups) < 2:
@@ -154,6 +143,9 @@ class SampledPlan:
         make = self._make_window
         self._groups.append((group, (make(lambda: np.concatenate(good)),) if make else ()))
         return True
+
+
+Schedule = OwnSchedule | SampledSchedule
 
 
 def _checked_batches(

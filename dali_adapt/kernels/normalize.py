@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import NamedTuple
 
 import numpy as np
 
-from ..transforms import Normalize
-from ..transforms.base import Sample
-from ..transforms.normalize import Statistics
+from .gather import TILE_BYTES, take_rows
 
 _LONG_RUN = 64
 _LONG_PERIOD = 512
+_ROW_BYTES_READ_IN_PLACE = 96 << 10
+_CROWDED_OUT_SECONDS, _CROWDED_TILE_BYTES = 0.004, 64 << 20
+_NUMPY_BUFFER_VALUES = 1024  # a ufunc casts through a buffer, best one within the first-level cache
+
+
+class Statistics(NamedTuple):
+    """Of one shape, with as many axes as a sample. Their type is the one to compute in."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.asarray(1 / self.std)
+
+    @property
+    def wide(self) -> bool:
+        return self.mean.dtype == np.float64
 
 
 class Folded(NamedTuple):
@@ -23,13 +40,12 @@ class Folded(NamedTuple):
     scale: np.ndarray
 
 
-def fold(normalize: Normalize, sample: Sample) -> Folded:
-    view, statistics = _folded(normalize, sample)
-    return Folded(view, statistics, statistics.scale)
+def fold(statistics: Statistics, shape: tuple[int, ...]) -> Folded:
+    view, folded = _folded(statistics, shape)
+    return Folded(view, folded, folded.scale)
 
 
-def _folded(normalize: Normalize, sample: Sample) -> tuple[tuple[int, ...], Statistics]:
-    statistics, shape = normalize._statistics(sample), sample.shape
+def _folded(statistics: Statistics, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Statistics]:
     varying = [axis for axis, size in enumerate(statistics.mean.shape) if size > 1]
     if not varying:
         return (math.prod(shape),), Statistics(*(s.reshape(1, 1) for s in statistics))
@@ -44,3 +60,43 @@ def _folded(normalize: Normalize, sample: Sample) -> tuple[tuple[int, ...], Stat
     view, laid_out = ((period, run), (1, period, 1)) if run > 1 else ((period,), (1, period))
     flat = (np.broadcast_to(s, spread).reshape(laid_out).copy() for s in statistics)
     return view, Statistics(*flat)
+
+
+@np.errstate(all="ignore")  # as silent as torch and DALI
+def normalize_rows(
+    base: np.ndarray, rows: np.ndarray | None, folded: Folded, out: np.ndarray
+) -> None:
+    """Gather and normalize tile by tile, so that only the first pass goes to main memory.
+
+    Each NumPy call has to get the GIL back. Where the loop holds on to it, that takes far longer
+    than a tile, and the rest goes in one piece.
+    """
+    np.setbufsize(_NUMPY_BUFFER_VALUES)  # until errstate is left
+    row_bytes, dtype = out[0].size * base.itemsize, base.dtype.newbyteorder("=")
+    direct = dtype == np.float32 and not folded.statistics.wide
+    tile_row_bytes = out[0].size * folded.statistics.mean.itemsize + (0 if direct else row_bytes)
+    in_place = rows is not None and row_bytes >= _ROW_BYTES_READ_IN_PLACE
+    step = 1 if in_place else max(1, TILE_BYTES // tile_row_bytes)
+    start, began, own = 0, time.perf_counter(), time.thread_time()
+    while start < len(out):
+        target = out[start : start + step]
+        if rows is None:
+            tile = base[start : start + step]
+        elif len(target) == 1:
+            tile = base[rows[start], ...]
+        else:
+            tile = target if direct else np.empty(target.shape, dtype)
+            take_rows(base, rows[start : start + step], tile)
+        _normalize_tile(tile, folded, target)
+        start += step
+        if time.perf_counter() - began > _CROWDED_OUT_SECONDS + 2 * (time.thread_time() - own):
+            step = max(step, _CROWDED_TILE_BYTES // tile_row_bytes)
+
+
+def _normalize_tile(tile: np.ndarray, folded: Folded, target: np.ndarray) -> None:
+    mean, scale, view = folded.statistics.mean, folded.scale, (-1, *folded.view)
+    if mean.size == 1:
+        mean, scale, view = mean.reshape(()), scale.reshape(()), (-1,)
+    centred = np.empty(target.shape, np.float64) if folded.statistics.wide else target
+    np.subtract(tile.reshape(view), mean, out=centred.reshape(view), dtype=mean.dtype)
+    np.multiply(centred.reshape(view), scale, out=target.reshape(view), casting="same_kind")

@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..engines.settings import Settings
 from ..errors import whole_number
 from ..order.samplers import is_distributed
+from ..order.sharding import ShardArgument
+from ..runtime.machine import process_group
 
 _SIZE = re.compile(
     r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A
@@ -84,26 +86,10 @@ def checked_flag(name: str, value: Any) -> bool:
 def check_sampling(
     batch_size: Any, shuffle: bool, sampler: Any, batch_sampler: Any, drop_last: bool
 ) -> None:
-    """DataLoader's rules, in its words."""
-    if sampler is not None and shuffle:
-        raise ValueError("sampler option is mutually exclusive with shuffle")
-    if batch_sampler is not None and (
-        batch_size != 1 or shuffle or sampler is not None or drop_last
-    ):
-        raise ValueError(
-            "batch_sampler option is mutually exclusive with batch_size, shuffle, sampler, "
-            "and drop_last"
-        )
-    if batch_size is None and drop_last:
-        raise ValueError(
-            "batch_size=None option disables auto-batching and is mutually exclusive with drop_last"
-        )
+    """DataLoader checks its own rules."""
+    DataLoader(cast(Any, [0]), batch_size, shuffle, sampler, batch_sampler, drop_last=drop_last)
     for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
-        if (
-            given is not None
-            and not isinstance(given, Iterable)
-            and not hasattr(given, "__getitem__")
-        ):
+        if not (given is None or isinstance(given, Iterable) or hasattr(given, "__getitem__")):
             raise TypeError(f"{name} must be iterable, not {given!r}")
 
 
@@ -135,3 +121,34 @@ def check_as_data_loader(dataset: Any, settings: Settings) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the one that does the work will give them
         DataLoader(dataset, **given)
+
+
+def checked_shard(shard: Any) -> ShardArgument:
+    if shard is None or isinstance(shard, bool):
+        return shard
+    if not isinstance(shard, (tuple, list)) or len(shard) != 2:
+        raise TypeError(f"shard must be True, False or (rank, world_size), not {shard!r}")
+    rank = whole_number("The rank in shard", shard[0])
+    world_size = whole_number("The world_size in shard", shard[1], least=1)
+    if not 0 <= rank < world_size:
+        raise ValueError(
+            f"shard is (rank, world_size), and ranks count from 0 to {world_size - 1}: "
+            f"rank {rank} is outside the world."
+        )
+    return rank, world_size
+
+
+def ranks_problem(shard: ShardArgument, own_order: bool) -> str | None:
+    """Why every rank is about to get all rows, if its user probably does not want that."""
+    world_size = process_group()[1]
+    if shard is None and own_order and world_size > 1:
+        return (
+            f"torch.distributed has {world_size} ranks, and each gets every row. Pass shard=True "
+            "to split the epoch over them, or shard=False if that is what you want."
+        )
+    if shard is True and world_size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
+        return (
+            "shard=True finds no process group, though WORLD_SIZE is set, so this rank gets every "
+            "row. Start the group before iterating, or pass shard=(rank, world_size)."
+        )
+    return None

@@ -9,46 +9,40 @@ import numpy as np
 import psutil
 import torch
 
-from ..backends.base import Backend
-from ..backends.choice import BackendChoice, make_backend
-from ..cache.filling import known_bytes, place_for
-from ..cache.reader import Cache, Pieces, stored_part
-from ..cache.serving import CacheAssembler
+from ..backends.choice import BackendChoice
+from ..cache.filling import known_bytes
+from ..cache.media import Device, Disk, Host, Medium
+from ..cache.reader import CachedReader, RowNumbers, stored_part
 from ..engines.assemble import Assembler
 from ..engines.base import Engine
 from ..engines.budget import Budget, all_for_slabs
-from ..engines.collated import Delivery
-from ..engines.dataset.caching import CollatedReader, KeptSamples
-from ..engines.dataset.collate import SampleAssembler, choose_collate
+from ..engines.collated import CollatedBatchStage
+from ..engines.dataset.caching import CollatedPieces, KeptSamples
+from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import DatasetEngine
 from ..engines.prefetch import Prefetcher
 from ..engines.settings import Settings
 from ..errors import describe_bytes
-from ..order.sharding import current_share, ranks_on_this_machine
+from ..order.sharding import current_shard
 from ..rows.fields import Fields
-from ..runtime.machine import usable_cores
+from ..runtime.machine import ranks_on_this_machine, usable_cores
 from ..sources.readers.base import Reader
-from ..sources.scan import sweep
-from ..transforms.binding import programs_for
-from ..transforms.chain import Program
+from ..sources.scan import scan_rows
+from ..transforms.binding import chains_for
+from ..transforms.chain import TransformChain
 
 _MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
 _BATCH_BYTES_WORTH_THREADS = 32 << 10  # making smaller ones from memory is all Python
-_NO_WORKERS: dict[str, Any] = {
-    "num_workers": 0,
-    "timeout": 0,
-    "persistent_workers": False,
-}
 _CPU = torch.device("cpu")
 
 
-def checked_programs(reader: Reader, settings: Settings) -> list[Program]:
+def checked_chains(reader: Reader, settings: Settings) -> list[TransformChain]:
     steps = {} if settings.collate_fn else settings.transform  # those wait for the collated batch
-    programs = programs_for(steps, reader.fields, reader.label)
-    for program, kind in zip(programs, reader.types, strict=True):
+    chains = chains_for(steps, reader.fields, reader.labels.__getitem__)
+    for chain, kind in zip(chains, reader.types, strict=True):
         if kind is not None:
-            program.check(kind)
-    return programs
+            chain.check(kind)
+    return chains
 
 
 def check_batch_fits(reader: Reader, settings: Settings) -> None:
@@ -69,22 +63,17 @@ def source_engine(
     reader: Reader, budget: Budget, settings: Settings, choice: BackendChoice
 ) -> Engine:
     threads = settings.num_workers or chosen_threads(reader, settings)
-    programs = checked_programs(reader, settings)
-    if settings.collate_fn:
-        backend = make_backend("torch", _CPU, settings.memory_limit, pin=False)
+    chains, collate = checked_chains(reader, settings), settings.collate_fn
+    if collate:
+        backend = BackendChoice("torch", _CPU).make_backend(settings.memory_limit, pin=False)
     else:
-        backend = _backend(settings, choice)
-    assembler = Assembler(reader, programs, backend)
-    if settings.cache:
-        stored = stored_part(reader)
-        pieces = sweep(stored, stored.slots, threads)
-        assembler, threads = _cached(assembler, pieces, settings, threads)
-    if not settings.collate_fn:
-        return Prefetcher(assembler, budget, settings, threads)
-    samples = SampleAssembler(assembler, settings.collate_fn)
-    return _delivered(
-        Prefetcher(samples, budget, settings, threads), settings, choice, reader.fields
-    )
+        backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
+    if settings.cache and (stored := stored_part(reader)).length:
+        pieces = scan_rows(stored, stored.all_fields, threads)
+        cached, threads = _cached(reader, pieces, chains, settings, choice, threads)
+        reader, chains = cached, cached.chains
+    engine = Prefetcher(Assembler(reader, chains, backend, collate), budget, settings, threads)
+    return _with_stage(engine, settings, choice, reader.fields) if collate else engine
 
 
 def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> Engine:
@@ -92,53 +81,63 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
     if settings.cache and len(dataset):
         stacks = settings.collate_fn is None and settings.step_size > 1
         if stacks or settings.cache == "device":
-            reader = CollatedReader(dataset, settings, collate)
-            plain = Assembler(
-                reader, checked_programs(reader, settings), _backend(settings, choice)
-            )
-            threads = chosen_threads(reader, settings)
-            assembler, threads = _cached(plain, reader.pieces(), settings, threads)
+            collated = CollatedPieces(dataset, settings, collate)
+            rows = RowNumbers(collated.fields, len(dataset))
+            chains, threads = checked_chains(rows, settings), chosen_threads(rows, settings)
+            reader, threads = _cached(rows, collated.pieces(), chains, settings, choice, threads)
+            backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
             budget = all_for_slabs(reader, settings.memory_limit, settings.shuffle)
-            return Prefetcher(assembler, budget, settings, threads)
-        dataset = KeptSamples(dataset, settings, place_for(settings, _CPU))
-        settings = replace(settings, **_NO_WORKERS)
+            return Prefetcher(Assembler(reader, reader.chains, backend), budget, settings, threads)
+        dataset = KeptSamples(dataset, settings, medium_for(settings, choice))
+        settings = replace(settings, num_workers=0, timeout=0, persistent_workers=False)
     pin = settings.pin_memory and choice.device == _CPU
-    return _delivered(DatasetEngine(dataset, settings, collate, pin), settings, choice, None)
+    return _with_stage(DatasetEngine(dataset, settings, collate, pin), settings, choice, None)
+
+
+def caches_on_device(settings: Settings, choice: BackendChoice) -> bool:
+    return settings.cache == "device" and (choice.as_on_a_gpu or choice.device != _CPU)
+
+
+def medium_for(settings: Settings, choice: BackendChoice) -> Medium:
+    if settings.cache == "disk":
+        return Disk(settings.cache_dir)
+    return Device(choice.device) if caches_on_device(settings, choice) else Host()
+
+
+def chosen_threads(reader: Reader, settings: Settings) -> int:
+    ranks = ranks_on_this_machine(current_shard(settings.shard, settings.remainder).world_size)
+    cores = max(2, usable_cores()) // ranks
+    scratch = max([1, *(column.scratch_bytes for column in reader.columns)])
+    return max(1, min(cores, _MOST_CHOSEN_THREADS, settings.memory_limit // 4 // scratch))
 
 
 def _cached(
-    plain: Assembler, pieces: Pieces, settings: Settings, threads: int
-) -> tuple[Assembler, int]:
-    """Fills the cache. Returns its assembler, and how many threads are worth running it."""
-    reader, programs, backend = plain.reader, plain.programs, plain.backend
+    reader: Reader,
+    pieces: Any,
+    chains: list[TransformChain],
+    settings: Settings,
+    choice: BackendChoice,
+    threads: int,
+) -> tuple[CachedReader, int]:
+    """Fills the cache. Returns it, and how many threads are worth reading it."""
     try:
-        cache = Cache(reader, pieces, programs, place_for(settings, backend.device))
+        cached = CachedReader(reader, pieces, chains, medium_for(settings, choice))
     finally:
-        getattr(pieces, "close", lambda: None)()  # stops its threads, whoever holds the traceback
+        pieces.close()  # stops its threads, whoever holds the traceback
         reader.release()
-    small = cache.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
-    heavy = cache.has_clips or any(program.by_sample for program in programs)
+    small = cached.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
+    heavy = cached.has_clips or any(chain.by_sample for chain in chains)
     if small and not heavy and settings.cache != "disk":
         # Freeing a tensor gives up the GIL, and passing that to a thread costs more than the batch.
-        threads = 0 if backend.device == _CPU else 1
-    return CacheAssembler(reader, programs, backend, cache) if cache.shelves else plain, threads
+        threads = 0 if choice.device == _CPU or settings.collate_fn else 1
+    return cached, threads
 
 
-def _delivered(
+def _with_stage(
     engine: Engine, settings: Settings, choice: BackendChoice, named: Fields | None
 ) -> Engine:
     if choice.device == _CPU and not settings.transform:
         return engine
     ahead = isinstance(engine, DatasetEngine) and settings.num_workers > 0
-    return Delivery(engine, _backend(settings, choice), settings, named, ahead)
-
-
-def _backend(settings: Settings, choice: BackendChoice) -> Backend:
-    return make_backend(choice.name, choice.device, settings.memory_limit, settings.pin_memory)
-
-
-def chosen_threads(reader: Reader, settings: Settings) -> int:
-    ranks = ranks_on_this_machine(current_share(settings.shard, settings.remainder))
-    cores = max(2, usable_cores()) // ranks
-    scratch = max([1, *(column.scratch_bytes for column in reader.columns())])
-    return max(1, min(cores, _MOST_CHOSEN_THREADS, settings.memory_limit // 4 // scratch))
+    backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
+    return CollatedBatchStage(engine, backend, settings, named, ahead)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,12 +9,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ..engines.base import Failure, Supply
+from ..engines.base import EpochStream, Failure, Pending
 from ..errors import TimedOut
 from ..order.position import Progress, Tracker
 from ..runtime.meter import CALLABLES, WAIT, Meter, is_traced, named_range, report_to
+from ..runtime.process import Owner
 
-Begin = Callable[[], tuple[Supply, Progress, Tracker]]
+Begin = Callable[[], tuple[EpochStream, Progress, Tracker]]
 
 _NOTHING = object()
 
@@ -31,9 +31,9 @@ class BatchIterator:
         self._meter, self._number = meter, 0
         self._begin: Begin | None = begin
         self._count = count
-        self._supply: Supply | None = None
-        self._pid = os.getpid()
-        self._ready: deque[tuple[Any, int]] = deque()  # each with its number of rows
+        self._stream: EpochStream | None = None
+        self._owner = Owner()
+        self._ready: deque[Pending] = deque()
         self._lock = threading.Lock()
         self._interrupted = False
 
@@ -45,11 +45,11 @@ class BatchIterator:
 
     def __next__(self) -> Any:
         try:
-            unfinished, rows = self._ready.popleft()
+            unfinished, rows, _ = self._ready.popleft()
         except IndexError:
             unfinished = _NOTHING
         if unfinished is _NOTHING:
-            unfinished, rows = self._wait_for_more()
+            unfinished, rows, _ = self._wait_for_more()
         meter = self._meter
         meter.last_seen = perf_counter()
         progress = self._tracker.latest = self._progress
@@ -73,14 +73,14 @@ class BatchIterator:
     def __del__(self) -> None:
         if self._begin is None:
             self._progress.dropped = True
-            if self._supply is not None and self._meter.epochs == self._number:
+            if self._stream is not None and self._meter.epochs == self._number:
                 self._meter.last_seen = perf_counter()  # the step before a break counts too
 
     def __reduce__(self) -> Any:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
 
-    def _wait_for_more(self) -> tuple[Any, int]:
-        if self._begin is None and self._supply is None and not self._interrupted:
+    def _wait_for_more(self) -> Pending:
+        if self._begin is None and self._stream is None and not self._interrupted:
             raise StopIteration
         asked, starts_epoch = perf_counter(), self._begin is not None
         outer = report_to(self._meter)
@@ -92,17 +92,17 @@ class BatchIterator:
             self._meter.note_wait(asked, starts_epoch)
             self._number = self._meter.epochs if starts_epoch else self._number
 
-    def _refill(self) -> tuple[Any, int]:
-        if self._supply is not None and self._pid != os.getpid():
+    def _refill(self) -> Pending:
+        if self._stream is not None and not self._owner.is_here:
             raise RuntimeError(
                 "This iterator was started before the process forked, and its threads did not come "
                 "along. Call iter(loader) again in this process."
             )
         with self._lock:
             if self._begin is not None:
-                self._supply, self._progress, self._tracker = self._begin()
-                self._finish, self._pid, self._begin = self._supply.finish, os.getpid(), None
-                if self._supply.runs_callables:
+                self._stream, self._progress, self._tracker = self._begin()
+                self._finish, self._owner, self._begin = self._stream.finish, Owner(), None
+                if self._stream.runs_callables:
                     self._finish = partial(_timed, self._finish, self._meter)
             while not self._ready:
                 if self._interrupted:
@@ -112,19 +112,19 @@ class BatchIterator:
                         "on. To finish the epoch, call loader.load_state_dict(loader.state_dict()) "
                         "and iterate again."
                     )
-                if self._supply is None:
+                if self._stream is None:
                     raise StopIteration
-                self._take(self._supply)
+                self._take(self._stream)
             return self._ready.popleft()
 
-    def _take(self, supply: Supply) -> None:
-        supply.wait()
+    def _take(self, stream: EpochStream) -> None:
+        stream.wait()
         try:
-            if (taken := supply.take()) is None:
+            if taken := stream.take():
+                self._ready.extend(taken)
+            else:
                 self._progress.ended = True
                 self._break_off(interrupted=False)
-            elif taken:
-                self._ready.extend(zip(taken, supply.sizes, strict=True))
         except TimedOut:
             raise
         except BaseException as error:
@@ -133,7 +133,7 @@ class BatchIterator:
 
     def _break_off(self, interrupted: bool) -> None:
         self._ready.clear()
-        self._supply, self._finish, self._interrupted = None, list, interrupted
+        self._stream, self._finish, self._interrupted = None, list, interrupted
 
 
 def _timed(finish: Callable[[Any], Any], meter: Meter, unfinished: Any) -> Any:

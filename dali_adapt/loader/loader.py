@@ -15,23 +15,26 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ..backends.choice import BackendChoice, check_backend, check_device
-from ..cache.filling import known_bytes, place_for
+from ..cache.filling import known_bytes
 from ..cache.reader import stored_part
-from ..engines.base import Engine, Supply
+from ..engines.base import Engine, EpochStream
 from ..engines.settings import Settings
 from ..engines.slabs import listed_rows
 from ..errors import warn, whole_number
 from ..order.position import Epoch, Position, Progress, Tracker
-from ..order.samplers import BatchingFacts, Following, OwnSampler
-from ..order.sharding import REMAINDERS, Share, checked_shard, current_share, ranks_problem
+from ..order.samplers import SamplerDriver
+from ..order.sharding import REMAINDERS, Shard, current_shard
 from ..order.state import State
+from ..pickles import Pickled, plain
 from ..runtime.meter import Meter
 from ..transforms.binding import needs_dali, steps_by_key
 from . import arguments
-from .build import check_batch_fits, checked_programs
+from .arguments import checked_shard, ranks_problem
+from .build import check_batch_fits, checked_chains, medium_for
 from .explain import explanation
+from .facades import BatchSamplerFacade, SamplerFacade
 from .iterator import BatchIterator
-from .snapshot import DataView
+from .snapshot import DatasetSnapshot
 from .stats import Stats, stats_of
 
 # DataLoader's other attributes, which programs read and set.
@@ -42,7 +45,7 @@ _AS_GIVEN = (
 )
 
 
-class DaliLoader:
+class DaliLoader(Pickled):
     """Batches of torch tensors on the device, in place of ``torch.utils.data.DataLoader``.
 
     It takes a source or any other Dataset, and DataLoader's arguments. On a source,
@@ -63,8 +66,9 @@ class DaliLoader:
             equal counts, or ``"keep"`` each row exactly once.
     """
 
-    _seen: DataView | None
-    _running: tuple[DataView, Engine] | None
+    _derived = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
+    _seen: DatasetSnapshot | None
+    _running: tuple[DatasetSnapshot, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
@@ -99,9 +103,9 @@ class DaliLoader:
     ) -> None:
         shuffle = arguments.checked_flag("shuffle", shuffle)
         drop_last = arguments.checked_flag("drop_last", drop_last)
-        arguments.check_sampling(batch_size, shuffle, sampler, batch_sampler, drop_last)
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, least=1)
+        arguments.check_sampling(batch_size, shuffle, sampler, batch_sampler, drop_last)
         if prefetch_factor is not None:
             prefetch_factor = whole_number("prefetch_factor", prefetch_factor, least=1)
         collates = batch_size is not None
@@ -138,18 +142,16 @@ class DaliLoader:
         )
         arguments.check_combination(dataset, settings)
         self._tracker = Tracker()
-        self._following = Following(settings, dataset if self._is_stream else None)
         self._restored: State | None = None
         self._warned_of_ranks = False
         self._start_afresh()
-        if (reader := self._view().reader) is None:
+        if (reader := self._snapshot().reader) is None:
             arguments.check_as_data_loader(dataset, settings)
         else:
-            checked_programs(reader, settings)
+            checked_chains(reader, settings)
             check_batch_fits(reader, settings)
             if cache in ("host", "disk"):
-                place = place_for(settings, torch.device("cpu"))
-                place.require_room(known_bytes(stored_part(reader)))
+                medium_for(settings, self._choice).require_room(known_bytes(stored_part(reader)))
         self._seed = arguments.checked_seed(seed, generator, bool(shard), shuffle)
 
     @property
@@ -166,13 +168,13 @@ class DaliLoader:
 
     @property
     def sampler(self) -> Any:
-        return OwnSampler(self) if self._settings.sampler is None else self._settings.sampler
+        return SamplerFacade(self) if self._settings.sampler is None else self._settings.sampler
 
     @property
     def batch_sampler(self) -> Any:
         if self.batch_size is None:
             return self._settings.batch_sampler
-        return BatchingFacts(OwnSampler(self), self.batch_size, self.drop_last, self.__len__)
+        return BatchSamplerFacade(SamplerFacade(self), self.batch_size, self.drop_last)
 
     @property
     def backend(self) -> str:
@@ -208,33 +210,38 @@ class DaliLoader:
         self._tracker.set_epoch(epoch)
         if self._running is not None:
             self._running[1].expect(epoch)
-        self._following.tell(epoch)
+        self._sampler_driver.tell(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as a little JSON data. It is the same on every rank."""
-        position, (view, sampler_epoch) = self._tracker.now(), (self._view(), self._following.epoch)
-        if position.deals and self._tracker.latest and self._begun is not None:
-            view, sampler_epoch = self._begun  # as they were, whatever has happened to them since
-        order = self._order_name(view) if position.deals else ""
-        if position.deals and not self._tracker.latest and self._restored is not None:
+        position, (snapshot, sampler_epoch) = (
+            self._tracker.now(),
+            (self._snapshot(), self._sampler_driver.epoch),
+        )
+        if position.splits and self._tracker.latest and self._begun is not None:
+            snapshot, sampler_epoch = (
+                self._begun
+            )  # as they were, whatever has happened to them since
+        order = self._order_name(snapshot) if position.splits else ""
+        if position.splits and not self._tracker.latest and self._restored is not None:
             order = self._restored.order
-        return State(self._seed, position, *view.identity(), order, sampler_epoch).as_dict()
+        return State(self._seed, position, *snapshot.identity(), order, sampler_epoch).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on where ``state`` was saved."""
         if isinstance(state, Mapping) and not state:
             return
-        saved, view = State.parse(state), self._view()
-        saved.require_data(*view.identity())
+        saved, snapshot = State.parse(state), self._snapshot()
+        saved.require_data(*snapshot.identity())
         position = saved.position
         if position.finished:
-            if self._order_name(view) != saved.order or not view.keeps_position:
+            if self._order_name(snapshot) != saved.order or not snapshot.keeps_position:
                 position = Position(position.epoch + 1)
-        elif position.deals:
-            group_may_come = self._settings.shard is True and self._share().world_size == 1
-            if view.has_own_order or not group_may_come:
-                saved.require_order(self._order_name(view))
-            if not view.keeps_position:
+        elif position.splits:
+            group_may_come = self._settings.shard is True and self._shard().world_size == 1
+            if snapshot.has_own_order or not group_may_come:
+                saved.require_order(self._order_name(snapshot))
+            if not snapshot.keeps_position:
                 warn(
                     f"Epoch {position.epoch} starts again from its beginning: with an "
                     "IterableDataset or in_order=False, a state keeps only the epoch."
@@ -242,7 +249,7 @@ class DaliLoader:
                 position = Position(position.epoch)
         self._seed, self._tracker, self._restored = saved.seed, Tracker(position), saved
         if saved.sampler_epoch is not None:
-            self._following.tell(saved.sampler_epoch)
+            self._sampler_driver.tell(saved.sampler_epoch)
 
     def stats(self) -> Stats:
         """Where the time has gone so far. It prints as a table of stages, with advice."""
@@ -250,13 +257,13 @@ class DaliLoader:
 
     def explain(self) -> str:
         """How each field is read and transformed, the kind of shuffle, backend, device, memory."""
-        return explanation(self._dataset, self._view(), self._settings, self._choice)
+        return explanation(self._dataset, self._snapshot(), self._settings, self._choice)
 
     def close(self) -> None:
         """Stop threads and workers, and free memory and files. Iterating starts them again."""
         self._running = None
         for engine in list(self._engines):
-            if engine.pid == os.getpid():
+            if engine.owner.is_here:
                 engine.close()
         if self._seen is not None and self._seen.reader is not None:
             self._seen.reader.release()
@@ -268,13 +275,24 @@ class DaliLoader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
-        state = {name: value for name, value in self.__dict__.items() if name not in local}
-        return {**state, "_tracker": copy.deepcopy(self._tracker)}  # for copy.copy, too
+        driver = self._sampler_driver
+        return {
+            **super().__getstate__(),
+            "_settings": dict(vars(self._settings)),
+            "_tracker": self._tracker.saved(),
+            "_restored": plain(self._restored),
+            "_sampler_driver": (driver.told, driver.generator_states),
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        saved = dict(vars(self))
+        self._settings = Settings(**saved["_settings"])
         self._start_afresh()
+        self._tracker = Tracker.restored(saved["_tracker"])
+        self._sampler_driver.told, self._sampler_driver.generator_states = saved["_sampler_driver"]
+        if restored := saved["_restored"]:
+            self._restored = State(restored[0], Position.restored(restored[1]), *restored[2:])
 
     def __repr__(self) -> str:
         shuffle = self._settings.shuffle
@@ -284,8 +302,7 @@ class DaliLoader:
     def _stand_in(self, borrow: bool) -> Iterator[DaliLoader]:
         """A copy to be timed, with a position of its own. It may borrow a cache that is filled."""
         twin = copy.copy(self)
-        twin._following = copy.copy(self._following)
-        twin._seen, twin._choice = self._view(), self._choice
+        twin._seen, twin._choice = self._snapshot(), self._choice
         twin._running = self._running if borrow and self._settings.cache else None
         try:
             with self._meter.undone() if twin._running else self._paused():
@@ -295,66 +312,70 @@ class DaliLoader:
                 engine.close()
 
     def _paused(self) -> AbstractContextManager[None]:
-        running = self._running and self._running[1].pid == os.getpid()
+        running = self._running and self._running[1].owner.is_here
         return self._running[1].paused() if self._running and running else nullcontext()
 
     def _start_afresh(self) -> None:
+        settings, stream = self._settings, self._dataset if self._is_stream else None
+        batching = settings.batch_size, settings.drop_last, bool(settings.shard)
+        self._sampler_driver = SamplerDriver(settings.user_sampler, *batching, stream)
         self._seen = None
-        self._begun: tuple[DataView, int | None] | None = None  # with the sampler's epoch
+        self._begun: tuple[DatasetSnapshot, int | None] | None = None  # with the sampler's epoch
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
         self._meter = Meter()
         self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
-    def _view(self) -> DataView:
+    def _snapshot(self) -> DatasetSnapshot:
         if self._seen is None or not self._seen.is_current():
-            self._seen = DataView(self._dataset, self._settings)
+            self._seen = DatasetSnapshot(self._dataset, self._settings)
         return self._seen
 
-    def _share(self) -> Share:
+    def _shard(self) -> Shard:
         """Looked up each time, since a loader is often made and measured before its group is up."""
-        return current_share(self._settings.shard, self._settings.remainder)
+        return current_shard(self._settings.shard, self._settings.remainder)
 
-    def _order_name(self, view: DataView) -> str:
-        return view.order_name(self._following.ranks(self._share()))
+    def _order_name(self, snapshot: DatasetSnapshot) -> str:
+        return snapshot.order_name(self._sampler_driver.ranks(self._shard()))
 
     def _items_per_epoch(self) -> int:
         sampler: Any = self._settings.user_sampler
-        return self._share().count(self._view().length if sampler is None else len(sampler))
+        return self._shard().count(self._snapshot().length if sampler is None else len(sampler))
 
-    def _begin_epoch(self) -> tuple[Supply, Progress, Tracker]:
-        view, settings = self._view(), self._settings
+    def _begin_epoch(self) -> tuple[EpochStream, Progress, Tracker]:
+        snapshot, settings = self._snapshot(), self._settings
         if not self._warned_of_ranks and (
-            problem := ranks_problem(settings.shard, view.has_own_order)
+            problem := ranks_problem(settings.shard, snapshot.has_own_order)
         ):
             warn(problem)
             self._warned_of_ranks = True
-        position = self._coming_position(view)
-        engine, epoch = self._engine(view), self._epoch_at(position, view)
+        position = self._coming_position(snapshot)
+        engine, epoch = self._engine(snapshot), self._epoch_at(position, snapshot)
         progress = Progress(epoch, settings.step_size, self._steps_left(epoch), self._may_peek())
         sampled = None
         if settings.user_sampler is not None:
-            sampled = self._following.steps(progress, position.opening)
-        supply = engine.begin(epoch, sampled)
+            sampled = self._sampler_driver.steps(progress, position.opening)
+        sampler_epoch = self._sampler_driver.epoch  # before the sampler is iterated
+        stream = engine.begin(epoch, sampled)
         self._tracker.begin(progress)
-        self._begun = view, self._following.epoch
-        return supply, progress, self._tracker
+        self._begun = snapshot, sampler_epoch
+        return stream, progress, self._tracker
 
-    def _coming_position(self, view: DataView) -> Position:
+    def _coming_position(self, snapshot: DatasetSnapshot) -> Position:
         """A restored one is checked again, since data, group and sampler may have changed."""
         position, saved = self._tracker.coming(), self._restored
-        if saved is not None and position.deals:
-            if saved.sampler_epoch not in (None, self._following.epoch):
+        if saved is not None and position.splits:
+            if saved.sampler_epoch not in (None, self._sampler_driver.epoch):
                 self._tracker.set_epoch(position.epoch + 1)
                 return self._tracker.coming()
-            saved.require_data(*view.identity())
-            saved.require_order(self._order_name(view))
+            saved.require_data(*snapshot.identity())
+            saved.require_order(self._order_name(snapshot))
         return position
 
-    def _engine(self, view: DataView) -> Engine:
-        if not (self._running and self._running[0] is view and self._running[1].pid == os.getpid()):
+    def _engine(self, snapshot: DatasetSnapshot) -> Engine:
+        if not (self._running and self._running[0] is snapshot and self._running[1].owner.is_here):
             self._running = None  # free the old buffers before taking new ones
-            self._running = view, view.start(self._choice)
+            self._running = snapshot, snapshot.start(self._choice)
             self._engines.add(self._running[1])
         return self._running[1]
 
@@ -364,20 +385,20 @@ class DaliLoader:
         except (TypeError, NotImplementedError):  # a sampler with no length
             return True
 
-    def _epoch_at(self, position: Position, view: DataView) -> Epoch:
+    def _epoch_at(self, position: Position, snapshot: DatasetSnapshot) -> Epoch:
         return Epoch.at(
-            position, self._seed, self._share(), view.length if view.has_own_order else 0
+            position, self._seed, self._shard(), snapshot.length if snapshot.has_own_order else 0
         )
 
     def _steps_left(self, epoch: Epoch) -> int | None:
         """For the first rank, which never has fewer than another."""
-        settings, first = self._settings, epoch.share._replace(rank=0)
+        settings, first = self._settings, epoch.shard._replace(rank=0)
         sampler: Any = settings.user_sampler
         if sampler is None:
-            spans = first.spans(epoch.length, epoch.deals)
+            spans = first.spans(epoch.length, epoch.splits)
             return None if self._is_stream else settings.steps(sum(map(len, spans)))
         try:
-            return settings.steps(max(0, first.count(len(sampler)) - epoch.deals[-1].delivered))
+            return settings.steps(max(0, first.count(len(sampler)) - epoch.splits[-1].delivered))
         except (TypeError, NotImplementedError):
             return None
 
@@ -390,7 +411,7 @@ class DaliLoader:
             own = self._settings.sampler
             yield from range(len(self._dataset)) if own is None else own
             return
-        view = self._view()
-        epoch = self._epoch_at(self._tracker.coming(), view)
-        for rows in listed_rows(epoch.ordered(view.order), epoch.spans(1, False), 1):
+        snapshot = self._snapshot()
+        epoch = self._epoch_at(self._tracker.coming(), snapshot)
+        for rows in listed_rows(epoch.ordered(snapshot.order), epoch.spans(1, False), 1):
             yield from rows

@@ -23,7 +23,7 @@ from ..sources.wrappers import reader_of
 from .build import dataset_engine, source_engine
 
 
-class DataView:
+class DatasetSnapshot:
     def __init__(self, dataset: Any, settings: Settings) -> None:
         self._dataset = dataset
         self._settings = settings
@@ -89,7 +89,7 @@ def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     """None where only a DataLoader's way of reading gives a DataLoader's result."""
     if not settings.collates:
         return None
-    leaves = list(_leaves(dataset))
+    leaves = [one for one in _nested(dataset) if not isinstance(one, (Subset, ConcatDataset))]
     if all(isinstance(leaf, Source) for leaf in leaves):
         return reader_of(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
@@ -106,21 +106,14 @@ def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
         return None
 
 
-def _leaves(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, Subset):
-        yield from _leaves(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            yield from _leaves(part)
-    else:
-        yield dataset
+def _nested(dataset: Any) -> Iterator[Any]:
+    """The dataset, and all that its Subsets and ConcatDatasets wrap."""
+    yield dataset
+    if isinstance(dataset, (Subset, ConcatDataset)):
+        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _nested(part)
 
 
 def _subset_indices(dataset: Any) -> Iterator[bytes]:
-    if isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices)
+    for indices in (np.asarray(one.indices) for one in _nested(dataset) if isinstance(one, Subset)):
         yield indices.astype("<i8").tobytes() if indices.dtype.kind in "iu" else b""
-        yield from _subset_indices(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            yield from _subset_indices(part)

@@ -1,3 +1,5 @@
 """Which rows come when, for which rank, and saving that. No I/O."""
 
-from .shuffle import Draw as Draw  # released pickles name it here
+from ..pickles import RELEASED_IN_ORDER
+
+globals().update(RELEASED_IN_ORDER)

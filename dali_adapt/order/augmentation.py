@@ -10,42 +10,42 @@ import numpy as np
 import torch
 
 from ..rows.ranges import consecutive, edges_of, range_of
+from ..runtime.machine import process_group
 from .permutation import high_bits, scrambled
 from .position import Epoch
-from .sharding import process_group
-from .shuffle import TRANSFORMS, Draw
+from .shuffle import TRANSFORMS, EpochSeed
 
 _POSITION_BITS = 40
 
 
-class Draws(NamedTuple):
+class SampleRandomness(NamedTuple):
     """Of some samples. Each random transform has a ``stream`` of its own."""
 
-    draw: Draw
+    seed: EpochSeed
     rank: int
     numbers: np.ndarray
     sizes_seen: dict[tuple[int, int], list[int]]  # by stream and number, for fields to compare
 
     @classmethod
-    def from_torch(cls, count: int) -> Draws:
+    def from_torch(cls, count: int) -> SampleRandomness:
         """For a transform that is called outside a loader."""
-        return cls(Draw(int(torch.randint(2**62, (), device="cpu"))), 0, np.arange(count), {})
+        return cls(EpochSeed(int(torch.randint(2**62, (), device="cpu"))), 0, np.arange(count), {})
 
     def uniform(self, stream: int, count: int) -> np.ndarray:
         """``count`` numbers in [0, 1) for each sample."""
-        key = self.draw.key(TRANSFORMS, stream, self.rank)
+        key = self.seed.key(TRANSFORMS, stream, self.rank)
         bits = scrambled(scrambled(self.numbers, key)[:, None] + np.arange(count), key)
         return np.asarray(high_bits(bits, 11) * 2.0**-53)
 
-    def seed(self, stream: int) -> int:
+    def dali_seed(self, stream: int) -> int:
         return int(self.uniform(stream, 1)[0, 0] * 2**31)
 
-    def at(self, places: slice | np.ndarray) -> Draws:
+    def at(self, places: slice | np.ndarray) -> SampleRandomness:
         return self._replace(numbers=self.numbers[places])
 
 
 @dataclass(frozen=True)
-class Numbering:
+class SampleNumbers:
     """Numbers the samples of one step, alike whether or not the epoch was resumed."""
 
     epoch: Epoch
@@ -54,10 +54,10 @@ class Numbering:
     rows: Any = None  # of this step, for messages, where they are known
     sizes_seen: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
-    def later(self, steps: int, rows: Any = None) -> Numbering:
-        return Numbering(self.epoch, self.step_size, self.step + steps, rows, self.sizes_seen)
+    def later(self, steps: int, rows: Any = None) -> SampleNumbers:
+        return SampleNumbers(self.epoch, self.step_size, self.step + steps, rows, self.sizes_seen)
 
-    def draws(self, *sizes: int) -> Draws:
+    def randomness(self, *sizes: int) -> SampleRandomness:
         """For this step and the following ones, which have so many samples each."""
         epoch, counts = self.epoch, np.array(sizes)
         steps = self.step + np.arange(len(counts)).repeat(counts)
@@ -69,6 +69,8 @@ class Numbering:
             within = range_of(edges, items)
             positions = np.array([span.start for span in spans])[within] + items - edges[within]
         else:  # a sampler's or a stream's order, which each rank counts for itself
-            positions = epoch.deals[-1].delivered + items
-            rank = epoch.share.rank or process_group()[0]
-        return Draws(epoch.draw, rank, positions + (surplus << _POSITION_BITS), self.sizes_seen)
+            positions = epoch.splits[-1].delivered + items
+            rank = epoch.shard.rank or process_group()[0]
+        return SampleRandomness(
+            epoch.seed, rank, positions + (surplus << _POSITION_BITS), self.sizes_seen
+        )

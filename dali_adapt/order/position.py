@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .sharding import Deal, Share, leading
-from .shuffle import Draw, EpochOrder, Order
+from ..pickles import plain
+from .sharding import Shard, ShardProgress, first_positions
+from .shuffle import EpochOrder, EpochSeed, Order
 
 _EVERYTHING = 2**52
 
@@ -14,37 +16,44 @@ _EVERYTHING = 2**52
 @dataclass(frozen=True)
 class Position:
     epoch: int = 0
-    deals: tuple[Deal, ...] = ()  # none at the epoch's start
+    splits: tuple[ShardProgress, ...] = ()  # none at the epoch's start
     finished: bool = False  # every batch has been delivered, but the loop may not know yet
     opening: int | None = None  # a checksum of a sampler's first indices
+
+    @classmethod
+    def restored(cls, saved: tuple[Any, ...]) -> Position:
+        epoch, splits, finished, opening = saved
+        return cls(epoch, _splits(splits), finished, opening)
 
 
 class Epoch(NamedTuple):
     """What one iterator is to deliver. Work done ahead serves only an equal one."""
 
-    draw: Draw
-    share: Share
+    seed: EpochSeed
+    shard: Shard
     length: int  # of the dataset, where the loader orders it
-    deals: tuple[Deal, ...]  # the last is the one under way
+    splits: tuple[ShardProgress, ...]  # the last is the one under way
 
     @classmethod
-    def at(cls, position: Position, seed: int, share: Share, length: int) -> Epoch:
-        deals = position.deals
-        if not deals or deals[-1].world_size != share.world_size:
-            deals = (*deals, Deal(share.world_size, 0))
-        return cls(Draw(seed, position.epoch), share, length, deals)
+    def at(cls, position: Position, seed: int, shard: Shard, length: int) -> Epoch:
+        splits = position.splits
+        if not splits or splits[-1].world_size != shard.world_size:
+            splits = (*splits, ShardProgress(shard.world_size, 0))
+        return cls(EpochSeed(seed, position.epoch), shard, length, splits)
 
     def following(self) -> Epoch:
-        return self.at(Position(self.draw.epoch + 1), self.draw.seed, self.share, self.length)
+        return self.at(
+            Position(self.seed.epoch + 1), self.seed.loader_seed, self.shard, self.length
+        )
 
     def spans(self, batch_size: int, drop_last: bool) -> list[range]:
         """The positions that are left for this rank."""
-        spans = self.share.spans(self.length, self.deals)
+        spans = self.shard.spans(self.length, self.splits)
         count = sum(map(len, spans))
-        return leading(spans, count - count % batch_size) if drop_last else spans
+        return first_positions(spans, count - count % batch_size) if drop_last else spans
 
     def ordered(self, order: Order) -> EpochOrder:
-        return EpochOrder(order, self.draw, self.deals[0].world_size)
+        return EpochOrder(order, self.seed, self.splits[0].world_size)
 
 
 @dataclass
@@ -70,14 +79,20 @@ class Progress:
         return not (self.is_peek or self.dropped or self.ended or self.steps == self.total_steps)
 
     def position(self) -> Position:
-        number = self.epoch.draw.epoch
+        number = self.epoch.seed.epoch
         if self.ended:
             return Position(number + 1)
-        *earlier, (world_size, before) = self.epoch.deals
+        *earlier, (world_size, before) = self.epoch.splits
         delivered = before + self.steps * self.rows_per_step
-        deals = (*earlier, Deal(world_size, delivered)) if delivered else tuple(earlier)
+        splits = (*earlier, ShardProgress(world_size, delivered)) if delivered else tuple(earlier)
         finished = self.total_steps is not None and self.steps >= self.total_steps
-        return Position(number, deals, finished, self.opening if deals else None)
+        return Position(number, splits, finished, self.opening if splits else None)
+
+    @classmethod
+    def restored(cls, saved: tuple[Any, ...]) -> Progress:
+        (seed, shard, length, splits), *counts, earlier = saved
+        epoch = Epoch(EpochSeed(*seed), Shard(*shard), length, _splits(splits))
+        return replace(cls(epoch, *counts), earlier=earlier and cls.restored(earlier))
 
 
 class Tracker:
@@ -85,6 +100,17 @@ class Tracker:
         self._unused = position or Position()  # until an iteration turns out to be no peek
         self._undecided: list[Progress] = []
         self.latest: Progress | None = None  # the one that has stepped last
+
+    def saved(self) -> Any:
+        return plain((self._unused, self._undecided, self.latest))
+
+    @classmethod
+    def restored(cls, saved: tuple[Any, ...]) -> Tracker:
+        unused, undecided, latest = saved
+        tracker = cls(Position.restored(unused))
+        tracker._undecided = list(map(Progress.restored, undecided))
+        tracker.latest = latest and Progress.restored(latest)
+        return tracker
 
     def coming(self) -> Position:
         """Where the next iteration starts."""
@@ -105,9 +131,9 @@ class Tracker:
         if position.epoch != epoch:
             position = Position(epoch)
         elif position.finished:  # on any number of ranks, and whatever was dropped
-            *earlier, last = position.deals or (Deal(1, 0),)
-            deals = (*earlier, last._replace(delivered=_EVERYTHING))
-            position = replace(position, deals=deals, finished=False)
+            *earlier, last = position.splits or (ShardProgress(1, 0),)
+            splits = (*earlier, last._replace(delivered=_EVERYTHING))
+            position = replace(position, splits=splits, finished=False)
         self._unused, self._undecided, self.latest = position, [], None
 
     def now(self) -> Position:
@@ -123,7 +149,11 @@ class Tracker:
 
     def _settled(self) -> Position:
         for progress in self._undecided:
-            if not progress.is_peek and progress.epoch.draw.epoch >= self._unused.epoch:
-                self._unused = Position(progress.epoch.draw.epoch + 1)
+            if not progress.is_peek and progress.epoch.seed.epoch >= self._unused.epoch:
+                self._unused = Position(progress.epoch.seed.epoch + 1)
         self._undecided = [one for one in self._undecided if one.is_peek and not one.dropped]
         return self._unused
+
+
+def _splits(saved: Iterable[tuple[int, int]]) -> tuple[ShardProgress, ...]:
+    return tuple(map(ShardProgress._make, saved))

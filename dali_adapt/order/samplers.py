@@ -1,4 +1,4 @@
-"""Following a user's sampler, and what frameworks find in its place when there is none."""
+"""Following a user's sampler."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import itertools
 import operator
 import random
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +21,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ..engines.settings import Settings
 from ..errors import warn
+from ..runtime.machine import process_group
 from .position import Progress
-from .sharding import Share, process_group
-from .shuffle import SAMPLER, Draw
+from .sharding import Shard
+from .shuffle import SAMPLER, EpochSeed
 
 _INDICES_IN_A_CHECKSUM = 16
 _ITEMS_DRAWN_AT_ONCE = 4096
@@ -36,38 +35,41 @@ _OF_INTEGERS = (
 )
 
 
-class Following:
+class SamplerDriver:
     """A loader's dealings with its user's sampler, or with an IterableDataset in its place."""
 
-    def __init__(self, settings: Settings, stream: Any) -> None:
-        self._settings = settings
-        self._listeners = [*nested(settings.user_sampler), stream]
-        self._told: int | None = None
-        self._first_draws: tuple[int, list[torch.Tensor]] | None = None
+    def __init__(
+        self, sampler: Any, batch_size: int | None, drop_last: bool, sharded: bool, stream: Any
+    ) -> None:
+        self._sampler, self._batch_size, self._drop_last = sampler, batch_size, drop_last
+        self._sharded = sharded
+        self._listeners = [*nested(sampler), stream]
+        self.told: int | None = None  # the epoch that was last passed on
+        self.generator_states: tuple[int, list[torch.Tensor]] | None = None  # at an epoch's start
 
     @property
     def epoch(self) -> int | None:
         """The sampler's own. Programs often set it without going through the loader."""
         known = getattr(self._listener(), "epoch", None)
-        return known if type(known) is int and known >= 0 else self._told
+        return known if type(known) is int and known >= 0 else self.told
 
     def tell(self, epoch: int) -> None:
         if (listener := self._listener()) is not None:
             listener.set_epoch(epoch)
-            self._told = epoch
+            self.told = epoch
 
-    def ranks(self, share: Share) -> int:
+    def ranks(self, shard: Shard) -> int:
         """How many split the epoch, whether the loader or the sampler does it."""
         counts = (getattr(one, "num_replicas", None) for one in self._listeners)
         own = next((count for count in counts if type(count) is int), process_group()[1])
-        return share.world_size if self._settings.shard else own
+        return shard.world_size if self._sharded else own
 
     def steps(self, progress: Progress, opening: int | None) -> Iterator[Any]:
         """The indices of each step that is left for this rank. ``opening`` is a saved state's."""
-        settings, (draw, share, _, deals) = self._settings, progress.epoch
-        items = self._drawn_alike(draw) if settings.shard else self._items()
-        first = list(itertools.islice(items, settings.step_size))
-        if settings.shard or self.ranks(share) == 1:
+        seed, shard, _, splits = progress.epoch
+        items = self._drawn_alike(seed) if self._sharded else self._items()
+        first = list(itertools.islice(items, self._batch_size or 1))
+        if self._sharded or self.ranks(shard) == 1:
             progress.opening = _checksum(first)
         if opening is not None and progress.opening not in (opening, None):
             warn(
@@ -76,39 +78,38 @@ class Following:
                 "set_epoch method."
             )
         items = itertools.chain(first, items)
-        if share.world_size > 1:
-            items = share.of_stream(items)
-        items = itertools.islice(items, deals[-1].delivered, None)
-        if settings.batch_size is None:
+        if shard.world_size > 1:
+            items = shard.of_stream(items)
+        items = itertools.islice(items, splits[-1].delivered, None)
+        if self._batch_size is None:
             yield from items
             return
-        while batch := list(itertools.islice(items, settings.batch_size)):
-            if len(batch) == settings.batch_size or not settings.drop_last:
+        while batch := list(itertools.islice(items, self._batch_size)):
+            if len(batch) == self._batch_size or not self._drop_last:
                 yield batch
 
     def _listener(self) -> Any:
         return next((one for one in self._listeners if hasattr(one, "set_epoch")), None)
 
     def _items(self) -> Iterator[Any]:
-        assert self._settings.user_sampler is not None
-        items = iter(self._settings.user_sampler)
-        if self._settings.batch_size is not None:
+        items: Iterator[Any] = iter(self._sampler)
+        if self._batch_size is not None:
             return items
         return (item.copy() if type(item) is list else item for item in items)  # it may be reused
 
-    def _drawn_alike(self, draw: Draw) -> Iterator[Any]:
+    def _drawn_alike(self, seed: EpochSeed) -> Iterator[Any]:
         """The same items on every rank, whatever their global generators say or who has peeked."""
         found = (getattr(one, "generator", None) for one in self._listeners)
         generators = [one for one in found if isinstance(one, torch.Generator)]
-        if self._first_draws is None or self._first_draws[0] != draw.epoch:
-            self._first_draws = draw.epoch, [one.get_state() for one in generators]
-        for generator, state in zip(generators, self._first_draws[1], strict=False):
+        if self.generator_states is None or self.generator_states[0] != seed.epoch:
+            self.generator_states = seed.epoch, [one.get_state() for one in generators]
+        for generator, state in zip(generators, self.generator_states[1], strict=False):
             generator.set_state(state)
         items = None
         for turn in itertools.count():
             drawn: list[Any] = []
             try:
-                with _seeded_globally(draw.key(SAMPLER, turn)):
+                with _seeded_globally(seed.key(SAMPLER, turn)):
                     items = items or self._items()
                     drawn.extend(itertools.islice(items, _ITEMS_DRAWN_AT_ONCE))
             except Exception:
@@ -162,41 +163,3 @@ def _checksum(items: list[Any]) -> int | None:
     except TypeError:
         return None
     return zlib.crc32(repr(numbers).encode())
-
-
-class _Loader(Protocol):
-    def set_epoch(self, epoch: int) -> None: ...
-
-    def _row_count(self) -> int: ...
-
-    def _coming_rows(self) -> Iterable[int]: ...
-
-
-class OwnSampler:
-    """This rank's rows. Frameworks call ``set_epoch`` here."""
-
-    def __init__(self, loader: _Loader) -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return self._loader._row_count()
-
-    def __iter__(self) -> Iterator[int]:
-        """The rows of the coming epoch, which this does not use up."""
-        return iter(self._loader._coming_rows())
-
-
-@dataclass(frozen=True)
-class BatchingFacts:
-    """Not iterable, so that a framework which would rebuild a DataLoader from it fails aloud."""
-
-    sampler: Any
-    batch_size: int
-    drop_last: bool
-    count: Callable[[], int]
-
-    def __len__(self) -> int:
-        return self.count()

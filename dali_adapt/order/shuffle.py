@@ -1,12 +1,12 @@
 """The order of an epoch: pure functions of the seed, the epoch and the layout. No I/O.
 
-An epoch gives each *position* from 0 to its length a row. Ranks and saved states deal in positions.
+An epoch gives each *position* from 0 to its length a row. Ranks and saved states count positions.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -24,21 +24,21 @@ from .sharding import rank_edges
 _ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS, TRANSFORMS = range(7)
 
 
-class Draw(NamedTuple):
+class EpochSeed(NamedTuple):
     """All that an epoch's randomness depends on."""
 
-    seed: int = 0
+    loader_seed: int = 0
     epoch: int = 0
 
     def key(self, *stream: int) -> int:
         """64 random bits."""
-        text = " ".join(map(str, (self.seed, self.epoch, *stream)))
+        text = " ".join(map(str, (self.loader_seed, self.epoch, *stream)))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def uniform_per_sample(draw: Draw, stream: int, samples: np.ndarray) -> np.ndarray:
+def uniform_per_sample(seed: EpochSeed, stream: int, samples: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each sample, whichever other samples are drawn with it."""
-    bits = scrambled(samples.astype(np.int64), draw.key(_SAMPLES, stream))
+    bits = scrambled(samples.astype(np.int64), seed.key(_SAMPLES, stream))
     return np.asarray(high_bits(bits, 11) * 2.0**-53)
 
 
@@ -73,8 +73,8 @@ class Blocks:
 class Order:
     """How a loader orders ``length`` rows.
 
-    With ``blocks``, an epoch deals them at random into about ``window_count`` windows and shuffles
-    the rows within each. Unshuffled, the windows only say what is decoded together.
+    With ``blocks``, an epoch spreads them at random over about ``window_count`` windows and
+    shuffles the rows within each. Unshuffled, the windows only say what is decoded together.
     """
 
     length: int
@@ -98,9 +98,9 @@ class Stretch(NamedTuple):
 class EpochOrder:
     """No window reaches from one rank's run into the next, for the ``world_size`` at its start."""
 
-    def __init__(self, order: Order, draw: Draw, world_size: int = 1) -> None:
+    def __init__(self, order: Order, seed: EpochSeed, world_size: int = 1) -> None:
         self._order = order
-        self._draw = draw
+        self._seed = seed
         self._uniform: dict[torch.device | None, Once[Permutation]] = {}
         self._edges: np.ndarray | None = None  # of the windows, where there are several
         if order.blocks is None and order.window_count == 1:
@@ -112,10 +112,10 @@ class EpochOrder:
         steps = (shares / np.maximum(1, counts)).repeat(counts)
         inner = (runs[:-1].repeat(counts) + numbers * steps)[numbers > 0]
         if order.blocks is not None:
-            self._dealt = np.arange(len(order.blocks))
+            self._block_order = np.arange(len(order.blocks))
             if order.shuffle:
-                self._dealt = spread_permutation(len(order.blocks), draw.key(_BLOCKS))
-            ends = self._block_edges = edges_of(order.blocks.sizes[self._dealt])
+                self._block_order = spread_permutation(len(order.blocks), seed.key(_BLOCKS))
+            ends = self._block_edges = edges_of(order.blocks.sizes[self._block_order])
             inner = ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, inner)]
         self._edges = np.unique(np.concatenate([runs, inner.astype(np.int64)]))
 
@@ -139,15 +139,23 @@ class EpochOrder:
         return lambda first, last, _: mixed()[first - start : last - start].astype(np.int64)
 
     def _uniform_rows(self, start: int, stop: int, device: torch.device | None) -> Any:
-        make = partial(Permutation, self._order.length, self._draw.key(_ROWS), device)
+        make = partial(Permutation, self._order.length, self._seed.key(_ROWS), device)
         return self._uniform.setdefault(device, Once(make))().between(start, stop)
 
     def _mixed(self, blocks: Blocks, start: int, stop: int) -> np.ndarray:
         first, last = range_of(self._block_edges, np.array([start, stop - 1]))
-        members = blocks.rows_of(self._dealt[first : last + 1])[start - self._block_edges[first] :]
-        mix = Permutation(stop - start, self._draw.key(_WINDOW, start)).between(0, stop - start)
+        members = blocks.rows_of(self._block_order[first : last + 1])[
+            start - self._block_edges[first] :
+        ]
+        mix = Permutation(stop - start, self._seed.key(_WINDOW, start)).between(0, stop - start)
         return np.asarray(members[mix], compact_type(self._order.length))
 
 
 def _in_order(start: int, stop: int, device: torch.device | None) -> Any:
     return np.arange(start, stop) if device is None else torch.arange(start, stop, device=device)
+
+
+def rows_of(pieces: Sequence[Callable[..., Any]], device: torch.device | None = None) -> Any:
+    """The rows of several parts of stretches, end to end."""
+    rows = [piece(device) for piece in pieces]
+    return np.concatenate(rows) if device is None else torch.cat(rows)

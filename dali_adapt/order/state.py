@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DataError
 from .position import Position
-from .sharding import Deal
+from .sharding import ShardProgress
 from .shuffle import Order
 
 VERSION = 1
@@ -21,7 +21,7 @@ class State(NamedTuple):
     position: Position
     rows: int | None  # None where the dataset has no length
     data: str  # a digest of what tells this data from other data
-    order: str  # what the deals are positions in
+    order: str  # what the splits are positions in
     sampler_epoch: int | None  # the last that set_epoch passed on to a sampler
 
     def as_dict(self) -> dict[str, Any]:
@@ -29,7 +29,7 @@ class State(NamedTuple):
             "version": VERSION,
             "seed": self.seed,
             "epoch": self.position.epoch,
-            "deals": [list(deal) for deal in self.position.deals],
+            "deals": [list(split) for split in self.position.splits],
             "finished": self.position.finished,
             "rows": self.rows,
             "data": self.data,
@@ -49,11 +49,11 @@ class State(NamedTuple):
             )
         position = Position(
             _entry(saved, "epoch", int),
-            tuple(map(_deal, _entry(saved, "deals", list, tuple))),
+            tuple(map(_split, _entry(saved, "deals", list, tuple))),
             _entry(saved, "finished", bool),
             _entry(saved, "sampler_opening", int, type(None)),
         )
-        if sum(deal.world_size for deal in position.deals) > _MOST_RANKS:
+        if sum(split.world_size for split in position.splits) > _MOST_RANKS:
             raise _damaged("deals", f"for more than {_MOST_RANKS:,} ranks")
         return cls(
             _entry(saved, "seed", int),
@@ -109,13 +109,13 @@ def _entry(saved: Mapping[str, Any], name: str, *kinds: type) -> Any:
     return value
 
 
-def _deal(saved: Any) -> Deal:
+def _split(saved: Any) -> ShardProgress:
     numbers = list(saved) if isinstance(saved, (list, tuple)) else []
     if list(map(type, numbers)) != [int, int] or not (
         0 < numbers[0] <= _MOST_RANKS and 0 <= numbers[1] < 2**62
     ):
         raise _damaged("deals", f"{saved!r:.80}")
-    return Deal(*numbers)
+    return ShardProgress(*numbers)
 
 
 def _damaged(name: str, found: str) -> ValueError:

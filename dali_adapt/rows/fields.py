@@ -13,7 +13,7 @@ FieldsArgument = str | Sequence[str | Sequence[str]] | Mapping[Any, str | Sequen
 
 @dataclass(frozen=True)
 class Fields:
-    """A batch has one *slot* for each entry: a name, or a tuple of names that are stacked."""
+    """A batch has one field for each entry: a name, or a tuple of names that are stacked."""
 
     form: Literal["single", "list", "dict"]
     entries: tuple[str | tuple[str, ...], ...]
@@ -35,24 +35,27 @@ class Fields:
         return len(self.entries)
 
     def __repr__(self) -> str:
-        return repr(self.arrange([e if isinstance(e, str) else list(e) for e in self.entries]))
+        return repr(self.as_argument())
 
-    def names(self, slots: Sequence[int] | None = None) -> list[str]:
-        """The distinct names that these slots, or all slots, are made of."""
-        entries = self.entries if slots is None else [self.entries[slot] for slot in slots]
+    def as_argument(self) -> Any:
+        return self.arrange([e if isinstance(e, str) else list(e) for e in self.entries])
+
+    def names(self, wanted: Sequence[int] | None = None) -> list[str]:
+        """The distinct names that these fields, or all, are made of."""
+        entries = self.entries if wanted is None else [self.entries[index] for index in wanted]
         return list(dict.fromkeys(n for e in entries for n in ((e,) if isinstance(e, str) else e)))
 
     def arrange(self, values: list[Any]) -> Any:
-        """One value for each slot, in the form of a batch."""
+        """One value for each field, in the form of a batch."""
         if self.form == "list":
             return values
         return values[0] if self.form == "single" else dict(zip(self.keys, values, strict=True))
 
-    def label(self, slot: int) -> str:
-        return f"field {self.keys[slot] if self.keys else self.entries[slot]!r}"
+    def label(self, index: int) -> str:
+        return f"field {self.keys[index] if self.keys else self.entries[index]!r}"
 
-    def slots(self, field: Any, purpose: str) -> list[int]:
-        """The slots that a position, a dict batch's key or a field's name stands for."""
+    def indices_of(self, field: Any, purpose: str) -> list[int]:
+        """The fields that a position, a dict batch's key or a field's name stands for."""
         if isinstance(field, int) and not isinstance(field, bool):
             if -len(self) <= field < len(self):
                 return [field % len(self)]
@@ -63,13 +66,13 @@ class Fields:
             return [self.keys.index(field)]
         if not isinstance(field, str):
             raise TypeError(f"{purpose} must name a field by position or name, not by {field!r}")
-        if found := [slot for slot, entry in enumerate(self.entries) if entry == field]:
+        if found := [index for index, entry in enumerate(self.entries) if entry == field]:
             return found
-        for slot in range(len(self)):
-            if field in self.names([slot]):
+        for index in range(len(self)):
+            if field in self.names([index]):
                 raise ValueError(
                     f"{purpose} names {field!r}, which is stacked with other fields. "
-                    f"Name the stack by its position, {slot}."
+                    f"Name the stack by its position, {index}."
                 )
         known = [name for name in (*self.keys, *self.entries) if isinstance(name, str)]
         raise ValueError(
@@ -84,3 +87,13 @@ def _entry(entry: object) -> str | tuple[str, ...]:
     if isinstance(entry, (list, tuple)) and entry and all(isinstance(n, str) for n in entry):
         return tuple(map(str, entry))
     raise TypeError(f"each entry of fields must be a name or a list of names, not {entry!r}")
+
+
+def fields_of(batch: Any, parts: dict[Any, Any] | None, named: Fields | None = None) -> Fields:
+    """Of a collated batch. ``named`` lends its names to one that has its form."""
+    if parts is None:
+        return named if named and len(named) == 1 else Fields("single", ("0",))
+    names, is_list = tuple(map(str, parts)), type(batch) in (list, tuple)
+    own = Fields("list", names) if is_list else Fields("dict", names, tuple(parts))
+    alike = named and (named.form, named.keys, len(named)) == (own.form, own.keys, len(own))
+    return named if named and alike else own

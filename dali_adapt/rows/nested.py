@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..pickles import in_slots
+
 Path = tuple[Hashable, ...]
 
 _MOST_DEPTH = 16
 _ATOMS = (torch.Tensor, np.ndarray, str, bytes, int, float, Enum, ModuleType)
 
 
-class Rows(list[Any]):
-    """The variable-length rows of one field, not yet padded."""
+class UnevenList(list[Any]):
+    """One field of a Dataset's samples, left as a list since their shapes may differ."""
 
 
 def is_text(value: Any) -> bool:
@@ -31,7 +33,7 @@ def is_text(value: Any) -> bool:
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, position or attribute. None for a single value."""
-    if isinstance(value, (*_ATOMS, Rows)) or is_text(value):
+    if isinstance(value, (*_ATOMS, UnevenList)) or is_text(value):
         return None
     if isinstance(value, Mapping):
         return dict(value)
@@ -39,13 +41,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if inspect.isroutine(value) or inspect.isclass(value):
         return None
-    in_slots = {
-        name: getattr(value, name)
-        for kind in type(value).__mro__[::-1]
-        for name, member in vars(kind).items()
-        if "__slots__" in vars(kind) and inspect.ismemberdescriptor(member) and hasattr(value, name)
-    }
-    return {**in_slots, **getattr(value, "__dict__", {})} or None
+    return {**in_slots(value), **getattr(value, "__dict__", {})} or None
 
 
 def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
@@ -88,6 +84,17 @@ def map_leaves(
     changed = {key: map_leaves(change, part, (*path, key), within) for key, part in parts.items()}
     same = all(changed[key] is part for key, part in parts.items())
     return value if same else rebuilt(value, changed)
+
+
+def moved(value: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """``value`` with its tensors on the device."""
+
+    def move(leaf: Any, _: Path) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        return leaf.to(device) if device.type != "cpu" and moves_itself(leaf) else leaf
+
+    return move(value, ()) if isinstance(value, torch.Tensor) else map_leaves(move, value)
 
 
 def leaves_of(value: Any) -> dict[Path, Any]:

@@ -1,64 +1,16 @@
-"""Row numbers, and gathering the rows that they name."""
+"""Row numbers: sets, runs and ranges of them."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import RowError
-from ..runtime.buffers import Allocate
-
-TILE_BYTES = 3 << 20  # stays in the cache between two passes, and is worth releasing the GIL for
-_ROW_BYTES_WORTH_A_CALL = 32 << 10
-
-
-class Picked(NamedTuple):
-    """The rows ``base[rows]``, not gathered yet, so that a backend can choose how.
-
-    A borrowed base (a mapped file, a user's array) must be copied before it is handed over.
-    Any other base was read for this slab alone, in storage order. No rows means all of it.
-    """
-
-    base: np.ndarray
-    rows: np.ndarray | None = None
-    borrowed: bool = False
-
-    @property
-    def length(self) -> int:
-        return len(self.base if self.rows is None else self.rows)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        stored = self.base.dtype
-        return stored if stored.isnative else stored.newbyteorder("=")
-
-    @property
-    def row_shape(self) -> tuple[int, ...]:
-        return self.base.shape[1:]
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.row_shape) * self.base.itemsize
-
-    def gather(self, allocate: Allocate = np.empty) -> np.ndarray:
-        """The rows as one contiguous array that nothing else refers to."""
-        if self.rows is None and not self.borrowed:
-            return self.base
-        out = allocate((self.length, *self.row_shape), self.dtype)
-        self.gather_into(out)
-        return out
-
-    def gather_into(self, out: np.ndarray) -> None:
-        if self.rows is None:
-            out[...] = self.base
-        else:
-            take_rows(self.base, self.rows, out)
 
 
 class RowSet:
@@ -84,47 +36,6 @@ class RowSet:
         """Where members are. For any other row, where a neighbour is."""
         found = rows - self._first if self._rows is None else np.searchsorted(self._rows, rows)
         return np.asarray(np.clip(found, 0, self._count - 1))
-
-
-def concatenate(pieces: Sequence[Picked], allocate: Allocate) -> np.ndarray:
-    bounds = bounds_of([piece.length for piece in pieces])
-    out = allocate((bounds[-1][1], *pieces[0].row_shape), pieces[0].dtype)
-    for piece, (start, stop) in zip(pieces, bounds, strict=True):
-        piece.gather_into(out[start:stop])
-    return out
-
-
-def take_rows(base: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """``out[:] = base[rows]`` for rows known to be in range, with no large temporary."""
-    if out.size == 0:
-        return
-    row_bytes = out.nbytes // len(out)
-    alike = base.dtype == out.dtype and out.flags.c_contiguous
-    if base.dtype.hasobject:
-        out[...] = base[rows]
-    elif alike and base.flags.c_contiguous:
-        # As bytes, because np.take would first copy the whole of an unaligned array.
-        # mode="raise" would buffer the output.
-        np.take(_as_bytes(base), rows, axis=0, out=_as_bytes(out), mode="clip")
-    elif row_bytes >= _ROW_BYTES_WORTH_A_CALL:
-        for place, row in enumerate(rows.tolist()):
-            out[place] = base[row]
-    else:
-        if alike and base[:1].flags.c_contiguous:
-            whole_row = np.dtype((np.void, row_bytes))  # one copy a row, not one an element
-            base, out = _as_bytes(base).view(whole_row)[:, 0], _as_bytes(out).view(whole_row)[:, 0]
-        step = max(1, TILE_BYTES // 4 // row_bytes)
-        for start in range(0, len(rows), step):
-            out[start : start + step] = base[rows[start : start + step]]
-
-
-def as_lines(array: np.ndarray) -> np.ndarray:
-    """Its contiguous last axis as one element. NumPy copies short lines far quicker so."""
-    return array.view(np.dtype((np.void, array.shape[-1] * array.itemsize)))
-
-
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), -1).view(np.uint8)
 
 
 def storage_order(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -203,3 +114,8 @@ def _integers(indices: Any, origin: str) -> np.ndarray:
             return np.array([operator.index(item) for item in items], object)
     except TypeError as error:
         raise TypeError(f"{origin} must give integer row numbers: {error}") from None
+
+
+def listed_on(rows: np.ndarray, device: torch.device | None = None) -> Any:
+    """Row numbers of the host, uploaded where a device is given."""
+    return rows if device is None else torch.tensor(rows).to(device)

@@ -50,11 +50,11 @@ class BufferPool:
         self,
         limit: int,
         make: Callable[[int], np.ndarray] = fresh_pages,
-        smallest: int = _SMALLEST_POOLED_BYTES,
+        smallest: int | None = None,
     ) -> None:
         self._limit = limit
         self._make = make
-        self._smallest = smallest
+        self._smallest = smallest or _SMALLEST_POOLED_BYTES
         self._blocks: list[_Block] = []  # the one that was leased last is last
         self._lease_count = 0
         self._lock = threading.Lock()
@@ -107,3 +107,33 @@ class _Block(NamedTuple):
 def _rounded_up(size: int) -> int:
     step = 1 << max(size.bit_length() - 4, 0)
     return -(-size // step) * step
+
+
+class AppendBuffer:
+    """Bytes that are appended piece by piece. What ``contents`` has returned stays valid."""
+
+    descriptor: int | None = None  # of the file that holds them, where one does
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._memory = self._allocate(expected_bytes)
+        self._used = 0
+
+    def append(self, values: np.ndarray) -> None:
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        self._write(data)
+        self._used += len(data)
+
+    def contents(self, dtype: np.dtype[Any]) -> Any:
+        """All that has been appended, as one flat array or tensor."""
+        return self._memory[: self._used].view(dtype)
+
+    def _allocate(self, size: int) -> Any:
+        return fresh_pages(max(1, size))
+
+    def _write(self, data: Any) -> None:
+        end = self._used + len(data)
+        if end > len(self._memory):
+            larger = self._allocate(end * 3 // 2)
+            larger[: self._used] = self._memory[: self._used]
+            self._memory = larger
+        self._memory[self._used : end] = data

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-import html
 import textwrap
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from rich.console import Console, JustifyMethod
+from rich.table import Table
+from rich.text import Text
 
 _WIDTH = 88
 
@@ -35,6 +42,30 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def table_lines(
+    out: Console, header: Sequence[str], rows: Iterable[Sequence[str]], justify: JustifyMethod
+) -> Iterator[Text]:
+    """With no spaces at their ends. The first column is always on the left."""
+    table = Table(box=None, show_header=any(header), pad_edge=False, header_style="underline")
+    for place, title in enumerate(header):
+        table.add_column(Text(title), overflow="fold", justify=justify if place else "left")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    for line in out.render_lines(table, pad=False):
+        text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+        text.rstrip()
+        yield text
+
+
+def progress_bar(**options: Any) -> Any:
+    """A tqdm bar that starts no thread, and leaves the process's start method open."""
+    from tqdm.auto import tqdm
+
+    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar.set_lock(threading.RLock())
+    return bar(**options)
+
+
 class Report(ABC):
     """Prints as a table with a few sentences under it, in a terminal and in a notebook."""
 
@@ -46,22 +77,18 @@ class Report(ABC):
     def _sentences(self) -> list[str]: ...
 
     def __repr__(self) -> str:
-        rows = [list(map(printable, row)) for row in self._table()]
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        header, *rows = self._table()
+        lines = table_lines(Console(width=10_000, force_jupyter=False), header, rows, "right")
         prose = [textwrap.fill(printable(text), _WIDTH) for text in self._sentences()]
-        return "\n".join([*map(str.rstrip, lines), "", *prose])
+        return "\n".join([*map(str, lines), "", *prose])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            sides = ["left", *["right"] * (len(cells) - 1)]
-            each = (
-                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
-                for side, cell in zip(sides, cells, strict=True)
-            )
-            return f"<tr>{''.join(each)}</tr>"
-
-        header, *rows = self._table()
-        body = "".join(line("td", row) for row in rows)
-        prose = "".join(f"<p>{html.escape(text)}</p>" for text in self._sentences())
-        return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>{prose}"
+        table = SubElement(report := Element("div"), "table")
+        for number, row in enumerate(self._table()):
+            line = SubElement(table, "tr")
+            for place, cell in enumerate(row):
+                style = f"text-align: {'right' if place else 'left'}"
+                SubElement(line, "td" if number else "th", style=style).text = cell
+        for sentence in self._sentences():
+            SubElement(report, "p").text = sentence
+        return tostring(report, "unicode", "html")

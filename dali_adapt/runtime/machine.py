@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import torch
 
 if sys.platform != "win32":
     import resource
@@ -37,3 +38,19 @@ def free_memory() -> int:
 def major_faults() -> int:
     """How often this process has had to wait for a mapped page."""
     return 0 if sys.platform == "win32" else resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def process_group() -> tuple[int, int]:
+    """The rank and the world size. No group is one rank."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
+def ranks_on_this_machine(world_size: int) -> int:
+    """As the launcher says. Without one, a rank for each GPU, or all of them here."""
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if os.environ.get(name, "").isdecimal():
+            return max(1, int(os.environ[name]))
+    world_size = max(world_size, process_group()[1])
+    return 1 if world_size == 1 else min(world_size, torch.cuda.device_count() or world_size)

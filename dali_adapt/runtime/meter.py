@@ -16,6 +16,7 @@ import torch
 from torch.autograd import profiler
 
 from .machine import major_faults
+from .torch_private import is_profiling
 
 AHEAD = ("reading", "decoding", "gathering", "upload", "transforms")
 READ, DECODE, GATHER, UPLOAD, TRANSFORM = AHEAD
@@ -108,7 +109,7 @@ def reassign(name: str, seconds: float) -> None:
 
 
 def is_traced() -> bool:
-    return profiler._is_profiler_enabled or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return is_profiling() or torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
 
 
 class named_range:
@@ -124,7 +125,7 @@ class named_range:
         self._nvtx: bool = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         if self._nvtx:
             torch.cuda.nvtx.range_push(f"dali_adapt.{self._name}")  # type: ignore[no-untyped-call]
-        if profiler._is_profiler_enabled:
+        if is_profiling():
             self._record = profiler.record_function(f"dali_adapt.{self._name}")
             self._record.__enter__()
 
@@ -135,7 +136,7 @@ class named_range:
             torch.cuda.nvtx.range_pop()  # type: ignore[no-untyped-call]
 
 
-class stage(named_range):
+class timed(named_range):
     """Counts the time within it, less that of the stages within it."""
 
     __slots__ = ("_outer",)
@@ -149,7 +150,7 @@ class stage(named_range):
         _switch(self._outer)
 
 
-class touching_pages(stage):
+class touching_pages(timed):
     """Mapped rows come from storage only when they are touched. That wait counts as reading."""
 
     __slots__ = ("_off_processor",)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import itertools
 import os
@@ -17,22 +16,23 @@ from typing import Any, Generic, TypeVar
 
 from ..errors import TimedOut, closed_error
 from .meter import current_meter, report_to
+from .process import Owner, first_at_exit
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 _POLL_SECONDS = 0.2
 _JOIN_SECONDS = 5.0  # a read that never returns must not keep close() or exit from returning
-_running: weakref.WeakSet[Workers] = weakref.WeakSet()
+_running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 
-class Once(Generic[Result]):
+class Once(Generic[Value]):
     """A value that is computed by whichever thread needs it first."""
 
-    def __init__(self, compute: Callable[[], Result]) -> None:
-        self._compute: Callable[[], Result] | None = compute
+    def __init__(self, compute: Callable[[], Value]) -> None:
+        self._compute: Callable[[], Value] | None = compute
         self._lock = threading.Lock()
 
-    def __call__(self) -> Result:
+    def __call__(self) -> Value:
         with self._lock:
             if self._compute is not None:
                 self._value = self._compute()
@@ -40,12 +40,12 @@ class Once(Generic[Result]):
         return self._value
 
 
-class Job(Generic[Result]):
+class Job(Generic[Value]):
     """Work for a reader thread. Lighter than a Future, whose lock the collector could re-enter."""
 
-    def __init__(self, work: Callable[[], Result]) -> None:
-        self._work: Callable[[], Result] | None = work
-        self._outcome: list[Result] = []
+    def __init__(self, work: Callable[[], Value]) -> None:
+        self._work: Callable[[], Value] | None = work
+        self._outcome: list[Value] = []
         self._error: BaseException | None = None
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
@@ -67,13 +67,13 @@ class Job(Generic[Result]):
             self._unfinished.acquire(timeout=seconds)
         return bool(self._outcome) or self._error is not None
 
-    def result(self) -> Result:
+    def result(self) -> Value:
         if self._error is not None:
             raise self._error
         return self._outcome[0]
 
 
-class Workers:
+class ThreadPool:
     """Threads that run jobs in order, and chores whenever no job is waiting. With no threads, a
     job is run by whoever waits for it.
 
@@ -84,7 +84,7 @@ class Workers:
         self.count = count
         self.closed = False
         self._is_paused = False
-        self._pid = os.getpid()
+        self._owner = Owner()
         self._meter = current_meter()
         self._jobs: deque[Callable[[], None]] = deque()
         self._chores: deque[Callable[[], None]] = deque()
@@ -94,13 +94,11 @@ class Workers:
             for n in range(count)
         ]
         _running.add(self)
-        # Exit hooks run newest first, and these threads must stop before DALI's hook runs.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
+        first_at_exit(_close_all)
         for thread in self._threads:
             thread.start()
 
-    def submit(self, job: Job[Result]) -> None:
+    def submit(self, job: Job[Value]) -> None:
         if self.count:
             self._jobs.append(job.run)
             self._tickets.put(None)
@@ -123,7 +121,7 @@ class Workers:
         self._chores.append(Job(step).run)
         self._tickets.put(None)
 
-    def wait_for(self, job: Job[Result], timeout: float = 0) -> None:
+    def wait_for(self, job: Job[Value], timeout: float = 0) -> None:
         if not self.count and not job.wait(0):
             job.run()
         deadline = time.monotonic() + timeout
@@ -160,7 +158,7 @@ class Workers:
 
     def close(self) -> None:
         self.stop()
-        if self._pid != os.getpid() or threading.current_thread() in self._threads:
+        if not self._owner.is_here or threading.current_thread() in self._threads:
             return
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
@@ -195,30 +193,30 @@ class Workers:
 def asked_to_stop() -> bool:
     """Whether this is a reader thread whose loader has been closed."""
     thread = threading.current_thread()
-    return any(workers.closed and thread in workers._threads for workers in list(_running))
+    return any(pool.closed and thread in pool._threads for pool in list(_running))
 
 
-def in_threads(work: Callable[[Any], Result], items: Iterable[Any], count: int) -> Iterator[Result]:
+def in_threads(work: Callable[[Any], Value], items: Iterable[Any], count: int) -> Iterator[Value]:
     """``map``, a bounded number of items ahead."""
-    workers = Workers(count)
-    jobs: deque[Job[Result]] = deque()
+    pool = ThreadPool(count)
+    jobs: deque[Job[Value]] = deque()
     items = iter(items)
     try:
         while True:
             for item in itertools.islice(items, count + 1 - len(jobs)):
                 jobs.append(Job(partial(work, item)))
-                workers.submit(jobs[-1])
+                pool.submit(jobs[-1])
             if not jobs:
                 return
-            workers.wait_for(jobs[0])
+            pool.wait_for(jobs[0])
             yield jobs.popleft().result()
     finally:
-        workers.close()
+        pool.close()
 
 
 def _close_all() -> None:
     running = list(_running)
-    for workers in running:
-        workers.stop()
-    for workers in running:
-        workers.close()
+    for pool in running:
+        pool.stop()
+    for pool in running:
+        pool.close()

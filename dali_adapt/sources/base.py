@@ -9,28 +9,22 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
 from ..errors import DataError, nearest_first
-from ..rows.dtypes import (
-    OBJECT,
-    array_from_list,
-    as_array,
-    as_batch,
-    as_tensor,
-    convert,
-    delivered_type,
-    holds_arrays,
-)
+from ..pickles import Pickled, upgrade
+from ..rows.conversion import convert, delivered_type, stored_array
+from ..rows.dtypes import OBJECT, as_tensor, holds_arrays
 from ..rows.fields import Fields, FieldsArgument
-from ..rows.ranges import Picked, checked_rows, edges_of, storage_order
-from ..runtime.meter import BYTES_READ, READ, count, stage
-from .column import estimated_bytes
-from .readers.base import NamedReader, ReadContext, Reader
+from ..rows.ragged import RaggedRows
+from ..rows.ranges import checked_rows, edges_of, storage_order
+from ..rows.slab import Rows, as_batch, as_rows
+from ..runtime.meter import BYTES_READ, READ, count, timed
+from .readers.base import ReadContext, Reader
+from .readers.columns import NamedReader
 
 
-class Source(Dataset[Any], ABC):
+class Source(Pickled, Dataset[Any], ABC):
     """Data that is read many rows at a time. A source is a map-style torch Dataset too.
 
     For a new format, subclass it: pass ``fields`` to ``super().__init__``, and supply ``__len__``
@@ -38,7 +32,7 @@ class Source(Dataset[Any], ABC):
     """
 
     def __init__(self, fields: FieldsArgument) -> None:
-        self._source_fields = Fields.parse(fields)
+        self._source_fields = Fields.parse(fields).as_argument()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -57,22 +51,21 @@ class Source(Dataset[Any], ABC):
             index = range(reader.length)[index]
         single = not isinstance(index, (list, tuple, range)) and getattr(index, "ndim", 0) == 0
         rows = checked_rows([index] if single else index, reader.length, "The index")
-        picked = reader.fetch(rows, reader.slots, ReadContext())
-        values = [as_batch(p.gather(), reader.label(slot)) for slot, p in enumerate(picked)]
+        fetched = reader.fetch(rows, reader.all_fields, ReadContext())
+        values = list(map(as_batch, fetched, reader.labels))
         return reader.fields.arrange([value[0] for value in values] if single else values)
 
     def column(self, name: str | int) -> Any:
         """One whole field: a tensor, or a list for text and for rows of differing lengths."""
         reader = self._reader()
+        rows, context = np.arange(reader.length), ReadContext()
         if name in reader.fields.keys or name not in reader.fields.names():
-            slot = reader.fields.slots(name, "column()")[0]
-            rows = np.arange(reader.length)
-            values = reader.fetch(rows, [slot], ReadContext())[0].gather()
+            (found,) = reader.fetch(rows, reader.fields.indices_of(name, "column()")[:1], context)
         else:
-            values = self._named_column(str(name))
-        if holds_arrays(values) and len({row.shape for row in values.flat}) > 1:
-            return np.frompyfunc(lambda row: as_tensor(row.copy()), 1, 1)(values).tolist()
-        return as_batch(values, f"field {name!r}")
+            found = SubclassReader(self).fetch_named(rows, [str(name)], context)[str(name)]
+        if isinstance(found, RaggedRows) and len({row.shape for row in found.gather().flat}) > 1:
+            return np.frompyfunc(lambda row: as_tensor(row.copy()), 1, 1)(found.gather()).tolist()
+        return as_batch(found, f"field {name!r}")
 
     @property
     def segments(self) -> list[range]:
@@ -83,12 +76,10 @@ class Source(Dataset[Any], ABC):
         return f"{type(self).__name__}({self._fields()!r}, {len(self):,} rows)"
 
     def _fields(self) -> Fields:
-        try:
-            return self._source_fields
-        except AttributeError:
-            raise TypeError(
-                f"{type(self).__name__}.__init__ must call super().__init__(fields)"
-            ) from None
+        upgrade(self)  # a subclass's own __setstate__ may have left that undone
+        if not hasattr(self, "_source_fields"):
+            raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__(fields)")
+        return Fields.parse(self._source_fields)
 
     def _reader(self) -> Reader:
         return SubclassReader(self)
@@ -96,16 +87,22 @@ class Source(Dataset[Any], ABC):
     def _segment_edges(self) -> np.ndarray:
         return np.array([0, len(self)])
 
-    def _named_column(self, name: str) -> np.ndarray:
-        named = SubclassReader(self).fetch_named(np.arange(len(self)), [name], ReadContext())
-        return named[name].gather()
-
 
 class BuiltInSource(Source):
     """A source with a reader of its own, which is used unless a subclass changes what is read."""
 
+    _derived = ("_source_reader",)
+    _source_reader: Reader | None = None
+
     @abstractmethod
-    def _own_reader(self) -> Reader: ...
+    def _new_reader(self) -> Reader:
+        """From the source's attributes alone, so that an unpickled source can make one."""
+
+    def _own_reader(self) -> Reader:
+        if self._source_reader is None or not self._source_reader.is_current():
+            upgrade(self)
+            self._source_reader = self._new_reader()
+        return self._source_reader
 
     def __len__(self) -> int:
         return self._own_reader().length
@@ -120,9 +117,9 @@ class BuiltInSource(Source):
         if isinstance(reader, NamedReader):
             named = reader.fetch_named(rows, names, ReadContext())
         else:
-            slots = [reader.fields.slots(name, "read()")[0] for name in names]
-            named = dict(zip(names, reader.fetch(rows, slots, ReadContext()), strict=True))
-        return {name: _as_read(picked.gather()) for name, picked in named.items()}
+            wanted = [reader.fields.indices_of(name, "read()")[0] for name in names]
+            named = dict(zip(names, reader.fetch(rows, wanted, ReadContext()), strict=True))
+        return {name: _as_read(found.gather()) for name, found in named.items()}
 
     def _reader(self) -> Reader:
         kind = type(self)
@@ -154,12 +151,13 @@ class SubclassReader(NamedReader):
         fields = source._fields()
         super().__init__(fields, _checked_edges(source), [None] * len(fields))
         self._source = source
+        self.labels = [f"{label} of {type(source).__name__}" for label in self.labels]
 
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
-    ) -> dict[str, Picked]:
+    ) -> dict[str, Rows]:
         distinct, restore = storage_order(rows)
-        with stage(READ):
+        with timed(READ):
             result = self._source.read(distinct.astype(np.int64), list(names))
         method = f"{type(self._source).__name__}.read"
         if not isinstance(result, Mapping):
@@ -179,37 +177,19 @@ class SubclassReader(NamedReader):
             # Copied at once: read() may have returned its own data, or a buffer that it reuses.
             copy = context.allocate(stored.shape, delivered_type(stored.dtype, label))
             convert(stored, copy, label, distinct)
-            count(BYTES_READ, estimated_bytes(copy))
-            named[name] = Picked(copy, restore)
+            count(BYTES_READ, (read := as_rows(copy)).nbytes)
+            named[name] = read.take(restore)
         return named
 
     def is_current(self) -> bool:
         return len(self._source) == self.length
 
-    def label(self, slot: int) -> str:
-        return f"{super().label(slot)} of {type(self._source).__name__}"
-
-    def routes(self, slot: int) -> Iterator[tuple[str, None]]:
+    def describe(self, index: int) -> Iterator[tuple[str, None]]:
         yield f"from {type(self._source).__name__}.read, many rows a call, in ascending order", None
 
     def release(self) -> None:
         if isinstance(self._source, BuiltInSource):
             self._source._own_reader().release()
-
-
-def stored_array(values: Any, label: str) -> np.ndarray:
-    """A user's array, tensor or list as an array, sharing its memory where that is possible."""
-    if isinstance(values, torch.Tensor):
-        return as_array(values, label)
-    if isinstance(values, (list, tuple)):
-        return array_from_list(values, label)
-    if np.ma.is_masked(values):
-        raise DataError(f"{label} has masked values. Say what they become, with .filled(value).")
-    array = np.asarray(values)
-    if array.dtype == OBJECT and array.ndim:
-        flat = array_from_list(array.ravel().tolist(), label)
-        return flat.reshape(*array.shape, *flat.shape[1:])
-    return array
 
 
 def _checked_edges(source: Source) -> np.ndarray:

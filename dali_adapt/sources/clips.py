@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..errors import DataError, whole_number
-from ..order.shuffle import Draw, uniform_per_sample
-from ..rows.ranges import Picked, edges_of, range_of
+from ..order.shuffle import EpochSeed, uniform_per_sample
+from ..rows.dense import DenseRows
+from ..rows.ranges import edges_of, range_of
+from ..rows.slab import Rows
 from .base import BuiltInSource
 from .column import Column
-from .readers.base import BlockHeights, ReadContext, Reader
+from .readers.base import ChooseBlocks, ReadContext, Reader
 from .readers.views import ReaderView
 from .wrappers import require_reader
 
@@ -40,34 +42,27 @@ class Clips(BuiltInSource):
         per_segment: int | None = None,
     ) -> None:
         inner = require_reader(source, "Clips")
-        self._source_fields = inner.fields
+        super().__init__(inner.fields.as_argument())
         self._source = source
-        self._offsets = _offsets_by_slot(inner, window)
+        self._offsets = _offsets_by_field(inner, window)
         self._step = whole_number("step", step, least=1)
         self._per_segment = (
             None if per_segment is None else whole_number("per_segment", per_segment, least=1)
         )
-        self._clips: _ClipReader | None = _ClipReader(
-            inner, self._offsets, self._step, self._per_segment
-        )
+        self._source_reader = _ClipReader(inner, self._offsets, self._step, self._per_segment)
 
-    def _own_reader(self) -> Reader:
-        if self._clips is None or not self._clips.is_current():
-            inner = require_reader(self._source, "Clips")
-            self._clips = _ClipReader(inner, self._offsets, self._step, self._per_segment)
-        return self._clips
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_clips": None}
+    def _new_reader(self) -> Reader:
+        inner = require_reader(self._source, "Clips")
+        return _ClipReader(inner, self._offsets, self._step, self._per_segment)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} clips of {self._source!r})"
 
 
-def _offsets_by_slot(inner: Reader, window: int | Mapping[Any, Any]) -> list[Offsets]:
+def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any]) -> list[Offsets]:
     if not isinstance(window, Mapping):
         whole = tuple(range(whole_number("window", window, least=1)))
-        return [0 if slot in inner.constant_slots else whole for slot in inner.slots]
+        return [0 if index in inner.constant_fields else whole for index in inner.all_fields]
     chosen: dict[int, Offsets] = {}
     for field, offsets in window.items():
         name = f"an offset of window[{field!r}]"
@@ -78,14 +73,14 @@ def _offsets_by_slot(inner: Reader, window: int | Mapping[Any, Any]) -> list[Off
                 raise ValueError(f"window[{field!r}] is empty: give at least one row offset")
         else:
             parsed = whole_number(name, offsets)
-        chosen.update(dict.fromkeys(inner.fields.slots(field, "window"), parsed))
-    chosen.update(dict.fromkeys(inner.constant_slots, 0))
-    if missing := [inner.fields.label(slot) for slot in inner.slots if slot not in chosen]:
+        chosen.update(dict.fromkeys(inner.fields.indices_of(field, "window"), parsed))
+    chosen.update(dict.fromkeys(inner.constant_fields, 0))
+    if missing := [inner.fields.label(index) for index in inner.all_fields if index not in chosen]:
         raise ValueError(
             f"window has no offsets for {', '.join(missing)}. Give every field a range of row "
             "offsets, or one integer for a single row."
         )
-    return [chosen[slot] for slot in inner.slots]
+    return [chosen[index] for index in inner.all_fields]
 
 
 def _frames(anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
@@ -111,61 +106,61 @@ class _ClipReader(ReaderView):
         self._choices = np.maximum(0, (lengths - self._span) // step + 1)
         if inner.length and not self._choices.any():
             raise DataError(
-                f"A clip spans {self._span:,} rows, but the longest segment of {inner.label(0)} "
+                f"A clip spans {self._span:,} rows, but the longest segment of {inner.labels[0]} "
                 f"has {lengths.max():,}. Use a shorter window. A gap in a Subset ends a segment, "
                 "so split by whole segments, or split the Clips."
             )
         counts = self._choices if per_segment is None else (self._choices > 0) * per_segment
-        super().__init__(inner, edges_of(counts))
+        super().__init__([inner], edges_of(counts))
+        self.key_limit = max(self.length, inner.key_limit)
         self.has_clips = True
         self.types = [
             kind and kind._replace(shape=(*np.shape(at), *kind.shape))
             for kind, at in zip(inner.types, offsets, strict=True)
         ]
 
-    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
-        anchors = self._anchors(rows, context.draw)
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        anchors = self._anchors(rows, context.seed)
         found = {}
-        for offsets, sharing in self._by_offsets(slots).items():
+        for offsets, sharing in self._by_offsets(wanted).items():
             shape = (len(anchors), *np.shape(offsets))
-            for slot, frames in self._read_frames(anchors, offsets, sharing, context).items():
-                found[slot] = Picked(frames.reshape(*shape, *frames.shape[1:]))
-        return [found[slot] for slot in slots]
+            read = self._read_frames(anchors, offsets, sharing, context)
+            for index, frames in zip(sharing, read, strict=True):
+                found[index] = frames.grouped(shape, context.allocate)
+        return [found[index] for index in wanted]
 
     def _read_frames(
-        self, anchors: np.ndarray, offsets: Offsets, slots: list[int], context: ReadContext
-    ) -> dict[int, np.ndarray]:
-        count = len(anchors) * np.size(offsets)
-        kinds = {slot: kind for slot in slots if (kind := self.inner.types[slot])}
-        if count <= _FRAMES_AT_ONCE or len(kinds) < len(slots):
-            picked = self.inner.fetch(np.add.outer(anchors, offsets).ravel(), slots, context)
-            return {s: p.gather(context.allocate) for s, p in zip(slots, picked, strict=True)}
-        read = {s: context.allocate((count, *kind.shape), kind.dtype) for s, kind in kinds.items()}
+        self, anchors: np.ndarray, offsets: Offsets, wanted: list[int], context: ReadContext
+    ) -> list[Rows]:
+        count, (inner,) = len(anchors) * np.size(offsets), self.parts
+        kinds = [kind for index in wanted if (kind := inner.types[index]) and not kind.ragged]
+        if count <= _FRAMES_AT_ONCE or len(kinds) < len(wanted):
+            return inner.fetch(np.add.outer(anchors, offsets).ravel(), wanted, context)
+        read = [context.allocate((count, *kind.shape), kind.dtype) for kind in kinds]
         filled = 0
         for frames in _frames(anchors, offsets):
-            for slot, piece in zip(slots, self.inner.fetch(frames, slots, context), strict=True):
-                piece.gather_into(read[slot][filled : filled + len(frames)])
+            for out, piece in zip(read, inner.fetch(frames, wanted, context), strict=True):
+                cast(DenseRows, piece).gather_into(out[filled : filled + len(frames)])
             filled += len(frames)
-        return read
+        return list(map(DenseRows, read))
 
     def stored_rows(
-        self, rows: np.ndarray, slots: Sequence[int], draw: Draw | None
+        self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
     ) -> Iterator[tuple[Column, np.ndarray]]:
-        for anchors in self._possible_anchors(rows, draw):
-            for offsets, sharing in self._by_offsets(slots).items():
+        for anchors in self._possible_anchors(rows, seed):
+            for offsets, sharing in self._by_offsets(wanted).items():
                 for frames in _frames(anchors, offsets):
-                    yield from self.inner.stored_rows(frames, sharing, draw)
+                    yield from super().stored_rows(frames, sharing, seed)
 
-    def block_keys(self, rows: np.ndarray, heights: BlockHeights, least: int = 1) -> np.ndarray:
+    def block_keys(self, rows: np.ndarray, choose: ChooseBlocks, least: int = 1) -> np.ndarray:
         if self._per_segment is not None:
             return rows  # where a clip lies changes with the epoch
         overlap = self._span > self._step
         least = max(least * self._step, _SPANS_PER_BLOCK * self._span if overlap else 1)
-        return self.inner.block_keys(self._anchors(rows, Draw()), heights, least)
+        return super().block_keys(self._anchors(rows, EpochSeed()), choose, least)
 
-    @property
-    def key_limit(self) -> int:
-        return max(self.length, self.inner.key_limit)
+    def stored_at(self, index: int, row: int) -> str:
+        return ""
 
     def segment_edges(self) -> np.ndarray:
         return self.edges
@@ -174,13 +169,13 @@ class _ClipReader(ReaderView):
         yield repr((self._offsets, self._step, self._per_segment)).encode()
         yield from super().identity()
 
-    def _by_offsets(self, slots: Sequence[int]) -> dict[Offsets, list[int]]:
+    def _by_offsets(self, wanted: Sequence[int]) -> dict[Offsets, list[int]]:
         grouped: dict[Offsets, list[int]] = {}
-        for slot in slots:
-            grouped.setdefault(self._offsets[slot], []).append(slot)
+        for index in wanted:
+            grouped.setdefault(self._offsets[index], []).append(index)
         return grouped
 
-    def _anchors(self, clips: np.ndarray, draw: Draw) -> np.ndarray:
+    def _anchors(self, clips: np.ndarray, seed: EpochSeed) -> np.ndarray:
         segment = range_of(self.edges, clips)
         choice = clips - self.edges[segment]
         if self._per_segment is not None:
@@ -188,14 +183,14 @@ class _ClipReader(ReaderView):
             # every start is equally likely, and no clip repeats while there are k to choose from.
             choices = self._choices[segment]
             low, high = (place * choices // self._per_segment for place in (choice, choice + 1))
-            jitter = uniform_per_sample(draw, _JITTER, clips) * (high - low)
-            rotation = uniform_per_sample(draw, _ROTATION, segment) * choices
+            jitter = uniform_per_sample(seed, _JITTER, clips) * (high - low)
+            rotation = uniform_per_sample(seed, _ROTATION, segment) * choices
             choice = (low + jitter.astype(np.int64) + rotation.astype(np.int64)) % choices
         return np.asarray(self._first_anchors[segment] + choice * self._step)
 
-    def _possible_anchors(self, clips: np.ndarray, draw: Draw | None) -> Iterator[np.ndarray]:
-        if draw is not None or self._per_segment is None:
-            yield self._anchors(clips, draw or Draw())
+    def _possible_anchors(self, clips: np.ndarray, seed: EpochSeed | None) -> Iterator[np.ndarray]:
+        if seed is not None or self._per_segment is None:
+            yield self._anchors(clips, seed or EpochSeed())
             return
         for segment in np.unique(range_of(self.edges, clips)):
             yield self._first_anchors[segment] + np.arange(self._choices[segment]) * self._step

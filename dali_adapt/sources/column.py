@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
+from ..rows.conversion import convert, delivered_type
+from ..rows.dense import DenseRows, object_bytes
 from ..rows.dtypes import RowType
-from ..rows.ranges import Picked, range_of, run_edges, storage_order
+from ..rows.ragged import RaggedRows
+from ..rows.ranges import storage_order
+from ..rows.slab import Rows, as_rows
 from ..runtime.buffers import Allocate
-from ..runtime.meter import BYTES_READ, READ, count, stage
-from ..storage.files import WatchedFile
+from ..runtime.meter import BYTES_READ, READ, count, timed
+from ..storage.base import Watched
+from .chunks import Chunking
 
-_OBJECT_OVERHEAD_BYTES = 112
 _ROWS_SAMPLED_FOR_SIZE = 16
 _ROWS_SAMPLED_FOR_IDENTITY = 4
 
 
 class Column(ABC):
-    """Stateless and thread-safe, so that any number of loaders can share one.
+    """Stateless and thread-safe, so that any number of loaders can share one."""
 
-    ``edges`` cut the rows into segments. Within segment ``s``, each *band* of ``heights[s]`` rows
-    shares its chunks: reading one row of a band costs about as much as reading all of it.
-    """
-
-    costly = False  # whether rows, once read, are worth keeping in memory
+    worth_caching = False  # whether rows, once read, are worth keeping in memory
     scratch_bytes = 0  # what one thread needs beside its output while it reads
 
     def __init__(self, label: str, row_type: RowType, length: int) -> None:
         self.label = label
         self.row_type = row_type
         self.length = length
-        self.edges = np.array([0, length])
-        self.heights = np.ones(1, np.int64)
+        self.chunking = Chunking.even(length)
 
     @abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Write distinct, ascending ``rows`` to ``out``, decoding each chunk once."""
+
+    def read_ragged(self, rows: np.ndarray) -> RaggedRows:
+        """Takes the place of ``read`` for variable-length rows, which have one type of number.
+
+        A format that holds them end to end overrides it, and so makes no object for each.
+        """
+        self.read(rows, out := np.empty((len(rows), *self.row_type.shape), object))
+        return RaggedRows.of(out)
 
     @abstractmethod
     def described(self) -> list[str]:
@@ -50,11 +57,11 @@ class Column(ABC):
         """See Reader."""
         return ""
 
-    def in_place(self, rows: np.ndarray) -> Picked | None:
+    def in_place(self, rows: np.ndarray) -> Rows | None:
         """Any rows without reading them, where the column is addressable as an array."""
         return None
 
-    def files(self, rows: np.ndarray | None = None) -> Iterable[WatchedFile]:
+    def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         """The files that these rows, or all rows, depend on."""
         return ()
 
@@ -62,48 +69,37 @@ class Column(ABC):
         for file in self.files(rows):
             file.check(self.label)
 
-    def read_checked(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """``read``, then a check of the files: h5py reads zeros from one that shrank meanwhile."""
+    def read_checked(self, rows: np.ndarray, allocate: Allocate) -> Rows:
+        """Read, and then check the files: h5py reads zeros from one that shrank meanwhile."""
+        dtype, shape, ragged = self.row_type
         try:
-            with stage(READ):
-                self.read(rows, out)
+            with timed(READ):
+                if not ragged:
+                    self.read(rows, out := allocate((len(rows), *shape), dtype))
+                read = self.read_ragged(rows) if ragged else DenseRows(out)
         finally:
             self.check_files(rows)
-        count(BYTES_READ, estimated_bytes(out) * self._rows_decoded_for(rows) // max(1, len(rows)))
+        count(BYTES_READ, read.nbytes * self.chunking.rows_decoded_for(rows) // max(1, len(rows)))
+        return read
 
-    def _rows_decoded_for(self, rows: np.ndarray) -> int:
-        if not self.banded or not len(rows):
-            return len(rows)
-        starts = band_starts(self.edges, self.heights, rows)
-        starts = starts[run_edges(starts)[:-1]]
-        segments = range_of(self.edges, starts)
-        return int(np.minimum(self.heights[segments], self.edges[segments + 1] - starts).sum())
-
-    def pick(self, rows: np.ndarray, allocate: Allocate) -> Picked:
+    def pick(self, rows: np.ndarray, allocate: Allocate) -> Rows:
+        """Any rows, in any order."""
         if (found := self.in_place(rows)) is not None:
-            count(BYTES_READ, picked_bytes(found))
+            count(BYTES_READ, found.nbytes)
             return found
         distinct, restore = storage_order(rows)
-        out = allocate((len(distinct), *self.row_type.shape), self.row_type.dtype)
-        self.read_checked(distinct, out)
-        return Picked(out, restore)
-
-    @property
-    def banded(self) -> bool:
-        return bool((self.heights > 1).any())
+        return self.read_checked(distinct, allocate).take(restore)
 
     @cached_property
     def row_bytes(self) -> int:
-        """The memory that a decoded row takes; for objects, judged from evenly spaced rows."""
-        dtype, shape, _ = self.row_type
-        fixed = math.prod(shape) * dtype.itemsize
-        if not dtype.hasobject or not self.length:
-            return fixed
+        """What a decoded row counts for; objects and ragged rows by evenly spaced ones."""
+        if not self.row_type.dtype.hasobject or not self.length:
+            return self.row_type.nbytes
         sizes = list(map(object_bytes, self._evenly_spaced(_ROWS_SAMPLED_FOR_SIZE)))
-        return fixed + sum(sizes) // max(len(sizes), 1)
+        return self.row_type.nbytes + sum(sizes) // max(len(sizes), 1)
 
     def identity(self) -> Iterator[bytes]:
-        """See Reader. Few rows, since each may cost a band of chunks."""
+        """See Reader. Few rows, since each may cost many chunks."""
         for row in self._evenly_spaced(_ROWS_SAMPLED_FOR_IDENTITY):
             yield from value_bytes(row)
 
@@ -116,33 +112,29 @@ class Column(ABC):
                 continue  # reported with the batch that holds the row
 
 
-def band_starts(edges: np.ndarray, heights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The first row of the band that each row lies in."""
-    segment = range_of(edges, rows) if len(heights) > 1 else 0
-    return np.asarray(rows - (rows - edges[segment]) % heights[segment])
+class MemoryColumn(Column):
+    """Rows in memory, or in a file that NumPy has mapped."""
 
+    def __init__(self, stored: Any, label: str, file: Watched | None = None) -> None:
+        """``stored`` is an array, or ragged rows."""
+        self._rows = as_rows(stored, borrowed=True) if isinstance(stored, np.ndarray) else stored
+        kind = self._rows.row_type
+        delivered = kind._replace(dtype=delivered_type(kind.dtype, label))
+        super().__init__(label, delivered, self._rows.length)
+        self._is_delivered_as_stored = delivered == kind
+        self._files = [file] if file else []
 
-def object_bytes(values: np.ndarray) -> int:
-    if values.dtype.names:
-        return sum(object_bytes(values[name]) for name in values.dtype.names)
-    if not values.dtype.hasobject:
-        return 0
-    sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
-    return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES
+    def described(self) -> list[str]:
+        return [f"gathered from {'a memory map' if self._files else 'memory'}"]
 
+    def in_place(self, rows: np.ndarray) -> Rows | None:
+        return self._rows.take(rows) if self._is_delivered_as_stored else None
 
-def estimated_bytes(values: np.ndarray) -> int:
-    return picked_bytes(Picked(values))
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        convert(self._rows.take(rows).gather(), out, self.label, rows)
 
-
-def picked_bytes(picked: Picked) -> int:
-    """Objects are judged from evenly spaced rows."""
-    size = picked.length * picked.row_bytes
-    if not picked.base.dtype.hasobject or not size:
-        return size
-    spaced = slice(None, None, picked.length // _ROWS_SAMPLED_FOR_SIZE + 1)
-    some = picked.base[spaced if picked.rows is None else picked.rows[spaced]]
-    return size + object_bytes(some) * picked.length // len(some)
+    def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
+        return self._files
 
 
 def value_bytes(values: np.ndarray) -> Iterator[bytes]:

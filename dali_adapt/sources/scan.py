@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..order.shuffle import Blocks, Draw
-from ..rows.ranges import RowSet, consecutive, run_edges
+from ..order.shuffle import Blocks, EpochSeed
+from ..rows.ranges import RowSet, run_edges
+from ..rows.slab import Rows
 from ..runtime.threads import in_threads
-from .column import Column, object_bytes
-from .readers.base import BlockHeights, ReadContext, Reader
+from .chunks import Chunking, aligned
+from .column import Column
+from .readers.base import ChooseBlocks, ReadContext, Reader
+from .readers.columns import ColumnReader
 
 _PIECE_BYTES = 16 << 20
 _MOST_BLOCK_BYTES = 256 << 20
@@ -56,63 +58,64 @@ class _Used:
 
 
 def rows_in_use(
-    reader: Reader, rows: np.ndarray | range, draw: Draw | None, columns: Collection[Column]
+    reader: Reader, rows: np.ndarray | range, seed: EpochSeed | None, columns: Collection[Column]
 ) -> dict[Column, RowSet]:
     """Which stored rows of ``columns`` these rows of the reader are made of."""
-    if reader.plain() and isinstance(rows, range) and len(rows) == reader.length:
-        return {c: RowSet(range(c.length)) for c in reader.columns() if c in columns and rows}
+    if isinstance(reader, ColumnReader) and isinstance(rows, range) and len(rows) == reader.length:
+        return {c: RowSet(range(c.length)) for c in reader.columns if c in columns and rows}
     used: dict[Column, _Used] = {}
     for piece in _pieces(rows):
-        for column, at in reader.stored_rows(piece, reader.slots, draw):
+        for column, at in reader.stored_rows(piece, reader.all_fields, seed):
             if column in columns and len(at):
                 used.setdefault(column, _Used(column.length)).add(at)
     return {column: found.rows() for column, found in used.items()}
 
 
-def find_blocks(reader: Reader, heights: BlockHeights) -> Blocks:
-    if (plain := reader.plain()) and (chosen := heights(plain.row_columns(), 1)) is not None:
-        counts = -(-np.diff(plain.edges) // chosen)  # with no work for each row
-        within = consecutive(np.zeros_like(counts), counts) * chosen.repeat(counts)
-        return Blocks(np.append(plain.edges[:-1].repeat(counts) + within, plain.length))
+def find_blocks(reader: Reader, choose: ChooseBlocks) -> Blocks:
+    if isinstance(reader, ColumnReader) and (chosen := choose(reader.row_columns(), 1)):
+        return Blocks(chosen.chunk_edges())  # with no work for each row
     keys = np.empty(reader.length, np.int32 if reader.key_limit < 2**31 else np.int64)
     for rows in _pieces(range(reader.length)):
-        keys[rows] = reader.block_keys(rows, heights)
+        keys[rows] = reader.block_keys(rows, choose)
     return Blocks.from_keys(keys)
 
 
-def sweep(
-    reader: Reader, slots: Sequence[int], threads: int = 1
-) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-    """Yield rows and their values, piece by piece, without cutting through a chunk."""
+def scan_rows(
+    reader: Reader, wanted: Sequence[int], threads: int = 1
+) -> Iterator[tuple[np.ndarray, list[Rows]]]:
+    """Yield rows and their gathered values, piece by piece, without cutting through a chunk."""
 
-    def read(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        return rows, [picked.gather() for picked in reader.fetch(rows, slots, ReadContext())]
+    def read(rows: np.ndarray) -> tuple[np.ndarray, list[Rows]]:
+        fetched = reader.fetch(rows, wanted, ReadContext())
+        return rows, [f.grouped((len(rows),), np.empty) for f in fetched]
 
     if reader.length == 0:
         return
-    kinds = [kind for slot in slots if (kind := reader.types[slot])]
-    if len(kinds) == len(slots):
-        row_bytes = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds)
-        pieces = _storage_pieces(reader, slots, row_bytes)
+    kinds = [kind for index in wanted if (kind := reader.types[index])]
+    if len(kinds) == len(wanted):
+        pieces = _storage_pieces(reader, wanted, sum(kind.nbytes for kind in kinds))
     else:  # only reading a row tells how large one is
         yield (probe := read(np.zeros(1, np.int64)))
-        row_bytes = sum(values.nbytes + object_bytes(values) for values in probe[1])
-        others = (rows[rows != 0] for rows in _storage_pieces(reader, slots, row_bytes))
+        row_bytes = sum(values.nbytes for values in probe[1])
+        others = (rows[rows != 0] for rows in _storage_pieces(reader, wanted, row_bytes))
         pieces = filter(len, others)
     yield from map(read, pieces) if threads == 1 else in_threads(read, pieces, threads)
 
 
-def _storage_pieces(reader: Reader, slots: Sequence[int], row_bytes: int) -> Iterator[np.ndarray]:
+def _storage_pieces(reader: Reader, wanted: Sequence[int], row_bytes: int) -> Iterator[np.ndarray]:
     everything = _pieces(range(reader.length))
-    used = {column for rows in everything for column, _ in reader.stored_rows(rows, slots, None)}
+    used = {column for rows in everything for column, _ in reader.stored_rows(rows, wanted, None)}
     row_bytes = max([row_bytes, 64, *(column.row_bytes for column in used)])
 
-    def heights(columns: Sequence[Column], least: int) -> np.ndarray:
-        tallest = np.max([c.heights for c in [c for c in columns if c in used] or columns], axis=0)
+    def choose(columns: Sequence[Column], least: int) -> Chunking | None:
+        if not columns:
+            return None
+        edges, heights = aligned([c.chunking for c in [c for c in columns if c in used] or columns])
+        tallest = heights.max(axis=0)
         height = tallest * np.maximum(1, _PIECE_BYTES // row_bytes // tallest)
-        return np.asarray(np.minimum(height, max(1, _MOST_BLOCK_BYTES // row_bytes)))
+        return Chunking(edges, np.minimum(height, max(1, _MOST_BLOCK_BYTES // row_bytes)))
 
-    blocks = find_blocks(reader, heights)
+    blocks = find_blocks(reader, choose)
     rows_at_once = max(1, _PIECE_BYTES // row_bytes)
     first = 0
     while first < len(blocks):

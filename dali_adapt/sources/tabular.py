@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DataError, nearest_first
-from ..rows.dtypes import OBJECT, RowType, objects
+from ..rows.dense import DenseRows
+from ..rows.dtypes import OBJECT, RowType
 from ..rows.fields import Fields
+from ..rows.ragged import RaggedRows
 from ..rows.ranges import consecutive, edges_of, range_of
-from .arrays import ArrayColumn
-from .readers.base import ColumnReader, Located
+from ..rows.slab import Rows, as_ragged, concatenate
+from .column import MemoryColumn
+from .readers.base import Reader
+from .readers.columns import whole_columns
 
 Where = Callable[[int], str]  # from a place among some cells to words for its row
 
@@ -104,11 +108,11 @@ class ColumnRule:
     def takes_missing(self) -> bool:
         return self._fill is not None or self._dtype.kind in "fO"
 
-    def deliver(self, cells: Cells, where: Where) -> np.ndarray:
-        """One array, or an array of arrays where they differ in shape."""
+    def deliver(self, cells: Cells, where: Where) -> Rows:
+        """Ragged rows where the cells are arrays that differ in shape."""
         try:
             values = self._filled(cells)
-            return values if cells.shapes is None else self._shaped(values, cells)
+            return DenseRows(values) if cells.shapes is None else self._shaped(values, cells)
         except CellError as error:
             raise error.located(self.label, where) from None
 
@@ -134,26 +138,23 @@ class ColumnRule:
         values[cells.missing] = np.nan if filler is None and self._dtype != OBJECT else filler
         return values
 
-    def _shaped(self, values: np.ndarray, cells: Cells) -> np.ndarray:
+    def _shaped(self, values: np.ndarray, cells: Cells) -> Rows:
         shapes, known = cells.shapes, self._kind.shape
         assert shapes is not None
-        absent = np.flatnonzero(False if cells.absent is None else cells.absent)
         if not len(shapes):
-            return values.reshape(0, *(known or (0,)))
-        if not len(absent) and (shapes == shapes[0]).all():
-            return values.reshape(len(shapes), *shapes[0])
-        pieces = np.split(values, edges_of(shapes.prod(axis=1))[1:-1])
-        rows = list(map(np.ndarray.reshape, pieces, shapes.tolist()))
-        for place in absent:
+            return DenseRows(values.reshape(0, *(known or (0,))))
+        rows = RaggedRows.end_to_end(values, shapes)
+        if cells.absent is not None and cells.absent.any():
+            filler = self._fill
             if known is not None and self.takes_missing:
-                rows[place] = np.full(
-                    known, np.nan if self._fill is None else self._fill, self._dtype
-                )
-            elif np.ndim(self._fill):
-                rows[place] = self._fill
-            else:
-                raise self.missing_error(int(place), "[]")
-        return np.stack(rows) if len({row.shape for row in rows}) == 1 else objects(rows)
+                filler = np.full(known, np.nan if filler is None else filler, self._dtype)
+            elif not np.ndim(filler):
+                raise self.missing_error(int(cells.absent.argmax()), "[]")
+            places = np.where(cells.absent, len(shapes), np.arange(len(shapes)))
+            rows = as_ragged(concatenate([rows, DenseRows(filler[None])]).take(places))
+        elif (shapes == shapes[0]).all():
+            return DenseRows(values.reshape(len(shapes), *shapes[0]))
+        return DenseRows(rows.stacked("")) if (rows.shapes == rows.shapes[0]).all() else rows
 
 
 def _checked_fill(name: str, kind: Kind, fill: Any) -> tuple[Any, np.dtype[Any]]:
@@ -185,13 +186,6 @@ def microseconds(moment: Any) -> int:
     if isinstance(moment, datetime.datetime):
         moment = moment.replace(tzinfo=None) - _EPOCH - (moment.utcoffset() or datetime.timedelta())
     return int(moment // _MICROSECOND)
-
-
-def join_rows(pieces: Sequence[np.ndarray]) -> np.ndarray:
-    """Delivered rows end to end, also where only some pieces hold arrays of one shape."""
-    if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) > 1:
-        return objects([row for piece in pieces for row in piece])
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def column_place(name: str, names: Sequence[str], holder: str, argument: str = "fields") -> int:
@@ -238,16 +232,20 @@ def series_edges(cells: Cells) -> np.ndarray:
     return np.concatenate([[0], np.flatnonzero(ends) + 1, [len(values)]])
 
 
-def kept_reader(
-    fields: Fields, columns: Mapping[str, tuple[str, np.ndarray]], edges: np.ndarray | None
-) -> ColumnReader:
-    """A reader of delivered rows in memory. ``columns`` has a label and the rows for each name."""
-    located = {
-        name: Located.whole(ArrayColumn(rows, label)) for name, (label, rows) in columns.items()
+def kept_rows(
+    delivered: Mapping[str, tuple[str, Rows]], edges: np.ndarray | None
+) -> dict[str, Any]:
+    """A label and the rows for each name, as the plain data that a source keeps and pickles."""
+    columns = {
+        name: (label, rows[:3] if isinstance(rows, RaggedRows) else rows.gather())
+        for name, (label, rows) in delivered.items()
     }
-    length = next(iter(located.values())).column.length
-    if edges is None:
-        return ColumnReader(fields, located, np.array([0, length]))
-    for found in located.values():
-        found.column.edges, found.column.heights = edges, np.ones(len(edges) - 1, np.int64)
-    return ColumnReader(fields, located, edges)
+    return {"columns": columns, "edges": edges}
+
+
+def kept_reader(fields: Fields, kept: Mapping[str, Any]) -> Reader:
+    columns = {
+        name: MemoryColumn(RaggedRows(*rows) if isinstance(rows, tuple) else rows, label)
+        for name, (label, rows) in kept["columns"].items()
+    }
+    return whole_columns(fields, columns, kept["edges"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,16 +13,15 @@ from ..errors import DataError, warn
 from ..rows.fields import Fields
 from ..rows.ranges import checked_rows, compact_type, range_of
 from .arrays import array_reader
-from .base import Source, SubclassReader
-from .readers.base import ColumnReader, Reader
-from .readers.views import JoinedReader, ReaderView
+from .base import Source
+from .readers.base import Reader
+from .readers.views import ReaderView
 
 
 def reader_of(dataset: Any) -> Reader | None:
     """A reader for the dataset, or None if only its own ``__getitem__`` knows its samples."""
     if _is_plain(dataset, Source, "__getitem__", "__getitems__"):
-        reader: Reader = dataset._reader()
-        return _SourceReader(dataset, reader)
+        return cast(Source, dataset)._reader()
     methods = ("__getitem__", "__getitems__", "__len__")
     if _is_plain(dataset, TensorDataset, *methods):
         return _TensorReader(dataset)
@@ -51,26 +50,12 @@ def _is_plain(dataset: Any, kind: type, *methods: str) -> bool:
     )
 
 
-class _SourceReader(ReaderView):
-    def __init__(self, source: Source, inner: Reader) -> None:
-        super().__init__(inner)
-        self._source = source
-
-    def plain(self) -> ColumnReader | None:
-        return self.inner.plain()
-
-    def is_current(self) -> bool:
-        if isinstance(self.inner, SubclassReader):
-            return self.inner.is_current()
-        return self._source._reader() is self.inner
-
-
 class _TensorReader(ReaderView):
     def __init__(self, dataset: TensorDataset) -> None:
         self._dataset = dataset
         self._tensors = [tensor.detach() for tensor in dataset.tensors]
         arrays = {str(place): tensor for place, tensor in enumerate(self._tensors)}
-        super().__init__(array_reader(Fields.parse(list(arrays)), arrays))
+        super().__init__([array_reader(Fields.parse(list(arrays)), arrays)])
         self.reads_ahead = False
 
     def is_current(self) -> bool:
@@ -88,12 +73,12 @@ class _SubsetReader(ReaderView):
         self._listed = subset.indices[:] if isinstance(subset.indices, (list, range)) else None
         rows = checked_rows(subset.indices, inner.length, "The Subset")
         self._rows = rows.astype(compact_type(inner.length))
-        super().__init__(inner, np.array([0, len(rows)]))
+        super().__init__([inner], np.array([0, len(rows)]))
 
     def segment_edges(self) -> np.ndarray:
         if self.length == 0:
             return self.edges
-        segments = range_of(self.inner.segment_edges(), self._rows)
+        segments = range_of(super().segment_edges(), self._rows)
         ends = (np.diff(self._rows) != 1) | (np.diff(segments) != 0)
         return np.concatenate([[0], np.flatnonzero(ends) + 1, [self.length]])
 
@@ -105,17 +90,17 @@ class _SubsetReader(ReaderView):
         yield from super().identity()
 
     def is_current(self) -> bool:
-        if self._subset.dataset is not self._dataset or not self.inner.is_current():
+        if self._subset.dataset is not self._dataset or not super().is_current():
             return False
         indices = self._subset.indices
         if self._listed is not None:
             return type(indices) is type(self._listed) and indices == self._listed
-        return np.array_equal(checked_rows(indices, self.inner.length, "The Subset"), self._rows)
+        return np.array_equal(checked_rows(indices, self.parts[0].length, "The Subset"), self._rows)
 
 
 class _FirstRows(ReaderView):
     def segment_edges(self) -> np.ndarray:
-        return np.asarray(np.minimum(self.inner.segment_edges(), self.length))
+        return np.asarray(np.minimum(super().segment_edges(), self.length))
 
 
 def _as_counted(part: Reader, counted: int, number: int) -> Reader:
@@ -129,10 +114,10 @@ def _as_counted(part: Reader, counted: int, number: int) -> Reader:
     if part.length < counted:
         raise DataError(f"{change}.")
     warn(f"{change} to take in the new rows.")
-    return _FirstRows(part, np.array([0, counted]))
+    return _FirstRows([part], np.array([0, counted]))
 
 
-class _ConcatReader(JoinedReader):
+class _ConcatReader(ReaderView):
     def __init__(self, dataset: ConcatDataset[Any], parts: list[Reader]) -> None:
         self._dataset = dataset
         self._datasets = list(dataset.datasets)

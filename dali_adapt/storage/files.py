@@ -1,43 +1,44 @@
-"""Noticing that a file is no longer the one that a source was made from."""
+"""Local files: reading them, and noticing that one is no longer the file that was opened."""
 
 from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
 
 from ..errors import DataError
+from ..runtime.meter import READ, reassign, timed
+from .mapping import map_file
+from .readahead import Sweep, neighbours, storage_is_cold, will_need
+
+_READ_BYTES = 512 << 10
 
 
-class WatchedFile:
-    """A file's identity when it was opened. A ``live`` file has a writer, so it may grow."""
+class Stamp(NamedTuple):
+    """A file's identity at one time. A ``live`` file has a writer, so it may grow."""
 
-    def __init__(self, path: str, status: os.stat_result | None = None, *, live: bool = False):
-        self.path = path
-        self.live = live
+    path: str
+    live: bool
+    size: int
+    identity: tuple[int, int]
+    written_at: int
+    machine: str  # it means nothing on another
+
+    @classmethod
+    def of(cls, path: str, status: os.stat_result | None = None, live: bool = False) -> Stamp:
         status = status or os.stat(path)
-        self.size = status.st_size
-        self._identity = (status.st_dev, status.st_ino)
-        self._written_at = status.st_mtime_ns
+        identity = (status.st_dev, status.st_ino)
+        return cls(path, live, status.st_size, identity, status.st_mtime_ns, platform.node())
 
     def check(self, label: str, descriptor: int | None = None) -> None:
         """Raise unless the path, or an open descriptor of it, is still that file."""
-        if change := self._change(descriptor):
-            self.release()
-            raise DataError(
-                f"Cannot read {label}: the file {self.path!r} {change} since it was opened, so its "
-                "rows cannot be trusted. Make the source again, or call an HDF5Source's refresh()."
-            )
-
-    def stamp(self) -> WatchedFile:
-        """The identity alone, which pickles. It means nothing on another machine."""
-        stamp = _Stamp.__new__(_Stamp)
-        for name in ("path", "live", "size", "_identity", "_written_at"):
-            setattr(stamp, name, getattr(self, name))
-        stamp.machine = platform.node()
-        return stamp
-
-    def release(self) -> None:
-        """Let go of what holds the file open. It is opened again when needed."""
+        if self.machine == platform.node() and (change := self._change(descriptor)):
+            raise _changed_error(label, self.path, change)
 
     def _change(self, descriptor: int | None) -> str | None:
         try:
@@ -46,30 +47,98 @@ class WatchedFile:
             return "has been removed"
         except OSError as error:
             return f"has become unreachable ({error.strerror})"
-        if (status.st_dev, status.st_ino) != self._identity:
+        if (status.st_dev, status.st_ino) != self.identity:
             return "has been replaced"
         if status.st_size < self.size:
             return f"has shrunk from {self.size:,} to {status.st_size:,} bytes"
-        if not self.live and (status.st_mtime_ns, status.st_size) != (self._written_at, self.size):
+        if not self.live and (status.st_mtime_ns, status.st_size) != (self.written_at, self.size):
             return "has been written to"
         return None
 
 
-class _Stamp(WatchedFile):
-    machine: str
+class LocalFile:
+    """A ByteSource that holds no descriptor between reads."""
 
-    def _change(self, descriptor: int | None) -> str | None:
-        return super()._change(descriptor) if self.machine == platform.node() else None
+    def __init__(self, path: str, status: os.stat_result | None = None, *, live: bool = False):
+        self.stamp = Stamp.of(path, status, live)
+        self._mapping: np.ndarray | None = None
+
+    def check(self, label: str) -> None:
+        self.stamp.check(label)
+
+    def release(self) -> None:
+        self._mapping = None
+
+    def holds(self, size: int) -> bool:
+        stamp = self.stamp
+        if stamp.live and size > stamp.size:
+            self.stamp = stamp._replace(size=max(stamp.size, os.path.getsize(stamp.path)))
+        return size <= self.stamp.size
+
+    def read_ranges(
+        self, starts: np.ndarray, stops: np.ndarray, label: str
+    ) -> Iterator[memoryview]:
+        """Neighbours share one read."""
+        ranges = list(zip(starts.tolist(), stops.tolist(), strict=True))
+        with self._descriptor(label) as descriptor:
+            if storage_is_cold():
+                will_need(descriptor, starts, stops)
+            for first, after in neighbours(starts, stops, _READ_BYTES):
+                base, asked = ranges[first][0], perf_counter()
+                data = memoryview(read_at(descriptor, base, ranges[after - 1][1] - base))
+                reassign(READ, perf_counter() - asked)
+                for start, stop in ranges[first:after]:
+                    yield data[start - base : stop - base]
+
+    def map(self, label: str) -> np.ndarray:
+        mapping = self._mapping
+        if mapping is None or len(mapping) < self.stamp.size:
+            with self._descriptor(label) as descriptor:
+                mapping = self._mapping = map_file(descriptor, self.stamp.size)
+        return mapping
+
+    def will_need(self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep) -> None:
+        with timed(READ), self._descriptor(label) as descriptor:
+            sweep.will_need(descriptor, starts, stops)
+
+    @contextmanager
+    def _descriptor(self, label: str) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.stamp.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        except FileNotFoundError:
+            self.check(label)
+            raise
+        try:
+            self.stamp.check(label, descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
 
-class RelativeFile(WatchedFile):
+class RelativeFile(LocalFile):
     """A file that a library looks up in the working folder each time that it reads."""
 
     def __init__(self, name: str) -> None:
         super().__init__(os.path.abspath(name), live=True)
         self._name = name
 
-    def _change(self, descriptor: int | None) -> str | None:
-        if os.path.abspath(self._name) != self.path:
-            return "is looked up in the working folder, which has changed"
-        return super()._change(descriptor)
+    def check(self, label: str) -> None:
+        if os.path.abspath(self._name) != self.stamp.path:
+            change = "is looked up in the working folder, which has changed"
+            raise _changed_error(label, self.stamp.path, change)
+        super().check(label)
+
+
+def read_at(descriptor: int, address: int, size: int) -> bytes:
+    """May return less than ``size``. The descriptor must be the calling thread's own."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, size, address)
+    os.lseek(descriptor, address, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+def _changed_error(label: str, path: str, change: str) -> DataError:
+    return DataError(
+        f"Cannot read {label}: the file {path!r} {change} since it was opened, so its "
+        "rows cannot be trusted. Make the source again, or call an HDF5Source's refresh()."
+    )

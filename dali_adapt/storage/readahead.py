@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
-_GAP_BYTES = 32 << 10
+_GAP_BYTES = 32 << 10  # reading this much in vain is cheaper than another call
 _HINT_BYTES = 1 << 20  # Linux cuts a longer hint short
 _QUIET_CHECKS = 8
 _MOST_SWEPT_BYTES = 512 << 20
@@ -37,17 +38,16 @@ def _storage_activity() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
-def merged(starts: np.ndarray, stops: np.ndarray, most_bytes: int) -> Iterator[tuple[int, int]]:
-    """Group ascending byte ranges that are neighbours. Yields each group's first and last index."""
+def neighbours(starts: np.ndarray, stops: np.ndarray, most_bytes: int) -> Iterator[tuple[int, int]]:
+    """Group ascending byte ranges that are worth one read. Yields each group's bounds."""
     apart = (starts[1:] - stops[:-1] > _GAP_BYTES) | (np.diff(starts // most_bytes) > 0)
-    lasts = np.flatnonzero(apart)
-    return zip([0, *(lasts + 1).tolist()], [*lasts.tolist(), len(starts) - 1], strict=True)
+    return pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(starts)] if len(starts) else [])
 
 
 def will_need(descriptor: int, starts: np.ndarray, stops: np.ndarray) -> None:
     """Start reading these ascending byte ranges into the page cache, without waiting."""
-    for first, last in merged(starts, stops, _HINT_BYTES):
-        _hint(descriptor, int(starts[first]), int(stops[last]))
+    for first, after in neighbours(starts, stops, _HINT_BYTES):
+        _hint(descriptor, int(starts[first]), int(stops[after - 1]))
 
 
 class Sweep:

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..order.augmentation import Draws
+from ..order.augmentation import SampleRandomness
+from ..pickles import Pickled
+from ..rows.dtypes import RowType
 
 
-class Sample(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, batch: torch.Tensor) -> Sample:
-        return cls(batch.dtype, tuple(batch.shape[1:]))
+class Transform(Pickled):
+    """One of the package's own. Its underscored methods are for the backends, not for users."""
 
 
-class Transform(ABC):
+class SlabTransform(Transform, ABC):
     """Treats every sample alike, so a backend may run it early, on several batches at once."""
 
     @abstractmethod
-    def _result(self, sample: Sample) -> Sample:
+    def _result(self, sample: RowType) -> RowType:
         """What a sample becomes. Raises ValueError for one that does not fit."""
 
     @abstractmethod
@@ -37,12 +34,12 @@ class Transform(ABC):
         """Transform a batch: its first axis counts the samples."""
         if not isinstance(batch, torch.Tensor):
             return self._of_list(batch)
-        self._result(Sample.of(batch))
+        self._result(RowType.of(batch))
         return self._apply(batch).contiguous()
 
 
-class SampleTransform(ABC):
-    """Treats each sample in a way of its own: by its size, or by its random draws."""
+class SampleTransform(Transform, ABC):
+    """Treats each sample in a way of its own: by its size, or by its random parameters."""
 
     _stream = 0
     _of_mask = False
@@ -53,14 +50,18 @@ class SampleTransform(ABC):
         return False
 
     def _bound(self, stream: int, of_mask: bool, is_shared: bool) -> SampleTransform:
-        """A copy for one field. Fields that share a stream share their draws."""
+        """A copy for one field. Fields that share a stream share their random parameters."""
         bound = copy.copy(self)
         bound._stream, bound._of_mask, bound._is_shared = stream, of_mask, is_shared
         return bound
 
+    def _parts(self) -> tuple[Any, ...]:
+        """The steps that it is made of, which may each have an executor of their own."""
+        return (self,)
+
     @abstractmethod
-    def _with_draws(self, batch: Any, draws: Draws) -> Any: ...
+    def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Any: ...
 
     def __call__(self, batch: Any) -> Any:
-        """Transform a batch, or a list of samples. The draws come from torch's generator."""
-        return self._with_draws(batch, Draws.from_torch(len(batch)))
+        """Transform a batch, or a list of samples. Random numbers come from torch's generator."""
+        return self._with_randomness(batch, SampleRandomness.from_torch(len(batch)))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from ..errors import whole_number
-from .base import Sample, Transform
+from ..rows.dtypes import RowType
+from .base import SlabTransform
 
 
-class Cast(Transform):
+class Cast(SlabTransform):
     """Convert to a torch dtype, exactly as ``Tensor.to`` does."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -19,14 +20,14 @@ class Cast(Transform):
     def __repr__(self) -> str:
         return f"Cast({self.dtype})"
 
-    def _result(self, sample: Sample) -> Sample:
-        return sample._replace(dtype=self.dtype)
+    def _result(self, sample: RowType) -> RowType:
+        return sample.cast(self.dtype)
 
     def _apply(self, batch: torch.Tensor) -> torch.Tensor:
         return batch.to(self.dtype)
 
 
-class Permute(Transform):
+class Permute(SlabTransform):
     """Reorder a sample's axes: ``Permute(2, 0, 1)`` puts the channels of an HWC image first."""
 
     def __init__(self, *axes: int) -> None:
@@ -41,7 +42,7 @@ class Permute(Transform):
     def __repr__(self) -> str:
         return f"Permute({', '.join(map(str, self.axes))})"
 
-    def _result(self, sample: Sample) -> Sample:
+    def _result(self, sample: RowType) -> RowType:
         if len(sample.shape) != len(self.axes):
             raise ValueError(
                 f"{self!r} names {len(self.axes)} axes, but a sample has shape {sample.shape}. "

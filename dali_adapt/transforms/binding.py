@@ -1,8 +1,9 @@
-"""The ``transform`` argument: checking it, and making a program of it for each field."""
+"""The ``transform`` argument: checking it, and making a chain of steps of it for each field."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 
 from .. import transforms
 from ..errors import warn
-from ..rows.fields import Fields
-from . import CodePoints, Dali, Pad
+from ..rows.fields import Fields, fields_of
+from ..rows.nested import parts_of, rebuilt
+from . import Dali
 from .base import SampleTransform, Transform
-from .chain import Program, Step
+from .chain import Step, TransformChain
 from .image import ImageTransform
 
 StepsByKey = Mapping[Any, list[Step]]
@@ -38,42 +40,49 @@ def needs_dali(by_key: StepsByKey) -> bool:
     return any(isinstance(step, Dali) for steps in by_key.values() for step in steps)
 
 
-def programs_for(by_key: StepsByKey, fields: Fields, label: Callable[[int], str]) -> list[Program]:
-    by_slot: list[list[Step]] = [[] for _ in fields.entries]
-    slots = {key: slots_of(key, fields, "transform") for key in by_key}
+def chains_for(
+    by_key: StepsByKey, fields: Fields, label: Callable[[int], str]
+) -> list[TransformChain]:
+    by_field: list[list[Step]] = [[] for _ in fields.entries]
+    indices = {key: field_indices_of(key, fields, "transform") for key in by_key}
     streams = itertools.count()
     masks = set()
     for key, steps in by_key.items():
         for step in steps:
-            masks |= _masks(step, slots[key], fields)
+            masks |= _masks(step, indices[key], fields)
     for key, steps in by_key.items():
         for step in steps:
             if not isinstance(step, SampleTransform):
-                own = dict.fromkeys(slots[key], step)
+                own = dict.fromkeys(indices[key], step)
             else:
-                stream, shared = next(streams) if step._is_random else 0, len(slots[key]) > 1
-                own = {slot: step._bound(stream, slot in masks, shared) for slot in slots[key]}
-            for slot, bound in own.items():
-                by_slot[slot].append(bound)
-    programs = [Program(label(slot), steps) for slot, steps in enumerate(by_slot)]
-    for program in programs:
-        if late := [step for step in program.late if isinstance(step, Dali)]:
+                stream, shared = (
+                    next(streams) if step._is_random else 0,
+                    len(indices[key]) > 1,
+                )
+                own = {index: step._bound(stream, index in masks, shared) for index in indices[key]}
+            for index, bound in own.items():
+                by_field[index].append(bound)
+    chains = [TransformChain(label(index), steps) for index, steps in enumerate(by_field)]
+    for chain in chains:
+        if late := [step for step in chain.in_caller if isinstance(step, Dali)]:
             raise ValueError(
-                f"{late[0]!r} runs ahead of the loop, so in the transform of {program.label} it "
+                f"{late[0]!r} runs ahead of the loop, so in the transform of {chain.label} it "
                 "must come before any callable, Pad or CodePoints."
             )
-    return programs
+    return chains
 
 
-def slots_of(key: Any, fields: Fields, purpose: str) -> list[int]:
+def field_indices_of(key: Any, fields: Fields, purpose: str) -> list[int]:
     named = key if isinstance(key, tuple) and key not in fields.keys else (key,)
-    return list(dict.fromkeys(slot for field in named for slot in fields.slots(field, purpose)))
+    return list(
+        dict.fromkeys(index for field in named for index in fields.indices_of(field, purpose))
+    )
 
 
 def _masks(step: Step, applied_to: list[int], fields: Fields) -> set[int]:
     """A field that one step calls a mask is one for all its steps."""
     named = step.masks if isinstance(step, ImageTransform) else ()
-    masks = set(slots_of(named, fields, f"masks of {step!r}"))
+    masks = set(field_indices_of(named, fields, f"masks of {step!r}"))
     if strays := masks.difference(applied_to):
         raise ValueError(
             f"{step!r} names {fields.label(min(strays))} as a mask, but is not applied to it. "
@@ -83,7 +92,7 @@ def _masks(step: Step, applied_to: list[int], fields: Fields) -> set[int]:
 
 
 def _check_step(step: Any, key: Any) -> None:
-    if isinstance(step, type) and issubclass(step, (Transform, SampleTransform, Pad, CodePoints)):
+    if isinstance(step, type) and issubclass(step, Transform):
         raise TypeError(f"transform[{key!r}] is the class {step.__name__}; call it to make one")
     if not callable(step):
         raise TypeError(f"transform[{key!r}] must be a callable or a list of them, not {step!r}")
@@ -106,3 +115,22 @@ def _random_torchvision_name(step: Any) -> str | None:
     if not isinstance(inner, (list, tuple, torch.nn.Sequential)):
         return None
     return next(filter(None, map(_random_torchvision_name, inner)), None)
+
+
+class BatchChains:
+    """The chains for collated batches, whose fields only a batch tells."""
+
+    def __init__(self, by_key: StepsByKey, named: Fields | None) -> None:
+        self._by_key, self._named = by_key, named
+        self._known: tuple[Any, list[TransformChain]] = None, []
+
+    def split(self, batch: Any, whole: bool) -> tuple[list[Any], list[TransformChain], Step]:
+        """Its fields' values and chains, and what makes such a batch of other values."""
+        parts = None if whole else parts_of(batch)
+        if (fields := fields_of(batch, parts, self._named)) != self._known[0]:
+            self._known = fields, chains_for(self._by_key, fields, fields.label)
+        chains = list(self._known[1])
+        if parts is None:
+            return [batch], chains, operator.itemgetter(0)
+        keys = list(parts)
+        return [*parts.values()], chains, lambda v: rebuilt(batch, dict(zip(keys, v, strict=True)))

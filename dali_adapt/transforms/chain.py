@@ -1,4 +1,4 @@
-"""One field's steps, sorted by where they run."""
+"""One field's steps: which of them run ahead of the loop, and which rows they fit."""
 
 from __future__ import annotations
 
@@ -6,27 +6,30 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from ..errors import DataError, SampleError
-from ..order.augmentation import Numbering
-from ..rows.dtypes import RowType, as_array, as_tensor, numpy_type, torch_type
-from ..rows.ragged import Packed
-from ..rows.ranges import edges_of, range_of
-from . import Cast, CodePoints, Dali, DecodeImage, Labels, OneHot, Pad
-from .base import Sample, SampleTransform, Transform
+from ..order.augmentation import SampleNumbers
+from ..rows.dense import DenseRows
+from ..rows.dtypes import RowType, numpy_type
+from ..rows.ragged import RaggedRows
+from ..rows.slab import Rows
+from . import Cast, CodePoints, Dali, DecodeImage, Labels, Pad
+from .base import SampleTransform, SlabTransform
 from .image import ImageTransform
 
 Step = Callable[[Any], Any]
 
 
-class Program:
-    """Our own leading transforms run ahead of the loop, in reader threads: ``encoder``, ``early``,
-    ``pad``, ``after_pad``; or ``by_sample``, where some of them treat each sample in its own way.
-    From the first callable on, steps run ``late``, on the caller's thread.
+class TransformChain:
+    """Our own leading transforms run ``in_reader`` threads, ahead of the loop. From the first
+    callable on, steps run ``in_caller``, on the loop's thread.
+
+    Those in the reader are either ``by_sample``, where some treat each sample in its own way, or
+    else steps for whole slabs, among which may be an ``encoder`` of text and then a ``pad``.
     """
 
     def __init__(self, label: str, steps: Sequence[Step]) -> None:
@@ -36,32 +39,35 @@ class Program:
         first = rest[0] if rest else None
         encodes = type(first) is CodePoints or (type(first) is Labels and first._of_text)
         self.encoder: CodePoints | Labels | None = rest.pop(0) if encodes else None
-        self.by_sample = () if encodes else _take_by_sample(rest)
-        self.early = _take_leading(rest)
+        self.by_sample = not encodes and _take_by_sample(rest)
+        self.before_pad = _take_leading(rest)  # all steps for slabs, where there is no pad
         pads = rest and type(rest[0]) is Pad and not self.by_sample
         self.pad: Pad | None = rest.pop(0) if pads else None
-        self.after_pad = _take_leading(rest) if self.pad else ()
-        self.late: list[Step] = rest
-        self._samples: dict[tuple[Any, ...], list[Sample]] = {}
+        self.after_pad = _take_leading(rest)
+        self.in_caller: list[Step] = rest
 
     @property
-    def runs_ahead(self) -> bool:
-        return len(self.late) < len(self.steps)
+    def in_reader(self) -> Sequence[Any]:
+        return self.steps[: len(self.steps) - len(self.in_caller)]
 
     @property
-    def pads_late(self) -> bool:
-        return bool(self.late) and isinstance(self.late[0], Pad)
+    def decodes(self) -> bool:
+        return self.by_sample and isinstance(self.steps[0], DecodeImage)
 
     @property
-    def draws_late(self) -> bool:
-        return any(isinstance(step, SampleTransform) for step in self.late)
+    def pads_in_caller(self) -> bool:
+        return bool(self.in_caller) and isinstance(self.in_caller[0], Pad)
+
+    @property
+    def is_random_in_caller(self) -> bool:
+        return any(isinstance(step, SampleTransform) for step in self.in_caller)
 
     def check(self, kind: RowType) -> None:
         """Refuse steps that cannot work on such rows."""
         if self.by_sample:
             self._check_by_sample(kind)
             return
-        if kind.is_text != bool(self.encoder) and self.runs_ahead:
+        if kind.is_text != bool(self.encoder) and self.in_reader:
             raise ValueError(
                 f"{self.steps[0]!r} takes text, but {self.label} is {kind}."
                 if self.encoder
@@ -69,79 +75,56 @@ class Program:
                 "T.CodePoints or T.Labels before it, or use a callable: it gets the batch's list."
             )
         if not kind.dtype.hasobject:
-            samples = self.samples(self.early, Sample(torch_type(kind.dtype), kind.shape))
-            if self.pad:
-                with self.naming_the_field():
-                    self.pad(torch.empty((1, *samples[-1].shape), dtype=samples[-1].dtype))
-
-    def samples(self, steps: Sequence[Transform], first: Sample) -> list[Sample]:
-        """A sample before the steps, and after each."""
-        known = self._samples.get(key := (*steps, first))
-        if known is None:
             with self.naming_the_field():
-                known = list(
-                    itertools.accumulate(steps, lambda s, one: one._result(s), initial=first)
-                )
-            self._samples = {key: known}  # only the last, since shapes may keep changing
-        return known
+                kind = types_through(self.before_pad, kind)[-1]
+                if self.pad:
+                    self.pad(torch.empty((1, *kind.shape), dtype=kind.tensor_dtype))
 
-    def encode(self, texts: np.ndarray) -> np.ndarray | Packed:
+    def encode(self, rows: Rows) -> Rows:
+        if self.encoder is None:
+            return rows
         with self.naming_the_field():
-            return texts if self.encoder is None else self.encoder._encode(texts)
+            encoded = self.encoder._encode(rows.gather())
+        return encoded if isinstance(encoded, RaggedRows) else DenseRows(encoded)
 
-    def after_encoding(self) -> Program:
+    def after_encoding(self) -> TransformChain:
         rest = copy.copy(self)
         rest.encoder, rest.steps = None, self.steps[bool(self.encoder) :]
         return rest
 
-    @property
-    def early_is_elementwise(self) -> bool:
-        return all(isinstance(step, (Cast, Labels, OneHot)) for step in self.early)
-
-    def run_early(self, packed: Packed) -> Packed:
-        """On variable-length rows: on all at once where that means the same."""
-        if not self.early:
-            return packed
-        packed = packed.compacted()
-        edges = edges_of(packed.lengths.ravel())
-        rows = np.empty(packed.lengths.shape, object)
-        with self.naming_the_field():
-            if self.early_is_elementwise:
-                try:
-                    return Packed(self._early(packed.values), packed.starts, packed.lengths)
-                except SampleError as error:
-                    holder = range_of(edges, np.array(error.place))
-                    error.place = int(np.unravel_index(holder, rows.shape)[0])
-                    raise
-            for place, row in zip(
-                np.ndindex(rows.shape), np.split(packed.values, edges[1:-1]), strict=True
-            ):
-                rows[place] = self._early(row[None])[0]
-            return Packed.of(rows)
-
-    def run_late(self, value: Any, place: Step, numbering: Numbering | None) -> Any:
+    def run_in_caller(self, value: Any, place: Step, sample_numbers: SampleNumbers | None) -> Any:
         """``place`` moves what a callable made to the loader's device."""
+
+        def call(step: Step, value: Any) -> Any:
+            if sample_numbers is None or not _treats_each_sample(step):
+                return step(value)
+            try:
+                randomness = sample_numbers.randomness(len(value))
+                return cast(SampleTransform, step)._with_randomness(value, randomness)
+            except SampleError as error:
+                raise self.bad_row(error, sample_numbers.rows) from None
+
+        return self.call_steps(slice(len(self.in_reader), None), value, call, place)
+
+    def call_steps(
+        self, some: slice, value: Any, call: Callable[[Step, Any], Any], place: Step
+    ) -> Any:
+        """On a whole batch. The lengths that a Pad returns go past the steps that follow it."""
         lengths = None
-        if self.pad and self.pad.return_lengths:
+        if some.start and any(map(gives_lengths, self.steps[: some.start])):
             value, lengths = value
-        for step in self.late:
-            if numbering is not None and isinstance(step, SampleTransform) and _is_ours(step):
-                try:
-                    value = step._with_draws(value, numbering.draws(len(value)))
-                except SampleError as error:
-                    raise self.bad_row(error, numbering.rows) from None
-            else:
-                value = step(value)
-            if isinstance(step, Pad) and step.return_lengths:
+        for step in self.steps[some]:
+            value = call(step, value)
+            if gives_lengths(step):
                 value, lengths = value
             value = place(value)
         return value if lengths is None else (value, lengths)
 
-    def all_late(self) -> Program:
+    def all_in_caller(self) -> TransformChain:
         """For values that only torch can work on."""
-        late = Program(self.label, ())
-        late.steps = late.late = list(self.steps)
-        return late
+        chain = TransformChain(self.label, ())
+        chain.steps = chain.in_caller = list(self.steps)
+        return chain
 
     @contextmanager
     def naming_the_field(self) -> Iterator[None]:
@@ -160,7 +143,7 @@ class Program:
         return DataError(f"{where} of {self.label}{aside} does not fit its transform: {error}")
 
     def _check_by_sample(self, kind: RowType) -> None:
-        first = self.by_sample[0]
+        first = self.steps[0]
         if kind.is_text and not isinstance(first, (DecodeImage, Dali)):
             raise ValueError(
                 f"{first!r} takes numbers, but {self.label} is text or bytes. If those are JPEG or "
@@ -168,55 +151,52 @@ class Program:
             )
         if kind.dtype.hasobject:
             return
-        if isinstance(first, DecodeImage) and not (kind.dtype.itemsize == 1 and kind.shape):
+        if self.decodes and not (kind.dtype.itemsize == 1 and kind.shape):
             raise ValueError(f"{first!r} takes a file's bytes, but {self.label} is {kind}.")
-        sample = Sample(torch_type(kind.dtype), kind.shape)
         try:
-            for step in self.by_sample:
-                if isinstance(step, ImageTransform):
-                    sample = step._result(sample)
-                elif isinstance(step, Transform):
-                    sample = self.samples([step], sample)[-1]
-                else:
-                    return  # only running it tells
+            with self.naming_the_field():  # of the other steps, only running them tells
+                types_through(leading(self.in_reader, (ImageTransform, SlabTransform)), kind)
         except SampleError as error:
             raise DataError(f"The transform of {self.label} does not fit: {error}") from None
 
-    def _early(self, batch: np.ndarray) -> np.ndarray:
-        for step in self.early:
-            batch = as_array(step(as_tensor(batch)))
-        return batch
+
+def types_through(steps: Sequence[Any], first: RowType) -> list[RowType]:
+    """A row's type before the steps, and after each. Raises ValueError where one does not fit."""
+    return list(itertools.accumulate(steps, lambda kind, step: step._result(kind), initial=first))
+
+
+def leading(steps: Sequence[Any], kind: Any) -> list[Any]:
+    return list(itertools.takewhile(lambda step: isinstance(step, kind), steps))
+
+
+def gives_lengths(step: Step) -> bool:
+    return isinstance(step, Pad) and step.return_lengths
 
 
 def _runs_on_slabs(step: Any) -> bool:
-    if not isinstance(step, Transform) or type(step).__call__ is not Transform.__call__:
+    if not isinstance(step, SlabTransform) or type(step).__call__ is not SlabTransform.__call__:
         return False
     return not isinstance(step, Cast) or numpy_type(step.dtype) is not None  # float8 and the like
 
 
 def _treats_each_sample(step: Any) -> bool:
-    return isinstance(step, SampleTransform) and _is_ours(step)
-
-
-def _is_ours(step: SampleTransform) -> bool:
     """A subclass with a ``__call__`` of its own is a callable like any other."""
-    return type(step).__call__ is SampleTransform.__call__
+    return isinstance(step, SampleTransform) and type(step).__call__ is SampleTransform.__call__
 
 
-def _take_leading(steps: list[Any]) -> tuple[Transform, ...]:
-    leading = tuple(itertools.takewhile(_runs_on_slabs, steps))
-    del steps[: len(leading)]
-    return leading
+def _take_leading(steps: list[Any]) -> tuple[SlabTransform, ...]:
+    taken = tuple(itertools.takewhile(_runs_on_slabs, steps))
+    del steps[: len(taken)]
+    return taken
 
 
-def _take_by_sample(steps: list[Any]) -> tuple[Any, ...]:
-    leading: list[Any] = []
+def _take_by_sample(steps: list[Any]) -> bool:
+    count = 0
     for step in steps:
         ours = _runs_on_slabs(step) or _treats_each_sample(step)
-        if not ours or (leading and isinstance(step, DecodeImage)):
+        if not ours or (count and isinstance(step, DecodeImage)):
             break
-        leading.append(step)
-    if not any(map(_treats_each_sample, leading)):
-        return ()
-    del steps[: len(leading)]
-    return tuple(leading)
+        count += 1
+    if found := any(map(_treats_each_sample, steps[:count])):
+        del steps[:count]
+    return found

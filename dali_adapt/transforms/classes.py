@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from ..errors import SampleError, nearest_first, whole_number
-from ..rows.dtypes import objects
-from .base import Sample, Transform
+from ..rows.dtypes import RowType, objects
+from .base import SlabTransform
 
 
-class Labels(Transform):
+class Labels(SlabTransform):
     """Map texts or numbers to their int64 positions in ``classes``. Any other value is an error."""
 
     def __init__(self, classes: Iterable[Any]) -> None:
@@ -40,7 +40,7 @@ class Labels(Transform):
         return f"Labels({list(self.classes) if few else f'<{len(self.classes):,} classes>'})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_tables": {}}
+        return {**super().__getstate__(), "_tables": {}}
 
     def _of_list(self, values: Any) -> torch.Tensor:
         return torch.from_numpy(self._encode(objects(values)))
@@ -52,10 +52,12 @@ class Labels(Transform):
             raise self._unknown(values[unknown][0], unknown)
         return positions
 
-    def _result(self, sample: Sample) -> Sample:
-        if self._of_text or sample.dtype.is_complex:
-            raise ValueError(f"{self!r} cannot match its classes with {sample.dtype} values.")
-        return sample._replace(dtype=torch.int64)
+    def _result(self, sample: RowType) -> RowType:
+        if self._of_text or sample.tensor_dtype.is_complex:
+            raise ValueError(
+                f"{self!r} cannot match its classes with {sample.tensor_dtype} values."
+            )
+        return sample.cast(torch.int64)
 
     def _apply(self, batch: torch.Tensor) -> torch.Tensor:
         ordered, positions = self._table(batch)
@@ -85,7 +87,7 @@ class Labels(Transform):
         )
 
 
-class OneHot(Transform):
+class OneHot(SlabTransform):
     """Integers from 0 to ``count - 1`` as float32 vectors, along a new last axis."""
 
     def __init__(self, count: int) -> None:
@@ -94,10 +96,12 @@ class OneHot(Transform):
     def __repr__(self) -> str:
         return f"OneHot({self.count})"
 
-    def _result(self, sample: Sample) -> Sample:
-        if sample.dtype.is_floating_point or sample.dtype.is_complex:
-            raise ValueError(f"{self!r} takes integers, not {sample.dtype}. Put Labels before it.")
-        return Sample(torch.float32, (*sample.shape, self.count))
+    def _result(self, sample: RowType) -> RowType:
+        if sample.tensor_dtype.is_floating_point or sample.tensor_dtype.is_complex:
+            raise ValueError(
+                f"{self!r} takes integers, not {sample.tensor_dtype}. Put Labels before it."
+            )
+        return RowType(np.dtype(np.float32), (*sample.shape, self.count))
 
     def _apply(self, batch: torch.Tensor) -> torch.Tensor:
         classes = batch.long()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..order.augmentation import Draws
+from ..order.augmentation import SampleRandomness
 from .base import SampleTransform
 
 
@@ -28,5 +28,5 @@ class Dali(SampleTransform):
     def _is_random(self) -> bool:
         return True
 
-    def _with_draws(self, batch: Any, draws: Draws) -> Any:
+    def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Any:
         raise TypeError(f"{self!r} runs only within a DaliLoader. List it in transform=.")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +13,31 @@ import numpy as np
 import torch
 
 from ..errors import MissingExtraError, SampleError
-from ..order.augmentation import Draws
-from ..rows.dtypes import stored_bytes
-from .base import Sample, SampleTransform
+from ..order.augmentation import SampleRandomness
+from ..rows.conversion import stored_bytes
+from ..rows.dtypes import RowType
+from .base import SampleTransform
 from .geometry import MOST_PIXELS, Samples, stacked
-from .image_headers import Header, read_header
 
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
+_PNG_PALETTE = 3
+_PNG_CHUNKS_READ_IN_SEVERAL_WAYS = (b"tRNS", b"eXIf", b"acTL")
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_COMMON_FRAMES = (0xC0, 0xC1, 0xC2)
+_JPEG_SCAN = 0xDA
 # torchvision's names, with Pillow's mode and the channels.
 _MODES = {"RGB": ("RGB", 3), "GRAY": ("L", 1), "RGB_ALPHA": ("RGBA", 4), "UNCHANGED": ("", 0)}
 _OTHER_NAMES = {"L": "GRAY", "GREY": "GRAY", "RGBA": "RGB_ALPHA"}
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    bits: int
+    palette: bool
+    plain: bool  # whole, and of a kind that all decoders agree on
 
 
 class DecodeImage(SampleTransform):
@@ -40,7 +58,12 @@ class DecodeImage(SampleTransform):
     def __repr__(self) -> str:
         return f"DecodeImage({self.mode!r})"
 
-    def _with_draws(self, batch: Any, draws: Draws) -> Samples:
+    @property
+    def _channels(self) -> int:
+        """0 where each file has its own."""
+        return _MODES[self.mode][1]
+
+    def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Samples:
         return stacked(list(self._opened(batch).decoded()))
 
     def _opened(self, values: Sequence[Any]) -> Encoded:
@@ -57,7 +80,7 @@ class DecodeImage(SampleTransform):
                 raise _undecodable(place, error) from None
         return Encoded(self, files, headers, kinds)
 
-    def _kind(self, header: Header) -> Sample:
+    def _kind(self, header: Header) -> RowType:
         height, width, channels, bits, palette, _ = header
         if height * width > MOST_PIXELS:
             raise SampleError(
@@ -72,8 +95,8 @@ class DecodeImage(SampleTransform):
         deep = self.mode == "UNCHANGED" and bits == 16
         if deep and channels > 1:
             raise SampleError(f"{self!r} keeps 16 bits only for grey. Use 'RGB', which keeps 8.")
-        shape = (_MODES[self.mode][1] or channels, height, width)
-        return Sample(torch.uint16 if deep else torch.uint8, shape)
+        shape = (self._channels or channels, height, width)
+        return RowType(np.dtype(np.uint16 if deep else np.uint8), shape)
 
 
 class Encoded(NamedTuple):
@@ -82,7 +105,7 @@ class Encoded(NamedTuple):
     step: DecodeImage
     files: list[memoryview]
     headers: list[Header]
-    kinds: list[Sample]
+    kinds: list[RowType]
 
     def at(self, places: slice) -> Encoded:
         return Encoded(self.step, self.files[places], self.headers[places], self.kinds[places])
@@ -101,7 +124,7 @@ class Encoded(NamedTuple):
             yield torch.from_numpy(pixels.reshape(*kind.shape[1:], -1)).permute(2, 0, 1)
 
 
-def _pixels(file: memoryview, mode: str, kind: Sample) -> np.ndarray:
+def _pixels(file: memoryview, mode: str, kind: RowType) -> np.ndarray:
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -110,7 +133,7 @@ def _pixels(file: memoryview, mode: str, kind: Sample) -> np.ndarray:
         raise ValueError("its header is damaged, or of a kind that Pillow does not read") from None
     if image.size[::-1] != kind.shape[1:]:
         raise ValueError("its header gives two sizes")
-    if kind.dtype == torch.uint16:
+    if kind.dtype == np.uint16:
         return np.array(image).astype(np.uint16, copy=False)
     if image.mode.startswith("I"):  # converting would clip 16 bits, not scale them
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -156,3 +179,61 @@ def _undecodable(place: int, cause: Exception) -> SampleError:
         "Subset.",
         place=place,
     )
+
+
+def is_image_file(start: bytes) -> bool:
+    return start.startswith((b"\xff\xd8\xff", _PNG_START))
+
+
+def read_header(data: memoryview) -> Header:
+    """Crops are drawn from it before anything is decoded. Pillow takes ten times as long to tell,
+    and holds the GIL meanwhile. Raises ValueError with a clause that says what is wrong."""
+    try:
+        if bytes(data[:2]) == b"\xff\xd8":
+            header = _jpeg(data)
+        elif bytes(data[:16]) == _PNG_START:
+            header = _png(data)
+        else:
+            start = f"starts with {bytes(data[:12])!r}" if len(data) else "is empty"
+            raise ValueError(f"it is neither JPEG nor PNG, and {start}")
+    except (IndexError, KeyError, struct.error):
+        raise ValueError("it is damaged or cut short") from None
+    if not header.height * header.width * header.channels:
+        raise ValueError("its header says that it has no pixels")
+    return header
+
+
+def _jpeg(data: memoryview) -> Header:
+    at, frames, tidy = 2, [], True
+    while True:
+        while data[at] != 0xFF or data[at + 1] in (0, 0xFF):  # stray bytes, which libjpeg skips
+            at, tidy = at + 1, False
+        marker = data[at + 1]
+        if marker == _JPEG_SCAN:
+            break
+        if marker in _JPEG_FRAMES:
+            frames.append((marker, *struct.unpack_from(">BHHB", data, at + 4)))
+        at += 2 if 0xD0 <= marker <= 0xD9 else 2 + (data[at + 2] << 8 | data[at + 3])
+    if len(frames) != 1:
+        raise ValueError(f"its header describes {len(frames)} pictures")
+    marker, bits, height, width, channels = frames[0]
+    common = marker in _JPEG_COMMON_FRAMES and bits == 8 and channels in (1, 3)
+    plain = tidy and common and bytes(data[-2:]) == b"\xff\xd9"
+    return Header(height, width, min(channels, 3), bits, False, plain)
+
+
+def _png(data: memoryview) -> Header:
+    width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
+    plain = bits == 8 and colour in (0, 2)
+    at, kind = 8, b""
+    while kind != b"IEND":
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"IHDR" and at > 8:
+            raise ValueError("its header describes 2 pictures")
+        (checksum,) = struct.unpack_from(">I", data, at + 8 + length)
+        # Pillow passes over these, and makes wrong pixels of damaged ones.
+        if kind == b"IDAT" and zlib.crc32(data[at + 4 : at + 8 + length]) != checksum:
+            raise ValueError("its pixels do not match their checksum")
+        plain = plain and kind not in _PNG_CHUNKS_READ_IN_SEVERAL_WAYS
+        at += length + 12
+    return Header(height, width, _PNG_CHANNELS[colour], bits, colour == _PNG_PALETTE, plain)

@@ -9,19 +9,19 @@ import numpy as np
 from ..errors import DataError
 from ..rows.dtypes import BFLOAT16, OBJECT, as_tensor, holds_arrays
 from ..sources.readers.base import Reader
-from ..sources.scan import sweep
+from ..sources.scan import scan_rows
 
 _VALUES_AT_ONCE = 1 << 18
 
 
 def field_moments(
-    reader: Reader, slot: int, kept_axis: Callable[[tuple[int, ...]], int | None]
+    reader: Reader, index: int, kept_axis: Callable[[tuple[int, ...]], int | None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Over all but the axis that ``kept_axis`` picks for a sample's shape; with None, scalars."""
-    label = reader.label(slot)
+    label = reader.labels[index]
     moments: _Moments | None = None
     axis = None
-    for rows, values in _number_batches(reader, slot):
+    for rows, values in _number_batches(reader, index):
         axis = kept_axis(values.shape[1:])
         width = 1 if axis is None else values.shape[axis + 1]
         moments = moments or _Moments(width)
@@ -46,8 +46,9 @@ def field_moments(
     return (mean.reshape(()), std.reshape(())) if axis is None else (mean, std)
 
 
-def _number_batches(reader: Reader, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for rows, (values,) in sweep(reader, [slot]):
+def _number_batches(reader: Reader, index: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for rows, (read,) in scan_rows(reader, [index]):
+        values = read.gather()
         if holds_arrays(values):
             for place, row in np.ndenumerate(values):
                 yield rows[place[0], None], row[None]
@@ -57,7 +58,7 @@ def _number_batches(reader: Reader, slot: int) -> Iterator[tuple[np.ndarray, np.
         if values.dtype.kind not in "biuf":
             held = "text" if values.dtype == OBJECT else values.dtype
             raise DataError(
-                f"Normalize.fit takes real numbers, but {reader.label(slot)} is {held}."
+                f"Normalize.fit takes real numbers, but {reader.labels[index]} is {held}."
             )
         step = max(1, _VALUES_AT_ONCE // max(1, values[0].size))
         for start in range(0, len(values), step):

@@ -1,6 +1,6 @@
 """What image transforms come to once their parameters are drawn, and how torch carries that out.
 
-A stage has a line of parameters for each sample. ``sizes`` are heights and widths after it.
+An operation has a line of parameters for each sample. ``sizes`` are heights and widths after it.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn.functional import interpolate
 
+from ..kernels.gather import as_lines
 from ..rows.dtypes import as_array, as_signed, as_tensor
-from ..rows.ranges import as_lines
 from ..runtime.buffers import Allocate
 
 Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
@@ -29,22 +29,22 @@ class Crop(NamedTuple):
     sizes: np.ndarray
     fill: float | None = None  # None where no crop reaches past its image
 
-    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+    def of_one(self, image: torch.Tensor, place: int, by_numpy: bool) -> torch.Tensor:
         (top, left), (height, width) = self.starts[place].tolist(), self.sizes[place].tolist()
         inside = image[..., max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
         if inside.shape[-2:] == (height, width):
             return inside
-        return self._framed(inside, (max(-top, 0), max(-left, 0)), (height, width))
+        return self._framed(inside, (max(-top, 0), max(-left, 0)), (height, width), by_numpy)
 
-    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
+    def of_all(self, batch: torch.Tensor, by_numpy: bool) -> torch.Tensor:
         size = self.sizes[0]
         before = np.maximum(0, -self.starts.min(axis=0))
         reach = np.maximum(batch.shape[-2:], self.starts.max(axis=0) + size) + before
         if tuple(reach) != batch.shape[-2:]:
-            batch = self._framed(batch, before.tolist(), reach.tolist())
+            batch = self._framed(batch, before.tolist(), reach.tolist(), by_numpy)
         index = np.vstack([np.arange(len(batch)), (self.starts + before).T])
         bits = as_signed(batch)
-        if _on_host(batch):
+        if by_numpy:
             windows: Any = sliding_window_view(
                 bits.contiguous().numpy(), tuple(size), axis=(-2, -1)
             )
@@ -54,11 +54,13 @@ class Crop(NamedTuple):
         windows = bits.unfold(-2, int(size[0]), 1).unfold(-2, int(size[1]), 1)
         return windows[places, ..., tops, lefts, :, :].view(batch.dtype)  # type: ignore[no-any-return]
 
-    def _framed(self, inner: torch.Tensor, at: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    def _framed(
+        self, inner: torch.Tensor, at: Sequence[int], size: Sequence[int], by_numpy: bool
+    ) -> torch.Tensor:
         filler = as_signed(torch.full((), self.fill or 0, dtype=inner.dtype, device="cpu"))
         bits, shape = as_signed(inner), (*inner.shape[:-2], *size)
         region: Any = (..., *(slice(a, a + n) for a, n in zip(at, inner.shape[-2:], strict=True)))
-        if _on_host(inner):
+        if by_numpy:
             array = np.full(shape, filler.numpy())
             if bits.stride(-1) == 1 and bits.numel():
                 as_lines(array[region])[...] = as_lines(bits.numpy())
@@ -76,14 +78,14 @@ class Resample(NamedTuple):
     sizes: np.ndarray
     nearest: bool
 
-    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+    def of_one(self, image: torch.Tensor, place: int, by_numpy: bool) -> torch.Tensor:
         size = tuple(self.sizes[place].tolist())
         if image.shape[-2:] == size:
             return image
-        return _nearest(image, size) if self.nearest else _bilinear(image, size)
+        return (_nearest if self.nearest else _bilinear)(image, size, by_numpy)
 
-    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
-        return self.of_one(batch, 0)
+    def of_all(self, batch: torch.Tensor, by_numpy: bool) -> torch.Tensor:
+        return self.of_one(batch, 0, by_numpy)
 
 
 class Flip(NamedTuple):
@@ -91,17 +93,17 @@ class Flip(NamedTuple):
     flipped: np.ndarray
     sizes: np.ndarray
 
-    def of_one(self, image: torch.Tensor, place: int) -> torch.Tensor:
+    def of_one(self, image: torch.Tensor, place: int, by_numpy: bool) -> torch.Tensor:
         if not self.flipped[place]:
             return image
         bits = as_signed(image)
-        if _on_host(image):
+        if by_numpy:
             return torch.from_numpy(np.flip(bits.numpy(), self.axis).copy("K")).view(image.dtype)
         return bits.flip(self.axis).view(image.dtype)
 
-    def of_all(self, batch: torch.Tensor) -> torch.Tensor:
+    def of_all(self, batch: torch.Tensor, by_numpy: bool) -> torch.Tensor:
         bits = as_signed(batch)
-        if _on_host(batch):
+        if by_numpy:
             out = bits.numpy().copy()
             chosen = np.flatnonzero(self.flipped)
             images = out.take(chosen, axis=0)
@@ -112,25 +114,27 @@ class Flip(NamedTuple):
         return torch.where(where, bits.flip(self.axis), bits).view(batch.dtype)
 
 
-Stage = Crop | Resample | Flip
+Operation = Crop | Resample | Flip
 
 
 def are_alike(sizes: np.ndarray) -> bool:
     return bool((sizes == sizes[:1]).all())
 
 
-def through_stages(samples: Iterable[torch.Tensor], stages: Sequence[Stage]) -> Samples:
+def through_operations(
+    samples: Iterable[torch.Tensor], operations: Sequence[Operation], as_on_a_gpu: bool = False
+) -> Samples:
     """The result may share memory with ``samples``, which are never written to."""
-    if isinstance(samples, torch.Tensor) and all(are_alike(stage.sizes) for stage in stages):
-        large = samples[:1].nbytes >= _SAMPLE_BYTES_WORTH_A_CALL
-        if not (large and _on_host(samples)):
-            for stage in stages:
-                samples = stage.of_all(samples)
+    if isinstance(samples, torch.Tensor) and all(are_alike(one.sizes) for one in operations):
+        by_numpy = _on_host(samples) and not as_on_a_gpu
+        if not by_numpy or samples[:1].nbytes < _SAMPLE_BYTES_WORTH_A_CALL:
+            for operation in operations:
+                samples = operation.of_all(samples, by_numpy)
             return samples
     results = []
     for place, image in enumerate(samples):
-        for stage in stages:
-            image = stage.of_one(image, place)
+        for operation in operations:
+            image = operation.of_one(image, place, _on_host(image) and not as_on_a_gpu)
         results.append(image)
     return results
 
@@ -165,27 +169,27 @@ def _mirrored_lines(images: np.ndarray) -> np.ndarray:
     return as_lines(backwards.reshape(-1, images.shape[-1]))[::-1].reshape(*images.shape[:-1], 1)
 
 
-def _nearest(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+def _nearest(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> torch.Tensor:
     """In integers, so that every device picks the same pixel where two are equally near."""
     bits: Any = as_signed(images)
     for axis, new in zip((-2, -1), size, strict=True):
         index = (2 * np.arange(new) + 1) * images.shape[axis] // (2 * new)
-        if _on_host(images):
+        if by_numpy:
             bits = torch.from_numpy(bits.numpy().take(index, axis))
         else:
             bits = bits.index_select(axis, torch.from_numpy(index).to(images.device))
     return bits.view(images.dtype)  # type: ignore[no-any-return]
 
 
-def _bilinear(images: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+def _bilinear(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> torch.Tensor:
     *leading, height, width = images.shape
     if images.is_cuda and max(height / size[0], width / size[1]) > _MOST_REDUCTION_ON_A_GPU:
-        return _bilinear(images.cpu(), size).to(images.device)
+        return _bilinear(images.cpu(), size, True).to(images.device)
     channels = leading[-1] if leading and 0 < leading[-1] <= 4 else 1
     flat, dtype = images[None] if images.ndim == 3 else images, images.dtype
     if flat.ndim != 4 or flat.shape[1] != channels:
         flat = images.reshape(-1, channels, height, width)
-    if dtype != torch.uint8 or not _on_host(images):  # only the CPU has a kernel for bytes
+    if dtype != torch.uint8 or not by_numpy:  # only the CPU has a kernel for bytes
         wide = dtype.itemsize >= 4 and dtype != torch.float32
         flat = flat.to(torch.float64 if wide else torch.float32)
     if size[1] == 1:  # torch's kernel for floats miscomputes the rows of a single column

@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import SampleError, warn
-from ..order.augmentation import Draws
-from ..order.shuffle import Draw
-from .base import Sample, SampleTransform
-from .geometry import MOST_PIXELS, Crop, Flip, Resample, Samples, Stage, stacked, through_stages
-from .image_arguments import (
-    Size,
-    height_and_width,
-    listed_fields,
-    masks_text,
-    pixel_counts,
-    positive_bounds,
+from ..errors import SampleError, warn, whole_number
+from ..order.augmentation import SampleRandomness
+from ..order.shuffle import EpochSeed
+from ..rows.dtypes import OBJECT, RowType
+from .base import SampleTransform
+from .geometry import (
+    MOST_PIXELS,
+    Crop,
+    Flip,
+    Operation,
+    Resample,
+    Samples,
+    stacked,
+    through_operations,
 )
 
+Size = int | Sequence[int]
 _ATTEMPTS = 10  # at a random region that fits, as in torchvision
 _MOST_CHANNELS_LAST = 4
 
@@ -37,62 +40,71 @@ class ImageTransform(SampleTransform):
         return self._numbers_drawn > 0
 
     @abstractmethod
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
         """For images of these heights and widths, each with its line of random numbers."""
 
-    def _result(self, sample: Sample) -> Sample:
-        """What a sample becomes. No draw changes that."""
-        stages = plan([self], [sample], Draws(Draw(), 0, np.zeros(1, np.int64), {}))
-        return sample._replace(shape=(*sample.shape[:-2], *stages[-1].sizes[0].tolist()))
+    def _result(self, sample: RowType) -> RowType:
+        """What a sample becomes. No random number changes that."""
+        operations = draw_operations(
+            [self], [sample], SampleRandomness(EpochSeed(), 0, np.zeros(1, np.int64), {})
+        )
+        return sample._replace(shape=(*sample.shape[:-2], *operations[-1].sizes[0].tolist()))
 
     def _check_type(self, dtype: torch.dtype) -> None:
         if dtype.is_complex:
             raise SampleError(f"{self!r} takes real numbers, not {dtype}.")
 
-    def _with_draws(self, batch: Any, draws: Draws) -> Samples:
+    def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Samples:
         if not isinstance(batch, torch.Tensor):
             if not all(isinstance(image, (torch.Tensor, np.ndarray)) for image in batch):
                 raise TypeError(f"{self!r} takes tensors. Put T.DecodeImage() before it.")
             batch = list(map(torch.as_tensor, batch))
         if not len(batch):
             return batch  # type: ignore[no-any-return]
-        result = stacked(through_stages(batch, plan([self], kinds_of(batch), draws)))
+        result = stacked(
+            through_operations(batch, draw_operations(self._parts(), kinds_of(batch), randomness))
+        )
         return result.contiguous() if isinstance(result, torch.Tensor) else result
 
 
-def kinds_of(samples: Samples) -> list[Sample]:
+def kinds_of(samples: Samples) -> list[RowType]:
     """One for each sample, or one for all."""
     if isinstance(samples, torch.Tensor):
-        return [Sample.of(samples)]
-    return [Sample(sample.dtype, tuple(sample.shape)) for sample in samples]
+        return [RowType.of(samples)]
+    return [RowType(OBJECT, tuple(sample.shape)).cast(sample.dtype) for sample in samples]
 
 
-def plan(steps: Sequence[ImageTransform], kinds: Sequence[Sample], draws: Draws) -> list[Stage]:
+def draw_operations(
+    steps: Sequence[ImageTransform], kinds: Sequence[RowType], randomness: SampleRandomness
+) -> list[Operation]:
     """Draw the parameters of consecutive steps. ``kinds`` are as from ``kinds_of``."""
     for kind in dict.fromkeys(kinds) if steps else ():
         try:
             _check_image(steps[0], kind.shape)
             for step in steps:
-                step._check_type(kind.dtype)
+                step._check_type(kind.tensor_dtype)
                 _check_for_mask(step, kind)
         except SampleError as error:
             error.place = kinds.index(kind)
             raise
-    sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (len(draws.numbers), 2))
-    stages: list[Stage] = []
+    sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (len(randomness.numbers), 2))
+    operations: list[Operation] = []
     for step in steps:
         if step._is_shared and isinstance(step, (RandomCrop, RandomResizedCrop)):
-            _require_shared_sizes(step, sizes, draws)
-        stages += step._stages(sizes, draws.uniform(step._stream, step._numbers_drawn))
-        sizes = stages[-1].sizes
-    return stages
+            _require_shared_sizes(step, sizes, randomness)
+        uniform = randomness.uniform(step._stream, step._numbers_drawn)
+        operations.append(step._operation(sizes, uniform))
+        sizes = operations[-1].sizes
+    return operations
 
 
-def _require_shared_sizes(step: ImageTransform, sizes: np.ndarray, draws: Draws) -> None:
+def _require_shared_sizes(
+    step: ImageTransform, sizes: np.ndarray, randomness: SampleRandomness
+) -> None:
     for place, (number, size) in enumerate(
-        zip(draws.numbers.tolist(), sizes.tolist(), strict=True)
+        zip(randomness.numbers.tolist(), sizes.tolist(), strict=True)
     ):
-        if (other := draws.sizes_seen.setdefault((step._stream, number), size)) != size:
+        if (other := randomness.sizes_seen.setdefault((step._stream, number), size)) != size:
             raise SampleError(
                 f"{step!r} would cut unrelated regions from the fields that share it, since one is "
                 f"{other[0]} by {other[1]} pixels and this one {size[0]} by {size[1]}. Put a "
@@ -101,15 +113,15 @@ def _require_shared_sizes(step: ImageTransform, sizes: np.ndarray, draws: Draws)
             )
 
 
-def _check_for_mask(step: ImageTransform, kind: Sample) -> None:
-    blends = isinstance(step, (Resize, RandomResizedCrop)) and not (step.masks or step._of_mask)
-    like_a_mask = kind.dtype in (torch.bool, torch.int32, torch.int64) or (
-        len(kind.shape) == 2 and not kind.dtype.is_floating_point
+def _check_for_mask(step: ImageTransform, kind: RowType) -> None:
+    blends = isinstance(step, Resize) and not (step.masks or step._of_mask)
+    like_a_mask = kind.tensor_dtype in (torch.bool, torch.int32, torch.int64) or (
+        len(kind.shape) == 2 and not kind.tensor_dtype.is_floating_point
     )
     if blends and step._is_shared and like_a_mask:
         warn(
-            f"{step!r} blends neighbouring values of a {kind.dtype} field of shape {kind.shape}. "
-            "If those are classes, name the field in masks=."
+            f"{step!r} blends neighbouring values of a {kind.tensor_dtype} field of shape "
+            f"{kind.shape}. If those are classes, name the field in masks=."
         )
 
 
@@ -136,14 +148,14 @@ class Resize(ImageTransform):
     """
 
     def __init__(self, size: Size, *, masks: Any = ()) -> None:
-        sizes = pixel_counts("size", size, (1, 2), least=1)
+        sizes = _pixel_counts("size", size, (1, 2), least=1)
         self.size = sizes[0] if len(sizes) == 1 else sizes
-        self.masks = listed_fields(masks)
+        self.masks = _listed_fields(masks)
 
     def __repr__(self) -> str:
-        return f"Resize({self.size}{masks_text(self.masks)})"
+        return f"Resize({self.size}{_masks_text(self.masks)})"
 
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
         if isinstance(self.size, int):
             new = sizes * self.size // sizes.min(axis=1)[:, None]
         else:
@@ -156,21 +168,21 @@ class Resize(ImageTransform):
                 "row out.",
                 too_large,
             )
-        return [Resample(new, self._of_mask)]
+        return Resample(new, self._of_mask)
 
 
 class CenterCrop(ImageTransform):
     """The middle ``size`` pixels: one number, or ``(height, width)``."""
 
     def __init__(self, size: Size) -> None:
-        self.size = height_and_width(size)
+        self.size = _height_and_width(size)
 
     def __repr__(self) -> str:
         return f"CenterCrop({self.size})"
 
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
         starts = np.round(_spare(self, self.size, sizes, 0) / 2).astype(np.int64)
-        return [Crop(starts, np.broadcast_to(self.size, sizes.shape))]
+        return Crop(starts, np.broadcast_to(self.size, sizes.shape))
 
 
 class RandomCrop(ImageTransform):
@@ -182,8 +194,8 @@ class RandomCrop(ImageTransform):
     _numbers_drawn = 2
 
     def __init__(self, size: Size, *, padding: Size | None = 0, fill: float = 0) -> None:
-        self.size = height_and_width(size)
-        sides = pixel_counts("padding", 0 if padding is None else padding, (1, 2, 4), least=0)
+        self.size = _height_and_width(size)
+        sides = _pixel_counts("padding", 0 if padding is None else padding, (1, 2, 4), least=0)
         self.padding = sides * (4 // len(sides))
         if not isinstance(fill, (int, float, np.integer, np.floating)):
             raise TypeError(f"RandomCrop's fill must be one number, not {fill!r}")
@@ -191,7 +203,8 @@ class RandomCrop(ImageTransform):
 
     def __repr__(self) -> str:
         padding = self.padding if len(set(self.padding)) > 1 else self.padding[0]
-        return f"RandomCrop({self.size}{f', padding={padding}, fill={self.fill}' * bool(padding)})"
+        options = f", padding={padding}, fill={self.fill}" if padding else ""
+        return f"RandomCrop({self.size}{options})"
 
     def _check_type(self, dtype: torch.dtype) -> None:
         super()._check_type(dtype)
@@ -207,12 +220,12 @@ class RandomCrop(ImageTransform):
                 f"{self!r} pads {dtype} data, which cannot hold {self.fill}. Put a Cast before it."
             )
 
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
         left, top, right, bottom = self.padding
         spare = _spare(self, self.size, sizes, np.array([top + bottom, left + right]))
         starts = (uniform * (spare + 1)).astype(np.int64) - (top, left)
         fill = self.fill if any(self.padding) else None
-        return [Crop(starts, np.broadcast_to(self.size, sizes.shape), fill)]
+        return Crop(starts, np.broadcast_to(self.size, sizes.shape), fill)
 
 
 class RandomResizedCrop(ImageTransform):
@@ -232,15 +245,15 @@ class RandomResizedCrop(ImageTransform):
         *,
         masks: Any = (),
     ) -> None:
-        self.size = height_and_width(size)
-        self.scale = positive_bounds("scale", scale)
-        self.ratio = positive_bounds("ratio", ratio)
-        self.masks = listed_fields(masks)
+        self.size = _height_and_width(size)
+        self.scale = _positive_bounds("scale", scale)
+        self.ratio = _positive_bounds("ratio", ratio)
+        self.masks = _listed_fields(masks)
 
     def __repr__(self) -> str:
-        return f"RandomResizedCrop({self.size}{masks_text(self.masks)})"
+        return f"RandomResizedCrop({self.size}{_masks_text(self.masks)})"
 
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
         for_place, for_area, for_ratio = np.split(uniform, [2, 2 + _ATTEMPTS], axis=1)
         areas = sizes.prod(axis=1)[:, None] * np.interp(for_area, (0, 1), self.scale)
         ratios = np.exp(np.interp(for_ratio, (0, 1), np.log(self.ratio)))
@@ -252,13 +265,23 @@ class RandomResizedCrop(ImageTransform):
         largest = np.clip(np.round(sizes[:, ::-1] * allowed[:, None] ** [-1, 1]), 1, sizes)
         regions = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], largest)
         starts = np.where(found, for_place * (sizes - regions + 1), (sizes - regions) / 2)
-        return [
-            Crop(starts.astype(np.int64), regions.astype(np.int64)),
-            Resample(np.broadcast_to(self.size, sizes.shape), self._of_mask),
-        ]
+        return Crop(starts.astype(np.int64), regions.astype(np.int64))
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self, _RegionResize(self)
 
 
-class _RandomFlip(ImageTransform):
+class _RegionResize(Resize):
+    """The second part of a RandomResizedCrop, whose own operation is the crop."""
+
+    def __init__(self, whole: RandomResizedCrop) -> None:
+        vars(self).update(vars(whole), _whole=repr(whole))
+
+    def __repr__(self) -> str:
+        return str(vars(self)["_whole"])
+
+
+class RandomFlip(ImageTransform):
     _numbers_drawn = 1
     _axis: int
 
@@ -272,17 +295,17 @@ class _RandomFlip(ImageTransform):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(p={self.p})"
 
-    def _stages(self, sizes: np.ndarray, uniform: np.ndarray) -> list[Stage]:
-        return [Flip(self._axis, uniform[:, 0] < self.p, sizes)]
+    def _operation(self, sizes: np.ndarray, uniform: np.ndarray) -> Operation:
+        return Flip(self._axis, uniform[:, 0] < self.p, sizes)
 
 
-class RandomHorizontalFlip(_RandomFlip):
+class RandomHorizontalFlip(RandomFlip):
     """Mirror each sample left to right with probability ``p``."""
 
     _axis = -1
 
 
-class RandomVerticalFlip(_RandomFlip):
+class RandomVerticalFlip(RandomFlip):
     """Turn each sample upside down with probability ``p``."""
 
     _axis = -2
@@ -300,3 +323,34 @@ def _spare(
             too_small,
         )
     return spare
+
+
+def _pixel_counts(name: str, given: Any, counts: tuple[int, ...], least: int) -> tuple[int, ...]:
+    listed = list(given) if isinstance(given, (list, tuple)) or np.ndim(given) else [given]
+    if len(listed) not in counts:
+        allowed = " or ".join(map(str, counts))
+        raise ValueError(f"{name} must be {allowed} numbers of pixels, not {given!r}")
+    return tuple(whole_number(name, number, least=least) for number in listed)
+
+
+def _height_and_width(size: Size) -> tuple[int, ...]:
+    return (_pixel_counts("size", size, (1, 2), least=1) * 2)[:2]
+
+
+def _positive_bounds(name: str, given: Any) -> tuple[float, float]:
+    wanted = f"{name} must be (lowest, highest), both above 0, not {given!r}"
+    try:
+        low, high = map(float, given)
+    except (TypeError, ValueError):
+        raise TypeError(wanted) from None
+    if not (0 < low <= high < math.inf or (name == "scale" and 0 == low < high < math.inf)):
+        raise ValueError(wanted)
+    return low, high
+
+
+def _listed_fields(masks: Any) -> tuple[Any, ...]:
+    return tuple(masks) if isinstance(masks, (list, tuple, set)) else (masks,)
+
+
+def _masks_text(masks: tuple[Any, ...]) -> str:
+    return f", masks={list(masks)}" if masks else ""

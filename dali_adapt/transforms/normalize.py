@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ..errors import whole_number
+from ..kernels.normalize import Statistics
+from ..rows.dtypes import RowType
 from ..sources.wrappers import require_reader
-from .base import Sample, Transform
+from .base import SlabTransform
 from .fit import field_moments
 
 Axis = int | Literal["auto"] | None
@@ -23,22 +25,7 @@ _MOST_MEAN_PER_STD = 32
 _NARROW_STD_RANGE = (1e-15, 1e15)  # DALI's GPU kernel squares it
 
 
-class Statistics(NamedTuple):
-    """Of one shape, with as many axes as a sample. Their type is the one to compute in."""
-
-    mean: np.ndarray
-    std: np.ndarray
-
-    @property
-    def scale(self) -> np.ndarray:
-        return np.asarray(1 / self.std)
-
-    @property
-    def wide(self) -> bool:
-        return self.mean.dtype == np.float64
-
-
-class Normalize(Transform):
+class Normalize(SlabTransform):
     """``(x - mean) / std`` as float32.
 
     ``mean`` and ``std`` are scalars, vectors along ``axis``, or arrays that broadcast to a sample's
@@ -77,9 +64,9 @@ class Normalize(Transform):
         ``axis=None`` gives scalars. A constant feature gets std 1.
         """
         reader = require_reader(source, "Normalize.fit")
-        slot = reader.fields.slots(field, "Normalize.fit")[0]
+        index = reader.fields.indices_of(field, "Normalize.fit")[0]
         axis = _checked_axis(axis)
-        mean, std = field_moments(reader, slot, lambda shape: _resolved_axis(axis, shape))
+        mean, std = field_moments(reader, index, lambda shape: _resolved_axis(axis, shape))
         return cls(mean, std, axis=axis)
 
     def __repr__(self) -> str:
@@ -90,16 +77,16 @@ class Normalize(Transform):
         return f"Normalize({mean}, {std}{'' if self.axis == 'auto' else f', axis={self.axis}'})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_on_device": {}}
+        return {**super().__getstate__(), "_on_device": {}}
 
-    def _statistics(self, sample: Sample) -> Statistics:
+    def _statistics(self, sample: RowType) -> Statistics:
         mean, std = np.broadcast_arrays(
             self._laid_out("mean", self._mean, sample.shape),
             self._laid_out("std", self._std, sample.shape),
         )
         low, high = _NARROW_STD_RANGE
         tame = (low < std) & (std < high) & (np.abs(mean) <= _MOST_MEAN_PER_STD * std)
-        dtype = np.float32 if sample.dtype in FLOAT32_HOLDS and tame.all() else np.float64
+        dtype = np.float32 if sample.tensor_dtype in FLOAT32_HOLDS and tame.all() else np.float64
         return Statistics(np.array(mean, dtype, order="C"), np.array(std, dtype, order="C"))
 
     def _laid_out(self, name: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -128,19 +115,19 @@ class Normalize(Transform):
             )
         return value.reshape(sizes)
 
-    def _result(self, sample: Sample) -> Sample:
-        if sample.dtype.is_complex:
-            raise ValueError(f"Normalize takes real numbers, not {sample.dtype}.")
+    def _result(self, sample: RowType) -> RowType:
+        if sample.tensor_dtype.is_complex:
+            raise ValueError(f"Normalize takes real numbers, not {sample.tensor_dtype}.")
         self._laid_out("mean", self._mean, sample.shape)
         self._laid_out("std", self._std, sample.shape)
-        return sample._replace(dtype=torch.float32)
+        return sample.cast(torch.float32)
 
     def _in_place(self, batch: Any) -> torch.Tensor:
         """For a batch that may be overwritten."""
         return self._apply(batch, copy=False) if isinstance(batch, torch.Tensor) else self(batch)
 
     def _apply(self, batch: torch.Tensor, copy: bool = True) -> torch.Tensor:
-        sample = Sample.of(batch)
+        sample = RowType.of(batch)
         shapes = [self._laid_out("", v, sample.shape).shape for v in (self._mean, self._std)]
         key = (batch.device, batch.dtype, self.axis, *shapes)
         if key not in self._on_device:

@@ -10,10 +10,11 @@ import torch
 
 from ..errors import SampleError, whole_number
 from ..rows.dtypes import as_array, as_tensor, objects
-from ..rows.ragged import Packed
+from ..rows.ragged import RaggedRows
+from .base import Transform
 
 
-class Pad:
+class Pad(Transform):
     """Pad each row along its first axis, to ``length`` or else to the longest in its batch.
 
     With ``return_lengths`` the field becomes ``(padded, lengths)``. The lengths are int64 and on
@@ -45,9 +46,10 @@ class Pad:
             padded, lengths = torch.zeros(0, self.length or 0), np.zeros(0, np.int64)
         else:
             arrays = [as_array(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in rows]
-            packed = Packed.of(objects(arrays))
-            lengths, filler = packed.lengths, self._filler(packed.values.dtype)
-            padded = as_tensor(packed.padded(self._width(lengths), filler))
+            ragged = RaggedRows.of(objects(arrays)).packed()
+            trailing, lengths = ragged.trailing_shape(), ragged.shapes[:, 0].copy()
+            filler = self._filler(ragged.dtype)
+            padded = as_tensor(ragged.padded(self._width(lengths), filler, trailing))
         return (padded, torch.from_numpy(lengths)) if self.return_lengths else padded
 
     def _width(self, lengths: np.ndarray) -> int:

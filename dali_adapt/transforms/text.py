@@ -9,10 +9,11 @@ import torch
 
 from ..errors import SampleError
 from ..rows.dtypes import objects
-from ..rows.ragged import Packed
+from ..rows.ragged import RaggedRows
+from .base import Transform
 
 
-class CodePoints:
+class CodePoints(Transform):
     """Each text as the int64 code points of its characters, and bytes as their values.
 
     Follow it with ``Pad`` unless the texts of a batch are all of one length.
@@ -24,10 +25,10 @@ class CodePoints:
     def __call__(self, texts: Sequence[str] | Sequence[bytes]) -> list[torch.Tensor]:
         if not isinstance(texts, (list, tuple)):
             raise TypeError(f"{self!r} takes a list of texts, not a {type(texts).__name__}")
-        packed = self._encode(objects(texts))
-        return list(torch.from_numpy(packed.values).split(packed.lengths.tolist()))  # type: ignore[no-untyped-call]
+        ragged = self._encode(objects(texts))
+        return list(torch.from_numpy(ragged.values).split(ragged.shapes[:, 0].tolist()))  # type: ignore[no-untyped-call]
 
-    def _encode(self, texts: np.ndarray) -> Packed:
+    def _encode(self, texts: np.ndarray) -> RaggedRows:
         listed = texts.ravel().tolist()
         kind = bytes if listed and isinstance(listed[0], bytes) else str
         try:
@@ -35,7 +36,7 @@ class CodePoints:
         except TypeError:
             wrong = np.array([not isinstance(text, kind) for text in listed])
             found = listed[wrong.argmax()]
-            cure = " Give missing text a value with the source's fill=." * (found is None)
+            cure = " Give missing text a value with the source's fill=." if found is None else ""
             message = f"{self!r} takes text, but got {found!r:.80}.{cure}"
             raise SampleError(message, wrong.reshape(texts.shape)) from None
         if isinstance(joined, str):
@@ -43,4 +44,4 @@ class CodePoints:
         else:
             codes = np.frombuffer(joined, np.uint8)
         lengths = np.fromiter(map(len, listed), np.int64, len(listed))
-        return Packed.end_to_end(codes.astype(np.int64), lengths.reshape(texts.shape))
+        return RaggedRows.end_to_end(codes.astype(np.int64), lengths.reshape(*texts.shape, 1))

@@ -25,10 +25,8 @@ def test_it_gives_the_facts_and_checks_every_transform_on_both_backends():
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_graphs_that_serve_a_gpu_pass_in_cpu_mode(check, monkeypatch):
+def test_the_graphs_that_serve_a_gpu_pass_in_cpu_mode(check, on_device):
     require("nvidia.dali")
-    monkeypatch.setattr("dali_adapt.backends.placement.runs_as_on_a_gpu", lambda _: True)
-    monkeypatch.setattr(geometry, "_on_host", lambda tensor: False)
     CHECKS[check](Setting("dali", "cpu"))
 
 

@@ -57,7 +57,7 @@ def test_numbered_groups_are_episodes_or_samples(tmp_path, capsys):
 
 def test_image_files_are_decoded_and_a_pattern_is_joined(tmp_path, capsys):
     require("PIL")
-    from ..images.pictures import encoded, in_hdf5, noise
+    from ..transforms.images.pictures import encoded, in_hdf5, noise
 
     for part in range(2):
         in_hdf5(tmp_path / f"{part}.h5", [encoded(noise(3, 20, 30 + n), "JPEG") for n in range(3)])
@@ -187,7 +187,7 @@ def test_common_layouts_are_recognized(tmp_path, capsys, layout):
     guessed = run_its_code(printed := inspected(capsys, path))
     assert [field.shape for field in guessed["batch"]] == shapes
     assert f"# {shapes[0][0]} rows: uint8 of shape {shapes[0][1:]}" in printed
-    named = ",".join(guessed["source"]._source_fields.entries)
+    named = ",".join(guessed["source"]._fields().entries)
     assert [
         f.shape for f in run_its_code(inspected(capsys, path, "--fields", named))["batch"]
     ] == shapes

@@ -26,7 +26,7 @@ from dali_adapt import HDF5Source, SQLSource
 from dali_adapt import transforms as T
 
 from ..helpers import load, write
-from ..images.pictures import encoded, in_hdf5, noise
+from ..transforms.images.pictures import encoded, in_hdf5, noise
 
 # Python ends by the signal if the interrupt has passed through an exec(), as some imports have.
 STATUS = {"Ctrl-C": (0, -signal.SIGINT), "SIGTERM": (-signal.SIGTERM,), "exit": (0,)}

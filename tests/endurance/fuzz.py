@@ -29,7 +29,7 @@ from dali_adapt.sources.hdf5.codecs import Decoder
 from dali_adapt.sources.hdf5.layout import _filters
 
 from ..helpers import ids, load, write
-from ..images.pictures import encoded, noise
+from ..transforms.images.pictures import encoded, noise
 
 MEMORY_CAP, SECONDS_FOR_A_CASE = 2 << 30, 20
 X = (np.arange(24 * 10) % 37).astype("i4").reshape(24, 10)

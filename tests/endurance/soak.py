@@ -21,9 +21,9 @@ from benchmarks.cluster import throwaway_cluster
 from dali_adapt import LoaderWarning
 from dali_adapt import transforms as T
 
-from ..cases import ROWS, SOURCES, X
+from ..contract.cases import ROWS, SOURCES, X
 from ..helpers import epoch, load
-from ..images.pictures import Listed, encoded, noise
+from ..transforms.images.pictures import Listed, encoded, noise
 
 IMAGES = np.stack([noise(3, 80, 80, seed=row) for row in range(ROWS)])
 MOST_GROWTH = {"MB": 30, "threads": 0, "descriptors": 0, "connections": 0}

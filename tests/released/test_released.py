@@ -1,5 +1,6 @@
 """States and pickles that releases wrote open, and give the batches that they gave then."""
 
+import io
 import json
 import pickle
 import re
@@ -7,10 +8,13 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 import dali_adapt
+from dali_adapt import pickles
+from dali_adapt import transforms as T
 
-from ..helpers import require
+from ..helpers import require, run_python
 from . import cases
 from .record import DATA, HERE, STORED_DATA, STORED_URL, with_texts_replaced
 
@@ -101,3 +105,59 @@ def test_the_pins_cover_every_public_class_and_the_block_shuffle(release):
     assert [n for n in public if n[0].isupper() and f"\n{n}\n".encode() not in named] == []
     windowed = [one["state"]["order"] for name, one in STATES[release].items() if "windows" in name]
     assert len(windowed) == 6 and all(" blocks " in order for order in windowed)
+
+
+def classes_named(value):
+    named = set()
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("dali_adapt"):
+                named.add(name)
+            return super().find_class(module, name)
+
+    Watching(io.BytesIO(pickle.dumps(value))).load()
+    return named
+
+
+@pytest.mark.parametrize("name", cases.loaders(DATA, STORED_URL))
+def test_a_pickle_names_public_classes_only(name, url):
+    loader, resumed = (cases.loaders(DATA, url)[name]() for _ in range(2))
+    next(batches := iter(loader)), next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    upgraded = unpickled("ceceec7", f"loader {name}, within an epoch", url)
+    named = classes_named([loader, resumed, upgraded, loader.sampler, loader.batch_sampler])
+    assert named <= {*dali_adapt.__all__, *T.__all__}
+
+
+@pytest.mark.parametrize("kind", ["source csv", "transform Pad", "loader text, fresh"])
+def test_a_pickle_of_a_newer_format_says_to_upgrade(kind, monkeypatch):
+    value = unpickled("ceceec7", kind, STORED_URL)
+    with monkeypatch.context() as later:
+        later.setattr(pickles, "VERSION", pickles.VERSION + 1)
+        pickled = pickle.dumps(value)
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_new_process_opens_a_checkpoint_before_it_has_imported_the_package(release, tmp_path):
+    names = ["loader hdf5 files, in windows, within an epoch", "source sqlite", "other stats"]
+    for number, name in enumerate(names):
+        pickled = with_texts_replaced(stored(release, f"{name}.pickle"), {STORED_DATA: DATA})
+        (tmp_path / str(number)).write_bytes(pickled)
+    code = """
+        import pickle
+        loader, source, stats = (pickle.load(open(name, "rb")) for name in "012")
+        print(len(loader), len(source), stats.rows)
+    """
+    assert run_python(code, cwd=tmp_path).split() == ["30", "60", "60"]
+
+
+def test_a_transform_stays_on_a_list_of_torchs_safe_globals(tmp_path):
+    """That list goes by a class's module, so a public class must keep the one that it had."""
+    torch.save(T.RandomCrop(3), tmp_path / "new.pt")
+    torch.serialization.add_safe_globals([T.RandomCrop])
+    assert torch.load(tmp_path / "new.pt", weights_only=True).size == (3, 3)
+    for name, (step, _) in cases.transforms().items():
+        assert type(step).__module__.encode() in stored("ceceec7", f"transform {name}.pickle")

@@ -12,12 +12,12 @@ from nvidia.dali import Pipeline, fn
 from nvidia.dali.data_node import DataNode
 
 from ...errors import SampleError
-from ...order.augmentation import Draws
-from ...rows.dtypes import stored_bytes
+from ...order.augmentation import SampleRandomness
+from ...rows.conversion import stored_bytes
 from ...transforms import Dali
 from ...transforms.geometry import Samples
 from ..placement import takes_type
-from .pipelines import Pipelines, built, new_pipeline, run
+from .pipelines import Pipelines, built, names_and_seeds, new_pipeline, run
 
 # An old torch cannot describe these to DALI while they are on the GPU.
 _FED_FROM_THE_HOST = (torch.bool, torch.uint16, torch.uint32, torch.uint64)
@@ -47,19 +47,20 @@ def build_custom_graph(spec: CustomSpec, device_id: int | None) -> CustomGraph:
         if not isinstance(result, DataNode):
             raise TypeError(f"{spec.step!r} must return one DALI node, not {result!r:.80}")
         pipeline.set_outputs(result.gpu() if spec.on_gpu else result)
-    pipeline._build_graph()  # which lists the operators
-    if not any(op.name == "rows" for op in pipeline._ops):
+    names, seeds = names_and_seeds(pipeline)
+    if "rows" not in names:
         raise ValueError(f"{spec.step!r} must compute its result from the node that it gets.")
-    random = [op._op for op in pipeline._ops if op._op.schema.HasRandomSeedArg()]
-    if any(op._init_args.get("seed") not in (None, -1) for op in random):
+    if any(seed not in (None, -1) for seed in seeds):
         raise ValueError(
             f"{spec.step!r} gives an operator a seed, so every batch would get the same draws. "
             "Leave seed= out: the loader's own seed fixes them."
         )
-    return CustomGraph(pipeline, bool(random))
+    return CustomGraph(pipeline, bool(seeds))
 
 
-def run_graph(pipelines: Pipelines, samples: Any, step: Dali, draws: Draws) -> Samples:
+def run_graph(
+    pipelines: Pipelines, samples: Any, step: Dali, randomness: SampleRandomness
+) -> Samples:
     rows, fed_from = _rows(samples, step)
     kinds = [(str(row.dtype), row.ndim) for row in (rows if isinstance(rows, list) else rows[:1])]
     if len(set(kinds)) > 1:
@@ -72,7 +73,7 @@ def run_graph(pipelines: Pipelines, samples: Any, step: Dali, draws: Draws) -> S
     with pipelines.lent(spec, partial(build_custom_graph, spec, pipelines.device_id)) as graph:
         pipeline = graph.pipeline
         if graph.is_random:  # a pipeline's draws would depend on the batches it has seen before
-            seeded = replace(spec, seed=draws.seed(step._stream))
+            seeded = replace(spec, seed=randomness.dali_seed(step._stream))
             pipeline = built(partial(build_custom_graph, seeded, pipelines.device_id)).pipeline
         result = run(pipeline, {"rows": rows})
     if len(result) != len(rows):

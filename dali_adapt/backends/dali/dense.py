@@ -1,11 +1,14 @@
-"""The DALI graph of one field. One builder serves the GPU and CPU mode.
+"""The DALI graph for dense rows, and feeding it. One builder serves the GPU and CPU mode.
 
 DALI charges for each sample, so a sample is a whole slab, with the rows as its first axis.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +16,23 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from ...kernels.normalize import fold
+from ...rows.dense import DenseRows
+from ...rows.dtypes import RowType
+from ...runtime.buffers import Allocate
+from ...runtime.meter import UPLOAD, timed
 from ...transforms import Normalize, Permute
-from ...transforms.base import Sample, Transform
-from .pipelines import new_pipeline
+from ...transforms.base import SlabTransform
+from ..placement import ROW_BYTES_SHUFFLED_ON_DEVICE, takes_type
+from .pipelines import Pipelines, new_pipeline, run
+
+_ROW_BYTES_FED_IN_PLACE = 96 << 10
+_MOST_ROWS_FED_IN_PLACE = 512
 
 
 @dataclass(frozen=True)
 class GraphSpec:
-    sample: Sample
-    steps: tuple[Transform, ...]
+    sample: RowType
+    steps: tuple[SlabTransform, ...]
     shuffles: bool
     on_gpu: bool
     most_samples: int = 1
@@ -31,7 +42,52 @@ class Graph(NamedTuple):
     pipeline: Pipeline
     input_view: tuple[int, ...]  # a slab is fed as ``slab.reshape(-1, *input_view)``
     constants: dict[str, np.ndarray]  # fed with every slab
-    result: Sample
+    result: RowType
+
+
+def run_dense(
+    pipelines: Pipelines, allocate: Allocate, rows: DenseRows, steps: Sequence[SlabTransform]
+) -> DenseRows | None:
+    kind, on_gpu = rows.row_type, pipelines.on_gpu
+    # On the CPU, gathering borrowed rows puts them in order at no cost.
+    order = None if rows.borrowed else rows.indices
+    large = kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
+    useful = steps or (large and (order is not None or on_gpu))
+    if rows.on_device or not (useful and rows.nbytes and takes_type(kind.tensor_dtype)):
+        return None
+    if order is not None and not large:  # DALI copies row by row, which tiny rows do not repay
+        rows, order = DenseRows(rows.gather(allocate)), None
+    in_place = _can_feed_in_place(rows)
+    most_samples = _MOST_ROWS_FED_IN_PLACE if in_place else 1
+    spec = GraphSpec(kind, tuple(steps), order is not None, on_gpu, most_samples)
+    if not pipelines.has_room_for(spec):
+        return None
+    with (
+        timed(UPLOAD) if on_gpu else nullcontext(),
+        pipelines.lent(spec, partial(build_graph, spec, pipelines.device_id)) as graph,
+    ):
+        if in_place and rows.indices is not None:
+            by_row = rows.base.reshape(len(rows.base), -1, *graph.input_view)
+            inputs: dict[str, Any] = {"rows": [by_row[row] for row in rows.indices.tolist()]}
+        else:
+            fed = rows.gather(allocate) if order is None else rows.base
+            inputs = {"rows": pipelines.fed(fed.reshape(1, -1, *graph.input_view))}
+        if order is not None:
+            inputs["order"] = order.astype(np.int32)[None]
+        for name, value in graph.constants.items():
+            inputs[name] = [value] * len(inputs["rows"])
+        slab = run(graph.pipeline, inputs)
+    assert isinstance(slab, torch.Tensor)
+    return DenseRows.of_tensor(slab.view(rows.length, *graph.result.shape))
+
+
+def _can_feed_in_place(rows: DenseRows) -> bool:
+    """Large borrowed rows are worth a sample each, since that saves gathering them."""
+    if rows.indices is None or not rows.borrowed or rows.length > _MOST_ROWS_FED_IN_PLACE:
+        return False
+    base = rows.base
+    usable = base.dtype.isnative and base.flags.aligned and base[:1].flags.c_contiguous
+    return usable and rows.row_type.nbytes >= _ROW_BYTES_FED_IN_PLACE
 
 
 def build_graph(spec: GraphSpec, device_id: int | None) -> Graph:
@@ -63,14 +119,14 @@ class _Builder:
             self.node = fn.sequence_rearrange(self.node, new_order=fn.external_source(name="order"))
 
     def normalize(self, step: Normalize) -> None:
-        view, statistics, _ = fold(step, self.sample)
+        view, statistics, _ = fold(step._statistics(self.sample), self.sample.shape)
         self._see_as(view)
         if statistics.wide:  # fn.normalize takes no 64-bit data, and graph constants are 32-bit
             wide = fn.cast(self.node, dtype=types.FLOAT64)
             wide = (wide - self._fed(statistics.mean)) * self._fed(statistics.scale)
             self.node = fn.cast(wide, dtype=types.FLOAT)
             return
-        if self.sample.dtype in (torch.bool, torch.float16):
+        if self.sample.tensor_dtype in (torch.bool, torch.float16):
             self.node = fn.cast(self.node, dtype=types.FLOAT)
         mean, std = (s.item() if s.size == 1 else s for s in statistics)
         self.node = fn.normalize(self.node, mean=mean, stddev=std, dtype=types.FLOAT)

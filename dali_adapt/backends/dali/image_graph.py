@@ -16,25 +16,25 @@ import numpy as np
 from nvidia.dali import Pipeline, backend, fn, types
 
 from ...runtime.machine import usable_cores
-from ...transforms.geometry import Crop, Flip, Resample, Stage
+from ...transforms.geometry import Crop, Flip, Operation, Resample
 from .pipelines import new_pipeline
 
 _MOST_DECODER_THREADS = 8
 
 
-class Operation(NamedTuple):
-    """A stage without its parameters."""
+class OperationKind(NamedTuple):
+    """An operation without its parameters."""
 
     name: str
     fill: float | None = None
 
     @classmethod
-    def of(cls, stage: Stage) -> Operation:
-        if isinstance(stage, Crop):
-            return cls("crop") if stage.fill is None else cls("padded crop", stage.fill)
-        if isinstance(stage, Resample):
+    def of(cls, operation: Operation) -> OperationKind:
+        if isinstance(operation, Crop):
+            return cls("crop") if operation.fill is None else cls("padded crop", operation.fill)
+        if isinstance(operation, Resample):
             return cls("resize")
-        return cls("mirror" if stage.axis == -1 else "upturn")
+        return cls("mirror" if operation.axis == -1 else "upturn")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ImageSpec:
     decoded_channels: int  # 0 where the input is pixels
     layout: str  # of the pixels, as fed or decoded
     dtype: str  # a pipeline's input may not change its type
-    operations: tuple[Operation, ...]
+    operations: tuple[OperationKind, ...]
     statistics: tuple[tuple[float, ...], tuple[float, ...]] | None  # mean and std by channel
     result_layout: str
     most_samples: int
@@ -52,14 +52,15 @@ class ImageSpec:
     @property
     def crops_in_decoding(self) -> bool:
         may = self.decodes_regions and bool(self.decoded_channels)
-        return may and self.operations[:1] == (Operation("crop"),)
+        return may and self.operations[:1] == (OperationKind("crop"),)
 
     @property
     def fused_from(self) -> int:
         """The first of the operations that crop_mirror_normalize takes over."""
         first = len(self.operations)
         for name in ("mirror", "crop") if self.statistics else ():
-            first -= first > self.crops_in_decoding and self.operations[first - 1].name == name
+            if first > self.crops_in_decoding and self.operations[first - 1].name == name:
+                first -= 1
         return first
 
 
@@ -92,23 +93,25 @@ def build_image_graph(spec: ImageSpec, device_id: int | None) -> ImageGraph:
     return ImageGraph(pipeline)
 
 
-def parameters(spec: ImageSpec, stages: Sequence[Stage], sizes: np.ndarray) -> dict[str, Any]:
+def parameters(
+    spec: ImageSpec, operations: Sequence[Operation], sizes: np.ndarray
+) -> dict[str, Any]:
     """The graph's inputs beside the images, whose heights and widths are ``sizes``."""
     fed: dict[str, tuple[np.ndarray, type]] = {}
-    for number, stage in enumerate(stages):
-        if isinstance(stage, Flip):
-            fed[f"flipped{number}"] = stage.flipped, np.int32
-        elif isinstance(stage, Resample):
-            fed[f"size{number}"] = stage.sizes, np.float32
+    for number, operation in enumerate(operations):
+        if isinstance(operation, Flip):
+            fed[f"flipped{number}"] = operation.flipped, np.int32
+        elif isinstance(operation, Resample):
+            fed[f"size{number}"] = operation.sizes, np.float32
         elif number < spec.fused_from:
-            fed[f"start{number}"] = stage.starts, np.int32
-            fed[f"size{number}"] = stage.sizes, np.int32
+            fed[f"start{number}"] = operation.starts, np.int32
+            fed[f"size{number}"] = operation.sizes, np.int32
         else:  # as shares of the spare pixels, which DALI rounds back to the same ones
-            shares = stage.starts / np.maximum(1, sizes - stage.sizes)
+            shares = operation.starts / np.maximum(1, sizes - operation.sizes)
             fed[f"top{number}"] = shares[:, 0], np.float32
             fed[f"left{number}"] = shares[:, 1], np.float32
-            fed[f"size{number}"] = stage.sizes, np.float32
-        sizes = stage.sizes
+            fed[f"size{number}"] = operation.sizes, np.float32
+        sizes = operation.sizes
     return {name: np.ascontiguousarray(values, dtype) for name, (values, dtype) in fed.items()}
 
 

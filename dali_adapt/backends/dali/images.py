@@ -1,8 +1,7 @@
-"""Which of a batch's image stages DALI takes, and feeding them to it."""
+"""Feeding a batch's images and their parameters to DALI."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,45 +10,54 @@ import numpy as np
 import torch
 
 from ...errors import warn
+from ...order.augmentation import SampleRandomness
+from ...rows.dtypes import RowType
 from ...transforms import Normalize, Permute
-from ...transforms.base import Sample
 from ...transforms.decode import Encoded
-from ...transforms.geometry import Resample, Samples, Stage, are_alike
-from ...transforms.image import kinds_of
-from .. import placement as division
-from .image_graph import ImageSpec, Operation, build_image_graph, gpu_decodes_regions, parameters
+from ...transforms.geometry import Samples
+from ...transforms.image import ImageTransform, draw_operations, kinds_of
+from ..placement import by_channel, takes_pixels
+from .image_graph import (
+    ImageSpec,
+    OperationKind,
+    build_image_graph,
+    gpu_decodes_regions,
+    parameters,
+)
 from .pipelines import Pipelines, cause_of, run
 
 _MOST_SAMPLES = 1 << 14  # several of DALI's kernels put samples on a grid axis of 65,535
 _FEW_SAMPLES = 1 << 10
-_CHANNELS_LAST = (1, 2, 0)
 
 
 def run_images(
-    pipelines: Pipelines, samples: Samples | Encoded, pending: Sequence[Any]
-) -> tuple[Samples, int] | None:
-    """The samples after as many of ``pending`` as DALI takes, and how many those are."""
+    pipelines: Pipelines,
+    as_on_a_gpu: bool,
+    samples: Samples | Encoded,
+    steps: Sequence[Any],
+    randomness: SampleRandomness,
+) -> Samples | None:
     encoded = isinstance(samples, Encoded)
     kinds = samples.kinds if isinstance(samples, Encoded) else kinds_of(samples)
     count = len(kinds) if encoded else len(samples)
-    dtype, leading = kinds[0].dtype, kinds[0].shape[:-2]
-    fully = division.runs_as_on_a_gpu(pipelines.on_gpu)
-    stages = list(itertools.takewhile(partial(_takes, fully), pending))
-    if not (stages or encoded) or count > _MOST_SAMPLES or not _can_feed(samples, kinds, fully):
+    images = [step for step in steps if isinstance(step, ImageTransform)]
+    operations = draw_operations(images, kinds, randomness)
+    if count > _MOST_SAMPLES or not _can_feed(samples, kinds, as_on_a_gpu):
         return None
+    dtype, leading = kinds[0].dtype, kinds[0].shape[:-2]
     layout = "HWC" if isinstance(samples, Encoded) or _has_channels_last(samples) else "CHW"
     sizes = np.broadcast_to([kind.shape[-2:] for kind in kinds], (count, 2))
-    last_sizes = stages[-1].sizes if stages else sizes
-    statistics, following = None, [*pending[len(stages) :], None, None]
-    if isinstance(following[0], Normalize) and are_alike(last_sizes) and (fully or layout == "HWC"):
-        statistics = _by_channel(following[0], Sample(dtype, (*leading, *last_sizes[0].tolist())))
-    permutes = isinstance(following[1], Permute) and following[1].axes == _CHANNELS_LAST
-    permutes = permutes and bool(statistics) and len(leading) == 1
+    statistics, permutes = None, isinstance(steps[-1], Permute)
+    if normalize := next((step for step in steps if isinstance(step, Normalize)), None):
+        size = (operations[-1].sizes if operations else sizes)[0].tolist()
+        statistics = by_channel(normalize, RowType(dtype, (*leading, *size)))
+        if not statistics or (permutes and len(leading) != 1):
+            return None
     spec = ImageSpec(
         decoded_channels=leading[0] if encoded else 0,
         layout=layout,
         dtype=str(dtype),
-        operations=tuple(map(Operation.of, stages)),
+        operations=tuple(map(OperationKind.of, operations)),
         statistics=statistics,
         result_layout=("HWC" if permutes else "CHW") if statistics else layout,
         most_samples=_FEW_SAMPLES if count <= _FEW_SAMPLES else _MOST_SAMPLES,
@@ -58,7 +66,7 @@ def run_images(
     )
     if not pipelines.has_room_for(spec):
         return None
-    inputs = {"images": _images(pipelines, samples, layout), **parameters(spec, stages, sizes)}
+    inputs = {"images": _images(pipelines, samples, layout), **parameters(spec, operations, sizes)}
     running = False
     try:
         with pipelines.lent(spec, partial(build_image_graph, spec, pipelines.device_id)) as graph:
@@ -74,37 +82,22 @@ def run_images(
     if not permutes:
         seen = partial(_channels_first, spec.result_layout, leading)
         result = seen(result) if isinstance(result, torch.Tensor) else list(map(seen, result))
-    return result, len(stages) + bool(statistics) + permutes
+    return result
 
 
-def _takes(fully: bool, stage: Any) -> bool:
-    if isinstance(stage, Resample):
-        return division.takes_resizing(stage.nearest, fully)
-    return isinstance(stage, Stage)
-
-
-def _can_feed(samples: Samples | Encoded, kinds: list[Sample], fully: bool) -> bool:
+def _can_feed(samples: Samples | Encoded, kinds: list[RowType], as_on_a_gpu: bool) -> bool:
     first = kinds[0]
     if any((kind.dtype, kind.shape[:-2]) != (first.dtype, first.shape[:-2]) for kind in kinds):
         return False
     if isinstance(samples, Encoded):  # decoders differ on how colour becomes grey
         plain = all(h.plain and h.channels <= first.shape[0] for h in samples.headers)
         return plain and first.shape[0] in (1, 3)
-    return division.takes_pixels(first, fully) and samples[0].device.type == "cpu"
+    return takes_pixels(first, as_on_a_gpu) and samples[0].device.type == "cpu"
 
 
 def _has_channels_last(samples: Samples) -> bool:
     first = samples[0]
     return first.ndim == 3 and not first.is_contiguous() and first.stride(0) == 1
-
-
-def _by_channel(step: Normalize, sample: Sample) -> Any:
-    """Mean and std for each channel, or None where that is not all there is to them."""
-    statistics = step._statistics(sample)
-    if statistics.wide or statistics.mean.shape[-2:] != (1, 1):
-        return None
-    shape = (*sample.shape[:-2], 1, 1)
-    return tuple(tuple(np.broadcast_to(s, shape).ravel().tolist()) for s in statistics)
 
 
 def _images(pipelines: Pipelines, samples: Samples | Encoded, layout: str) -> Any:

@@ -1,10 +1,12 @@
-"""DALI pipelines: built once, lent to one reader thread at a time, and left alone after a fork."""
+"""DALI pipelines: built once, lent to one reader thread at a time, and left alone after a fork.
+
+Every use of a private name of DALI is here.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -16,6 +18,7 @@ import torch
 from nvidia.dali import Pipeline, backend, tensors
 
 from ...rows.dtypes import as_tensor
+from ...runtime.process import on_fork
 from ...transforms.geometry import Samples
 
 _MOST_SPECS = 16  # a source whose shapes keep changing is left to torch
@@ -95,6 +98,13 @@ def run(pipeline: Pipeline, inputs: dict[str, Any]) -> Samples:
     return list(map(torch.from_dlpack, output))  # type: ignore[attr-defined]
 
 
+def names_and_seeds(pipeline: Pipeline) -> tuple[list[str], list[int | None]]:
+    """The names of the operators in use, and the seed that each random one was given."""
+    pipeline._build_graph()
+    random = [op._op for op in pipeline._ops if op._op.schema.HasRandomSeedArg()]
+    return [op.name for op in pipeline._ops], [op._init_args.get("seed") for op in random]
+
+
 def cause_of(error: RuntimeError) -> str:
     """DALI's own words, without the tracebacks around them."""
     said = str(error).rpartition("encountered:")[2].partition("C++ context")[0]
@@ -111,4 +121,4 @@ def _abandon_inherited_pipelines() -> None:
     _pipelines.clear()
 
 
-os.register_at_fork(after_in_child=_abandon_inherited_pipelines)
+on_fork(after_in_child=_abandon_inherited_pipelines)

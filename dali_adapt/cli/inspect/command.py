@@ -1,4 +1,4 @@
-"""Telling what kind of data something is. A file is judged by its content, not its name."""
+"""Surveying some data, and printing that. A file is judged by its content, not its name."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import re
 from pathlib import Path
 
 import h5py
+from rich.text import Text
 
-from ...errors import missing_file
+from ...errors import DataError, missing_file, without_passwords
 from ...sources.hdf5.find import absolute_patterns, find_files
-from ...sources.sql.database import without_passwords
+from ...storage.base import format_of
+from ..terminal import console, one_line, print_table
 from .hdf5 import survey_hdf5
 from .recipe import Choice, Survey
 from .sql import survey_sql
 from .table import survey_table
 
+_MOST_ROWS, _MOST_NOTES = 100, 10
 _OPTIONS = {"group": "an HDF5 file", "query": "a database", "key": "a database"}
 
 
@@ -48,8 +51,33 @@ def _kind(data: str) -> tuple[str, str]:
     if os.path.isfile(first):
         with open(first, "rb") as file:
             start = file.read(16)
-        if start.startswith(b"SQLite format 3"):
+        if format_of(start) == "a SQLite database":
             return "a database", first
-        if start.startswith(b"\x89HDF") or h5py.is_hdf5(first):
+        if format_of(start) == "an HDF5 file" or h5py.is_hdf5(first):
             return "an HDF5 file", first
     return "a table", first
+
+
+def show(survey: Survey) -> None:
+    out = console()
+    out.print(Text(one_line(survey.title), "bold"), soft_wrap=True)
+    out.print()
+    print_table(out, survey.header, survey.rows[:_MOST_ROWS])
+    if len(survey.rows) > _MOST_ROWS:
+        out.print(f"and {len(survey.rows) - _MOST_ROWS:,} more")
+    slow = survey.slow or ["Nothing was found."]
+    for title, notes in (("What will be slow", slow), ("Remarks", survey.remarks)):
+        notes = list(dict.fromkeys(notes))
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES:,} more"]
+        if notes:
+            out.print(Text(f"\n{title}", "bold"))
+        for note in notes:
+            out.print(Text(f"- {one_line(note)}"))
+    if survey.recipe is None:
+        if survey.remarks:
+            raise DataError(f"Nothing in it can be loaded. {survey.remarks[0]}")
+        out.print("\nNothing in it can be loaded as rows.")
+        return
+    out.print(Text("\nTo load it (the fields are a guess unless you named them)\n", "bold"))
+    out.print(Text(survey.recipe.code()), soft_wrap=True)

@@ -15,10 +15,11 @@ import numpy as np
 
 from ...errors import describe_bytes
 from ...runtime.formatting import counted
+from ...sources.hdf5.dataset import Route
 from ...sources.hdf5.file import OpenFiles
 from ...sources.hdf5.find import absolute_patterns, find_files, natural_key
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
-from .hdf5_guess import Found, guesses
+from .hdf5_guess import DatasetSummary, guesses
 from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32
@@ -31,7 +32,7 @@ _UNREADABLE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     files = OpenFiles()
     more = sum(1 for _ in find_files(absolute_patterns(data))) - 1
-    title = f"HDF5 file {first!r}" + f", the first of {more + 1:,}" * bool(more)
+    title = f"HDF5 file {first!r}" + (f", the first of {more + 1:,}" if more else "")
     survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
     try:
         root = files[first].handle()
@@ -47,7 +48,7 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     return survey
 
 
-def _limited(found: Iterator[Found], remarks: list[str]) -> Iterator[Found]:
+def _limited(found: Iterator[DatasetSummary], remarks: list[str]) -> Iterator[DatasetSummary]:
     for count, one in enumerate(found):
         if count == _MOST_DATASETS:
             remarks.append(f"Only the first {count:,} datasets were looked at.")
@@ -57,7 +58,7 @@ def _limited(found: Iterator[Found], remarks: list[str]) -> Iterator[Found]:
 
 def _walk(
     group: h5py.Group, path: str, pattern: str, copies: int, seen: set[Any], remarks: list[str]
-) -> Iterator[Found]:
+) -> Iterator[DatasetSummary]:
     if group.id in seen or path.count("/") > _MOST_DEPTH:
         return
     seen.add(group.id)
@@ -70,7 +71,9 @@ def _walk(
             elif kind is not h5py.Datatype:
                 dataset = group[name]
                 layout = describe_layout(dataset.id.get_create_plist())
-                yield Found(pattern, copies, path, name, dataset.shape, dataset.dtype, layout)
+                yield DatasetSummary(
+                    pattern, copies, path, name, dataset.shape, dataset.dtype, layout
+                )
         except _UNREADABLE as error:
             remarks.append(f"{posixpath.join(path, name)!r} cannot be opened ({error}).")
     for level, names in _families(group, subgroups).items():
@@ -96,8 +99,8 @@ def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
     return families
 
 
-def _row(one: Found) -> list[str]:
-    name = one.shown + f" (the first of {one.copies:,})" * (one.copies > 1)
+def _row(one: DatasetSummary) -> list[str]:
+    name = one.shown + (f" (the first of {one.copies:,})" if one.copies > 1 else "")
     size = "varies" if one.dtype.hasobject else describe_bytes(one.size)
     return [
         name,
@@ -123,29 +126,29 @@ def _type(dtype: np.dtype[Any]) -> str:
     return str(dtype if dtype.shape else dtype.name)
 
 
-def _slow(one: Found, files: OpenFiles, path: str) -> Iterator[str]:
+def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
     if not one.shape or not one.size:
         return
     with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
         dataset = files[path].handle()[one.group][one.name]
         rows = stored_rows(dataset, describe(dataset, files[path], 0), files)
-        name, row_bytes = repr(one.shown), rows.about.row_bytes
+        name, row_bytes = repr(one.shown), rows.info.row_bytes
         size = one.size * one.copies
         keeping = "It fits in the default memory_limit, so only the first epoch pays. Otherwise"
         if size > _DEFAULT_MEMORY_LIMIT:
             keeping = f'Cure: a memory_limit above {describe_bytes(size)}, or cache="disk"; or'
-        if rows.height > 1 and rows.height * row_bytes > _GOOD_CHUNK_BYTES:
+        if rows.rows_per_chunk > 1 and rows.rows_per_chunk * row_bytes > _GOOD_CHUNK_BYTES:
             better = (max(1, _GOOD_CHUNK_BYTES // 4 // row_bytes), *one.shape[1:])
             yield (
                 f"{name}: reading one row means {'decoding' if rows.compressed else 'reading'} "
-                f"{rows.height:,}, as its chunks are that tall, so past memory_limit it is "
+                f"{rows.rows_per_chunk:,}, as its chunks are that tall, so past memory_limit it is "
                 f"shuffled by blocks. {keeping} write it with chunks={better}."
             )
         if "gzip" in one.layout and size > _GOOD_CHUNK_BYTES:
             yield f"{name}: gzip is slow to decode. {keeping} write it with LZ4, or uncompressed."
-        if rows.route.startswith("h5py") and one.weight > _GOOD_CHUNK_BYTES:
+        if rows.route is Route.H5PY and one.weight > _GOOD_CHUNK_BYTES:
             yield (
-                f"{name} is read through {rows.route}, one thread at a time. Cure: a memory_limit "
+                f"{name} is read through {rows.path}, one thread at a time. Cure: a memory_limit "
                 'that it fits in, or cache="disk", so that it is read only once.'
             )
         if one.dtype.name == "float64" and one.size * one.copies > 64 * _GOOD_CHUNK_BYTES:

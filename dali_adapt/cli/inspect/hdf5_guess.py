@@ -22,7 +22,7 @@ _SMALLEST_IMAGE_SIDE = 16
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
 
 
-class Found(NamedTuple):
+class DatasetSummary(NamedTuple):
     pattern: str  # of its group, which stands for ``copies`` alike
     copies: int
     group: str  # the first of them
@@ -52,7 +52,7 @@ class Found(NamedTuple):
 class _Set(NamedTuple):
     """Datasets that have the same rows."""
 
-    members: list[Found]
+    members: list[DatasetSummary]
     axis: int | None = 0
 
     @property
@@ -64,7 +64,9 @@ class _Set(NamedTuple):
         return named if self.axis == 0 else {**named, "axis": self.axis}
 
 
-def guesses(data: str, found: list[Found], choice: Choice, remarks: list[str]) -> Iterator[Recipe]:
+def guesses(
+    data: str, found: list[DatasetSummary], choice: Choice, remarks: list[str]
+) -> Iterator[Recipe]:
     """The likeliest first. ``remarks`` get what a user should know of each that is taken."""
     if choice.group is None:
         found = list(map(_from_its_family, found))
@@ -104,14 +106,14 @@ def _remarks(chosen: _Set, sets: list[_Set], left_out: int, group: str) -> Itera
         yield f"Other data, for --group or --fields: {nearest_first('', others, most=5)}."
 
 
-def _from_its_family(one: Found) -> Found:
+def _from_its_family(one: DatasetSummary) -> DatasetSummary:
     """Named from the numbered group that it lies in, however deep."""
     levels = one.pattern.split("/")
     depth = max((place + 1 for place, level in enumerate(levels) if "*" in level), default=0)
     return _named_from(one, depth)._replace(pattern="/".join(levels[:depth])) if depth else one
 
 
-def _within(group: str, found: list[Found]) -> Iterator[Found]:
+def _within(group: str, found: list[DatasetSummary]) -> Iterator[DatasetSummary]:
     wanted = ["", *filter(None, group.split("/"))]
     for one in found:
         levels = list(zip(wanted, one.pattern.rstrip("/").split("/"), strict=False))
@@ -124,12 +126,12 @@ def _within(group: str, found: list[Found]) -> Iterator[Found]:
             )
 
 
-def _named_from(one: Found, depth: int) -> Found:
+def _named_from(one: DatasetSummary, depth: int) -> DatasetSummary:
     levels = one.group.rstrip("/").split("/")
     return one._replace(group="/".join(levels[:depth]), name="/".join([*levels[depth:], one.name]))
 
 
-def _row_sets(found: list[Found]) -> list[_Set]:
+def _row_sets(found: list[DatasetSummary]) -> list[_Set]:
     by_place = defaultdict(dict)  # type: ignore[var-annotated]
     for one in sorted(found, key=lambda one: -one.weight):
         if one.shape is not None and not one.name.startswith("@"):
@@ -139,7 +141,7 @@ def _row_sets(found: list[Found]) -> list[_Set]:
     return sorted(sets, key=lambda one: one.promise, reverse=True)
 
 
-def _sets_of(members: list[Found]) -> list[_Set]:
+def _sets_of(members: list[DatasetSummary]) -> list[_Set]:
     shapes = [one.shape or () for one in members]
     by_length = defaultdict(list)
     for one, shape in zip(members, shapes, strict=True):
@@ -153,7 +155,7 @@ def _sets_of(members: list[Found]) -> list[_Set]:
     return [_Set(alike) for length, alike in by_length.items() if any(length)]
 
 
-def _is_a_picture(members: list[Found]) -> bool:
+def _is_a_picture(members: list[DatasetSummary]) -> bool:
     """Whether the datasets of one group are an image, and perhaps its mask."""
     sides = {tuple(n for n in one.shape or () if n >= _SMALLEST_IMAGE_SIDE) for one in members}
     few_axes = all(len(one.shape or ()) <= 3 for one in members)

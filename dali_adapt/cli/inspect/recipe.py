@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pprint
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,12 @@ import numpy as np
 from ... import transforms as T
 from ...errors import DataError, LoaderWarning
 from ...loader.loader import DaliLoader
-from ...rows.dtypes import RowType, holds_arrays, stored_bytes
+from ...rows.conversion import stored_bytes
+from ...rows.dtypes import holds_arrays
 from ...runtime.formatting import counted
 from ...sources.base import Source
 from ...sources.readers.base import ReadContext
-from ...transforms.image_headers import is_image_file
+from ...transforms.decode import is_image_file
 
 BATCH_SIZE = 64
 _ROWS_TRIED = 256
@@ -49,19 +51,19 @@ class Recipe:
         """With its source, and the transforms without which it gives no batches. May raise."""
         source = self.kind(*self.arguments, self.fields, **self.options)
         reader, steps, described = source._reader(), {}, []
-        for slot, kind in enumerate(reader.types):
+        for index, kind in enumerate(reader.types):
             uneven = kind is None or kind.dtype.hasobject
             rows = np.arange(min(len(source), _ROWS_TRIED if uneven else 1))
-            values = reader.fetch(rows, [slot], ReadContext())[0].gather()
-            described.append(str(RowType(values.dtype, values.shape[1:], holds_arrays(values))))
-            if needed := _needed_steps(values, reader.label(slot)):
-                steps[slot] = needed
+            (found,) = reader.fetch(rows, [index], ReadContext())
+            described.append(str(found.row_type))
+            if needed := _needed_steps(found.gather(), reader.labels[index]):
+                steps[index] = needed
         return replace(self, steps=steps, source=source, rows=tuple(described))
 
     def loader(self, batch_size: int = BATCH_SIZE, **options: Any) -> DaliLoader:
         transform = {
-            slot: [getattr(T, name)(*arguments) for name, arguments in calls]
-            for slot, calls in self.steps.items()
+            index: [getattr(T, name)(*arguments) for name, arguments in calls]
+            for index, calls in self.steps.items()
         }
         return DaliLoader(self.source, batch_size, True, transform=transform, **options)
 
@@ -74,8 +76,8 @@ class Recipe:
         if self.steps:
             imports.append("from dali_adapt import transforms as T")
             each = (
-                f"{slot}: [{', '.join(f'T.{n}({_listed(a)})' for n, a in calls)}]"
-                for slot, calls in self.steps.items()
+                f"{index}: [{', '.join(f'T.{n}({_listed(a)})' for n, a in calls)}]"
+                for index, calls in self.steps.items()
             )
             options.append(f"transform={{{', '.join(each)}}}")
         lines = [_call(f"source = {name}", written), _call("loader = DaliLoader", options)]
@@ -163,21 +165,20 @@ def _needed_steps(values: np.ndarray, label: str) -> list[Call]:
 
 
 def _literal(value: Any) -> str:
-    if not isinstance(value, list):
+    if isinstance(value, str):
         return repr(value)
-    if (
-        len(value) > 3
-        and type(value[0]) is int
-        and value == [*range(value[0], value[0] + len(value))]
-    ):
-        return f"range({value[0]}, {value[-1] + 1})"
-    lines = [""]
-    for item in map(_literal, value):
-        if lines[-1] and len(lines[-1]) + len(item) > _LINE_WIDTH - 12:
-            lines[-1] = lines[-1].rstrip()
-            lines.append("")
-        lines[-1] += f"{item}, "
-    return "[" + "\n        ".join(lines).removesuffix(", ") + "]"
+    lines = pprint.pformat(_with_ranges(value), compact=True, width=_LINE_WIDTH - 8)
+    return lines.replace("\n", "\n    ")
+
+
+def _with_ranges(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    if len(value) > 3 and type(value[0]) is int:
+        run = range(value[0], value[0] + len(value))
+        if value == list(run):
+            return run
+    return list(map(_with_ranges, value))
 
 
 def _listed(values: tuple[Any, ...]) -> str:

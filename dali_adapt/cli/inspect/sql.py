@@ -11,17 +11,10 @@ from ...sources.sql.drivers.sqlite import SQLiteDatabase
 from ...sources.sql.keyed import KeyedReader
 from ...sources.sql.source import SQLSource
 from ...sources.sql.syntax import quoted
-from ...sources.sql.url import database_for
+from ...sources.sql.url import address_of, database_at
 from .recipe import Choice, Recipe, Survey, split_names, stacked_columns
 
-_SQLITE_TABLES = """
-    SELECT name, type = 'view' FROM sqlite_master
-    WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\\_%' ESCAPE '\\' ORDER BY name"""
-_POSTGRES_TABLES = """
-    SELECT oid::regclass::text, relkind IN ('v', 'f'), reltuples::int8 FROM pg_class
-    WHERE relkind IN ('r', 'v', 'm', 'p', 'f') AND NOT relispartition
-      AND has_table_privilege(oid, 'SELECT')
-      AND relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema') ORDER BY 1"""
+_POSTGRES_ESTIMATE = "SELECT reltuples::int8 FROM pg_class WHERE oid = $1::regclass"
 _POSTGRES_COLUMNS = """
     SELECT attname::text, format_type(atttypid, atttypmod), attnum = ANY(coalesce(c.conkey, '{}'))
     FROM pg_attribute LEFT JOIN pg_constraint c ON conrelid = attrelid AND contype = 'p'
@@ -39,22 +32,25 @@ class _Table(NamedTuple):
 
 
 def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
-    database = database_for(data)
+    database = database_at(address_of(data))
     is_file = isinstance(database, SQLiteDatabase)
     title = f"{'SQLite' if is_file else 'PostgreSQL'} database {database.label}"
     survey = Survey(title, ["table", "rows", "column", "type", ""])
     try:
         read = _sqlite_tables if is_file else _postgres_tables
-        tables = database.run(lambda link: list(read(link)), "list the tables of", patient=False)
+        tables = database.run(
+            lambda link: list(read(link, database.tables(link))),
+            "list the tables of",
+            patient=False,
+        )
         chosen = _chosen(database, tables, choice)
     finally:
         database.release()
     for table in chosen if choice.query else tables:
         count = "" if table.rows is None else f"{table.rows:,}"
         for place, (name, kind, in_key) in enumerate(table.columns):
-            survey.rows.append(
-                [*(("", "") if place else (table.name, count)), name, kind, "key" * in_key]
-            )
+            start = ("", "") if place else (table.name, count)
+            survey.rows.append([*start, name, kind, "key" if in_key else ""])
     options = {"key": tuple(choice.key) if choice.key[1:] else choice.key[0]} if choice.key else {}
     shown = getattr(database, "url", None)
     for table in chosen:
@@ -79,13 +75,13 @@ def _chosen(database: Database, tables: list[_Table], choice: Choice) -> list[_T
     if named := [table for table in tables if table.name == query]:
         return named
     result = database.run(
-        lambda link: database.result(link, query, None), "run the query on", patient=False
+        lambda link: database.query(link, query, None), "run the query on", patient=False
     )
     return [_Table(query, None, [(name, "", False) for name in result.names])]
 
 
-def _sqlite_tables(connection: Any) -> Iterator[_Table]:
-    for name, is_view in connection.execute(_SQLITE_TABLES).fetchall():
+def _sqlite_tables(connection: Any, tables: list[tuple[str, bool]]) -> Iterator[_Table]:
+    for name, is_view in (table for table in tables if not table[0].startswith("sqlite_")):
         try:
             columns = connection.execute("SELECT name, type, pk FROM pragma_table_info(?)", [name])
             listed = [(column, kind, bool(place)) for column, kind, place in columns]
@@ -93,15 +89,14 @@ def _sqlite_tables(connection: Any) -> Iterator[_Table]:
             yield _Table(
                 name, None if is_view else connection.execute(counting).fetchone()[0], listed
             )
-        except (
-            connection.OperationalError
-        ) as error:  # a view of nothing, or a module that is absent
-            if "no such" not in str(error):
+        except connection.OperationalError as error:
+            if "no such" not in str(error):  # a view of nothing, or a module that is absent
                 raise
 
 
-def _postgres_tables(connection: Any) -> Iterator[_Table]:
-    for name, is_view, estimate in connection.execute(_POSTGRES_TABLES).fetchall():
+def _postgres_tables(connection: Any, tables: list[tuple[str, bool]]) -> Iterator[_Table]:
+    for name, is_view in tables:
+        (estimate,) = connection.execute(_POSTGRES_ESTIMATE, [name]).fetchone()
         if not is_view and estimate < _ROWS_WORTH_A_CACHE:  # the name has come back quoted
             (estimate,) = connection.execute(f"SELECT count(*) FROM {name}").fetchone()
         columns = connection.execute(_POSTGRES_COLUMNS, [name]).fetchall()

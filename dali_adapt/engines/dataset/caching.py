@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from ...cache.columns import PickledShelf, pickled
+from ...cache.columns import CachedPickles, pickled
 from ...cache.filling import fill
-from ...cache.media import Place
+from ...cache.media import Medium
 from ...errors import DataError
 from ...rows.dtypes import as_array, objects
-from ...rows.fields import Fields
-from ...rows.nested import Path, Rows, is_text, leaves_of, map_leaves, parts_of
-from ...rows.ranges import Picked, checked_rows
-from ...sources.readers.base import ReadContext, Reader
+from ...rows.fields import Fields, fields_of
+from ...rows.nested import Path, UnevenList, is_text, leaves_of, map_leaves, parts_of
+from ...rows.ranges import checked_rows
+from ...rows.slab import Rows, as_rows
+from ...runtime.torch_private import from_a_worker
 from ..settings import Settings
-from .collate import fields_of
-from .worker_errors import explained, from_a_worker
+from .worker_errors import explained
 from .workers import worker_options
 
 _SAMPLES_AT_ONCE = 16
@@ -47,19 +47,19 @@ def batches_in_order(dataset: Any, settings: Settings, size: int, collate: Any) 
 class KeptSamples(Dataset[Any]):
     """Samples of any kind, each unpickled anew when it is asked for."""
 
-    def __init__(self, dataset: Any, settings: Settings, place: Place) -> None:
+    def __init__(self, dataset: Any, settings: Settings, medium: Medium) -> None:
         self._length = len(dataset)
-        self._shelf = PickledShelf(place, "the Dataset")
+        self._column = CachedPickles(medium, "the Dataset")
         pieces = batches_in_order(dataset, settings, _SAMPLES_AT_ONCE, _pickle_samples)
-        fill(itertools.starmap(self._shelved, enumerate(pieces)), self._length)
+        fill(itertools.starmap(self._checked, enumerate(pieces)), self._length)
 
-    def _shelved(self, number: int, piece: Any) -> list[tuple[PickledShelf, Any]]:
-        if len(piece) != min(_SAMPLES_AT_ONCE, self._length - number * _SAMPLES_AT_ONCE):
+    def _checked(self, number: int, piece: Any) -> list[tuple[CachedPickles, Any]]:
+        if piece.length != min(_SAMPLES_AT_ONCE, self._length - number * _SAMPLES_AT_ONCE):
             raise DataError(
                 "The Dataset cannot be cached: its __getitems__ does not return a list with a "
                 "sample for each index. Leave cache out, or use a source."
             )
-        return [(self._shelf, piece)]
+        return [(self._column, piece)]
 
     def __len__(self) -> int:
         return self._length
@@ -69,7 +69,7 @@ class KeptSamples(Dataset[Any]):
 
     def __getitems__(self, indices: Any) -> list[Any]:
         rows = checked_rows(indices, self._length, "With a cache, the sampler")
-        return list(self._shelf.pick(rows, np.empty).base)
+        return list(self._column.loaded(rows))
 
 
 def _pickle_samples(samples: list[Any]) -> Any:
@@ -78,7 +78,7 @@ def _pickle_samples(samples: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class _NestedFields(Fields):
-    """A slot for each single value of a batch that is like ``template``."""
+    """A field for each single value of a batch that is like ``template``."""
 
     template: Any = field(default=None, compare=False)
     paths: tuple[Path, ...] = ()
@@ -87,18 +87,19 @@ class _NestedFields(Fields):
         by_path = dict(zip(self.paths, values, strict=True))
         return map_leaves(lambda _, path: by_path[path], self.template)
 
-    def slots(self, field: Any, purpose: str) -> list[int]:
+    def indices_of(self, field: Any, purpose: str) -> list[int]:
         parts = parts_of(self.template) or {}
         paths = [
-            (list(parts)[slot],) for slot in fields_of(self.template, parts).slots(field, purpose)
+            (list(parts)[index],)
+            for index in fields_of(self.template, parts).indices_of(field, purpose)
         ]
         if not set(paths) <= set(self.paths):
             raise ValueError(f"With a cache, {purpose} cannot take {field!r}, which is nested.")
         return list(map(self.paths.index, paths))
 
 
-class CollatedReader(Reader):
-    """A Dataset's collated batches as fields. They can be had only as ``pieces``, in order."""
+class CollatedPieces:
+    """A Dataset's collated batches as fields. They can be had only once, in order."""
 
     def __init__(self, dataset: Any, settings: Settings, collate: Callable[[Any], Any] | None):
         size = settings.step_size
@@ -113,12 +114,9 @@ class CollatedReader(Reader):
             names = tuple("/".join(map(str, path)) for path in self._paths)
             template = map_leaves(lambda *_: 0, first)
             fields = _NestedFields("list", names, (), template, tuple(self._paths))
-        super().__init__(fields, np.array([0, len(dataset)]), [None] * len(fields))
+        self.fields = fields
 
-    def fetch(self, rows: np.ndarray, slots: Sequence[int], context: ReadContext) -> list[Picked]:
-        raise TypeError("An ordinary Dataset is read only into its cache")
-
-    def pieces(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    def pieces(self) -> Iterator[tuple[np.ndarray, list[Rows]]]:
         batch, self._first, done = self._first, None, 0
         while batch is not None:
             leaves = leaves_of(batch)
@@ -128,7 +126,7 @@ class CollatedReader(Reader):
                     f"than the first, {sorted(map(str, set(leaves) ^ set(self._paths)))}."
                 )
             values = [_stored(leaves[path], path) for path in self._paths]
-            yield np.arange(done, done + len(values[0])), values
+            yield np.arange(done, done + len(values[0])), list(map(as_rows, values))
             done += len(values[0])
             batch = next(self._batches, None)
 
@@ -136,6 +134,6 @@ class CollatedReader(Reader):
 def _stored(leaf: Any, path: Path) -> np.ndarray:
     if isinstance(leaf, torch.Tensor):
         return as_array(leaf, f"field {path!r}")
-    if isinstance(leaf, Rows) or is_text(leaf):
+    if isinstance(leaf, UnevenList) or is_text(leaf):
         return objects(leaf)
     raise DataError(f"The Dataset cannot be cached: field {path!r} is a {type(leaf).__name__}.")

@@ -1,4 +1,4 @@
-"""Samples, and the fields of the batches that are made from them."""
+"""Collating a Dataset's samples, but for fields whose shapes their transforms will even out."""
 
 from __future__ import annotations
 
@@ -9,32 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ...order.augmentation import Numbering
-from ...rows.dtypes import as_array, as_tensor, objects
-from ...rows.fields import Fields
-from ...rows.nested import Rows, parts_of, rebuilt
-from ...rows.ranges import Picked, bounds_of
-from ...sources.column import object_bytes
-from ...sources.readers.base import ReadContext
+from ...rows.dtypes import as_array, objects
+from ...rows.fields import fields_of
+from ...rows.nested import UnevenList, parts_of, rebuilt
 from ...transforms import Pad
 from ...transforms.base import SampleTransform
-from ...transforms.binding import StepsByKey, slots_of
-from ...transforms.chain import Program
-from ..assemble import Assembler
-from ..slabs import Slab
+from ...transforms.binding import StepsByKey, field_indices_of
 
-_SAMPLE_OVERHEAD_BYTES = 256
 _ARRAYS = (torch.Tensor, np.ndarray, bytearray, memoryview)
-
-
-def fields_of(batch: Any, parts: dict[Any, Any] | None, named: Fields | None = None) -> Fields:
-    """``named`` lends its names to a list of as many values."""
-    if parts is None:
-        return named if named and len(named) == 1 else Fields("single", ("0",))
-    if type(batch) in (list, tuple):
-        alike = named is not None and named.form == "list" and len(named) == len(parts)
-        return named if named and alike else Fields("list", tuple(map(str, parts)))
-    return Fields("dict", tuple(map(str, parts)), tuple(parts))
 
 
 def choose_collate(given: Callable[[Any], Any] | None, steps: StepsByKey) -> Any:
@@ -64,7 +46,7 @@ class _LeavingUnevenRows:
         left = [
             name
             for key, padded in self._padded_by_key.items()
-            for name in map(names.__getitem__, slots_of(key, fields, "transform"))
+            for name in map(names.__getitem__, field_indices_of(key, fields, "transform"))
             if not isinstance(first[name], (str, bytes))
             and (padded or _are_uneven([part[name] for part in parts]))
         ]
@@ -91,9 +73,9 @@ def _is_a_clip(value: Any) -> bool:
     return all(isinstance(frame, (bytes, *_ARRAYS)) for frame in value)
 
 
-def _rows(values: Sequence[Any]) -> Rows:
+def _rows(values: Sequence[Any]) -> UnevenList:
     # Arrays, because a worker would send each small tensor through a shared file of its own.
-    return Rows(map(_array, values))
+    return UnevenList(map(_array, values))
 
 
 def _array(value: Any) -> np.ndarray:
@@ -104,41 +86,3 @@ def _array(value: Any) -> np.ndarray:
     if isinstance(value, (bytearray, memoryview)):
         return np.frombuffer(value, np.uint8)
     return as_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
-
-
-class SampleAssembler(Assembler):
-    """Gives a ``collate_fn`` the samples that another assembler fetches from a source."""
-
-    def __init__(self, fetching: Assembler, collate: Callable[[Any], Any]) -> None:
-        super().__init__(fetching.reader, fetching.programs, fetching.backend)
-        self._fetching = fetching
-        self._collate = collate
-
-    def _fetch(self, slab: Slab, context: ReadContext) -> Sequence[Any]:
-        return self._fetching._fetch(slab, context)
-
-    @property
-    def runs_callables(self) -> bool:
-        return True
-
-    def finisher(self) -> Callable[[list[Any]], Any]:
-        arrange, collate = self.reader.fields.arrange, self._collate
-        return lambda values: collate([arrange(list(one)) for one in zip(*values, strict=True)])
-
-    def _batches(
-        self, rows: Any, program: Program, sizes: list[int], numbering: Numbering
-    ) -> tuple[list[Any], int]:
-        assert isinstance(rows, Picked)
-        values = rows.gather(self.backend.allocate)
-        if values.dtype.hasobject:
-            samples = [_object_sample(row) for row in values.tolist()]
-        else:
-            samples = [as_tensor(values[row, ...]) for row in range(len(values))]
-        batches = [samples[start:stop] for start, stop in bounds_of(sizes)]
-        return batches, values.nbytes + object_bytes(values) + _SAMPLE_OVERHEAD_BYTES * len(values)
-
-
-def _object_sample(row: Any) -> Any:
-    if isinstance(row, list):
-        return [_object_sample(item) for item in row]
-    return as_tensor(row.copy()) if isinstance(row, np.ndarray) else row

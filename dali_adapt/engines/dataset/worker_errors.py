@@ -6,11 +6,8 @@ import contextlib
 import io
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
-
-from torch._utils import ExceptionWrapper
 
 _CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error")
 _SHARED_HANDLE = re.compile(
@@ -34,15 +31,7 @@ _HANDLE_NOTE = (
 )
 
 
-def from_a_worker(error: BaseException) -> ExceptionWrapper | None:
-    """The record of an error that a worker sent in place of a batch."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is ExceptionWrapper.reraise.__code__:
-            return frame.f_locals["self"]  # type: ignore[no-any-return]
-    return None
-
-
-def explained(error: Exception, record: ExceptionWrapper, dataset: Any) -> Exception:
+def explained(error: Exception, record: Any, dataset: Any) -> Exception:
     """With its own type, which torch drops where that takes other arguments than a message."""
     kind = record.exc_type
     if kind is not None and type(error) is not kind:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,14 +14,16 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...errors import TimedOut, closed_error
 from ...order.position import Epoch
-from ...order.sharding import process_group
 from ...order.shuffle import WORKERS, Order
 from ...rows.nested import rows_in
-from ...runtime.meter import DATASET, stage
-from ..base import Engine, Failure, Supply
+from ...runtime.machine import process_group
+from ...runtime.meter import DATASET, timed
+from ...runtime.process import Owner, first_at_exit
+from ...runtime.torch_private import from_a_worker, next_without_label, shut_down_workers
+from ..base import Engine, EpochStream, Failure, Pending
 from ..settings import Settings
 from ..slabs import listed_rows
-from .worker_errors import explained, from_a_worker, note_open_handles, start_worker
+from .worker_errors import explained, note_open_handles, start_worker
 
 _inherited_iterators: list[Any] = []
 _runs_with_workers: weakref.WeakSet[_Run] = weakref.WeakSet()
@@ -80,22 +80,18 @@ class _Run:
         self.failed = False
         self.superseded = False
         try:
-            self.batches: Iterator[Any] | None = iter(loader)
+            self.batches: Any = iter(loader)
         except TypeError as error:  # what cannot be pickled for a spawned worker
             note_open_handles(error, self.dataset)
             raise
-        weakref.finalize(self, _let_go, self.batches, os.getpid()).atexit = False
+        self.owner = Owner()
+        weakref.finalize(self, _let_go, self.batches, self.owner).atexit = False
         if self.has_workers:
-            self.pid = os.getpid()
             _runs_with_workers.add(self)
-            # Exit hooks run newest first, and multiprocessing's would kill the workers.
-            atexit.unregister(_stop_all_workers)
-            atexit.register(_stop_all_workers)
+            first_at_exit(_stop_all_workers)  # multiprocessing's hook would kill them
 
     def next_batch(self) -> Any:
-        # DataLoader's next() adds only a profiler's label, which costs more than all of ours.
-        direct = None if self.is_stream else getattr(self.batches, "_next_data", None)
-        return direct() if direct else next(self.batches)  # type: ignore[arg-type]
+        return next(self.batches) if self.is_stream else next_without_label(self.batches)
 
     def rows_of(self, batch: Any) -> tuple[int, Any]:
         """How many rows the batch that has just come holds, and which, where that is known."""
@@ -107,21 +103,21 @@ class _Run:
 
     def close(self) -> None:
         batches, self.batches, self.failed = self.batches, None, True  # so the next starts anew
-        getattr(batches, "_shutdown_workers", lambda: None)()
+        shut_down_workers(batches)
 
 
 def _stop_all_workers() -> None:
     """Workers that are killed leave their sockets' folders behind."""
     for run in list(_runs_with_workers):
-        if run.pid == os.getpid():
+        if run.owner.is_here:
             with contextlib.suppress(RuntimeError):  # about one that has died
                 run.close()
 
 
-def _let_go(batches: Any, pid: int) -> None:
+def _let_go(batches: Any, owner: Owner) -> None:
     """Being held until now keeps the collector from closing its queues before its workers have
     been told to stop. In a forked child it is held for good, or it would stop the parent's."""
-    if os.getpid() != pid:
+    if not owner.is_here:
         _inherited_iterators.append(batches)
 
 
@@ -137,7 +133,7 @@ class DatasetEngine(Engine):
         self._persistent: tuple[DataLoader[Any], _Indices, _Run] | None = None
         self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
 
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> Supply:
+    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
         settings = self._settings
         own_order = sampled is None and not self._is_stream
         runs_on = settings.persistent_workers and settings.in_order and own_order
@@ -159,9 +155,6 @@ class DatasetEngine(Engine):
 
         return _Batches(run, count, run_on)
 
-    def expect(self, epoch_number: int) -> None:
-        """Workers cannot be called back; the next ``begin`` drops what they have done."""
-
     def close(self) -> None:
         self._persistent = None
         for run in list(self._runs):
@@ -177,9 +170,9 @@ class DatasetEngine(Engine):
             earlier.superseded = True
         indices.follow(steps)
         # Left to torch's generator, workers get the very seeds that a DataLoader's would.
-        if self._settings.seeded or self._settings.shuffle or epoch.deals != ((1, 0),):
-            key = epoch.draw.key(
-                WORKERS, epoch.share.rank, process_group()[0], epoch.deals[-1].delivered
+        if self._settings.seeded or self._settings.shuffle or epoch.splits != ((1, 0),):
+            key = epoch.seed.key(
+                WORKERS, epoch.shard.rank, process_group()[0], epoch.splits[-1].delivered
             )
             loader.generator = torch.Generator().manual_seed(key)
         else:
@@ -218,17 +211,17 @@ def _ordered_steps(epoch: Epoch, settings: Settings, runs_on: bool) -> Iterator[
         epoch = epoch.following()
 
 
-class _Batches(Supply):
+class _Batches(EpochStream):
     def __init__(self, run: _Run, count: int | None, run_on: Callable[[_Run], None]) -> None:
         self._run = run
         self._left = count  # None where only the end tells
         self._run_on = run_on
         self.finish = _as_it_is
 
-    def take(self) -> Sequence[Any] | None:
+    def take(self) -> Sequence[Pending]:
         run = self._run
         if self._left == 0:
-            return None
+            return ()
         if run.batches is None:
             raise closed_error()
         if run.superseded:
@@ -237,7 +230,7 @@ class _Batches(Supply):
                 "iterator at a time, or persistent_workers=False."
             )
         try:
-            with stage(DATASET):
+            with timed(DATASET):
                 batch = run.next_batch()
         except StopIteration as stop:
             if run.received >= run.indices.issued:
@@ -249,19 +242,18 @@ class _Batches(Supply):
             run.failed = True
             raise
         run.received += 1
-        count, self.indices = run.rows_of(batch)
-        self.sizes = (count,)
+        pending = Pending(batch, *run.rows_of(batch))
         if self._left is not None:
             self._left -= 1
             if not self._left:
                 self._run_on(run)
-        return (batch,)
+        return (pending,)
 
-    def _end(self) -> Sequence[Any] | None:
+    def _end(self) -> Sequence[Pending]:
         self._left = 0
         error, self._run.indices.error = self._run.indices.error, None
         self._run_on(self._run)
-        return None if error is None else (Failure(error),)
+        return () if error is None else (Pending(Failure(error), 0),)
 
     def _failure(self, error: Exception) -> Failure:
         """Raises what is no single batch's fault."""

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import array
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
-from .dataset import Description
+from .dataset import DatasetInfo
 
 _MOST_CHUNKS = 50_000_000
 
 
 @dataclass(frozen=True)
 class ChunkIndex:
-    """Thirteen bytes a chunk, by band and by place within the band. Size 0 means never written."""
+    """Thirteen bytes a chunk, by row of chunks and by place in it. Size 0 means never written."""
 
     addresses: np.ndarray
     sizes: np.ndarray
     skipped_filters: np.ndarray
 
 
-def index_chunks(dataset: h5py.Dataset, about: Description) -> ChunkIndex | None:
+def index_chunks(dataset: h5py.Dataset, info: DatasetInfo) -> ChunkIndex | None:
     """None where HDF5's account of the chunks is in doubt."""
     unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
     if len(unlimited) == 1 and unlimited != [0]:
@@ -37,16 +36,16 @@ def index_chunks(dataset: h5py.Dataset, about: Description) -> ChunkIndex | None
         listed = _list_chunks(dataset)
     except OverflowError:
         return None
-    if about.file.swmr:  # the writer is ahead of the shape
+    if info.file.swmr:  # the writer is ahead of the shape
         listed = listed[(listed[:, 3:] < dataset.shape).all(axis=1)]
     places, misaligned = np.divmod(listed[:, 3:], dataset.chunks)
     if misaligned.any() or (places >= grid).any() or (listed[:, 1] >= 2**31).any():
         return None
-    shift = _address_shift(dataset, about, listed)
+    shift = _address_shift(dataset, info, listed)
     if shift is None:
         return None
-    by_row = about.rows_first(list(places.T), np.zeros(len(places), np.int64))
-    grid_by_row = about.rows_first(grid, 1)
+    by_row = info.rows_first(list(places.T), np.zeros(len(places), np.int64))
+    grid_by_row = info.rows_first(grid, 1)
     flat = np.ravel_multi_index(by_row, grid_by_row)
 
     def spread(values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -71,7 +70,7 @@ def _list_chunks(dataset: h5py.Dataset) -> np.ndarray:
     return np.array(numbers, np.int64).reshape(-1, 3 + dataset.ndim)
 
 
-def _address_shift(dataset: h5py.Dataset, about: Description, listed: np.ndarray) -> int | None:
+def _address_shift(dataset: h5py.Dataset, info: DatasetInfo, listed: np.ndarray) -> int | None:
     """What to add to the addresses: some HDF5 versions leave out the user block. Also a check."""
     if len(listed) == 0:
         return 0
@@ -80,18 +79,11 @@ def _address_shift(dataset: h5py.Dataset, about: Description, listed: np.ndarray
         wanted = [dataset.id.read_direct_chunk(tuple(probe[3:]))[1] for probe in probes]
     except (OSError, RuntimeError):
         return None
-    with about.file.descriptor(about.label) as descriptor:
-        fitting = [
-            shift
-            for shift in {0, about.file.handle().userblock_size}
-            if wanted == [read_at(descriptor, probe[0] + shift, probe[1]) for probe in probes]
-        ]
+
+    def stored(address: int, size: int) -> bytes:
+        starts = np.array([address])
+        return b"".join(info.file.bytes.read_ranges(starts, starts + size, info.label))
+
+    shifts = {0, info.file.handle().userblock_size}
+    fitting = [n for n in shifts if wanted == [stored(at + n, size) for at, size, *_ in probes]]
     return fitting[0] if len(fitting) == 1 else None
-
-
-def read_at(descriptor: int, address: int, size: int) -> bytes:
-    """May return less than ``size``. The descriptor must be the calling thread's own."""
-    if hasattr(os, "pread"):
-        return os.pread(descriptor, size, address)
-    os.lseek(descriptor, address, os.SEEK_SET)
-    return os.read(descriptor, size)

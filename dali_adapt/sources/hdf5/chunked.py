@@ -5,26 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import DataError
-from ...rows.ranges import as_lines, runs_of
-from ...runtime.meter import READ, reassign
-from ...storage.readahead import merged, storage_is_cold, will_need
-from .chunk_index import ChunkIndex, read_at
+from ...kernels.gather import as_lines
+from ...rows.ranges import runs_of
+from .chunk_index import ChunkIndex
 from .codecs import Decoder, Filter
-from .dataset import Description, StoredRows, describe_rows
-from .via_h5py import LibraryRows
+from .dataset import DatasetInfo, Route, StoredRows, describe_rows
+from .via_h5py import H5pyRows
 
-_READ_BYTES = 512 << 10
 _VALUES_WORTH_A_VIEW = 4096
 
 
-class _Band(NamedTuple):
-    """The wanted rows of one band: where they go, and where they are in each of its chunks."""
+class _ChunkRow(NamedTuple):
+    """The wanted rows of one row of chunks: where they go, and where they are in each chunk."""
 
     number: int
     target: slice
@@ -32,112 +29,98 @@ class _Band(NamedTuple):
 
 
 class ChunkedRows(StoredRows):
-    route = "chunks, decoded directly"
+    route = Route.DIRECT
     why = "its filters are known, so threads work outside h5py's lock"
-    costly = True
+    worth_caching = True
 
     def __init__(
         self,
-        library: LibraryRows,
+        via_h5py: H5pyRows,
         chunk_shape: tuple[int, ...],
         index: ChunkIndex,
         filters: list[Filter],
     ) -> None:
-        about: Description = library.about
-        super().__init__(about)
-        self._library = library
+        info: DatasetInfo = via_h5py.info
+        super().__init__(info)
+        self._via_h5py = via_h5py
         self._chunk_shape = chunk_shape
         self._index = index
         self._filtered = bool(filters)
-        self._chunk_bytes = math.prod(chunk_shape) * about.dtype.itemsize
+        self._chunk_bytes = math.prod(chunk_shape) * info.dtype.itemsize
         self._decoder = Decoder(filters, self._chunk_bytes)
-        self.height, *self._tile_shape = about.rows_first(chunk_shape, 1)
+        self.rows_per_chunk, *self._tile_shape = info.rows_first(chunk_shape, 1)
         self.scratch_bytes = 2 * self._chunk_bytes
         self._fill_value: np.ndarray | None = None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        bands = list(self._bands(rows))
+        chunk_rows = list(self._chunk_rows(rows))
         tiles = self._tiles()
-        numbers = [band.number for band in bands]
+        numbers = [chunk_row.number for chunk_row in chunk_rows]
         addresses, sizes, skipped = (
             table[numbers].ravel()
             for table in (self._index.addresses, self._index.sizes, self._index.skipped_filters)
         )
         for chunk in np.flatnonzero(sizes == 0).tolist():
-            band, (region, _) = bands[chunk // len(tiles)], tiles[chunk % len(tiles)]
-            out[(band.target, *region)] = self._fill(band, region)
-        for chunk, data in self._stored_chunks(addresses, sizes):
-            band, (region, crop) = bands[chunk // len(tiles)], tiles[chunk % len(tiles)]
+            chunk_row, (region, _) = chunk_rows[chunk // len(tiles)], tiles[chunk % len(tiles)]
+            out[(chunk_row.target, *region)] = self._fill(chunk_row, region)
+        written = np.flatnonzero(sizes)
+        written = written[np.argsort(addresses[written])]
+        starts, stops = addresses[written], addresses[written] + sizes[written]
+        stored = self.info.file.bytes.read_ranges(starts, stops, self.info.label)
+        for chunk, data in zip(written.tolist(), stored, strict=True):
+            chunk_row, (region, crop) = chunk_rows[chunk // len(tiles)], tiles[chunk % len(tiles)]
             try:
-                values = self._decode(data, int(skipped[chunk]), band, region, crop)
+                values = self._decode(data, int(skipped[chunk]), chunk_row, region, crop)
             except Exception as error:
                 raise DataError(
-                    f"Cannot read {describe_rows(rows[band.target])} of {self.about.label}: the "
-                    f"chunk at byte {addresses[chunk]:,} is damaged ({error}). Restore the file "
-                    "from a good copy, or leave these rows out with a Subset."
+                    f"Cannot read {describe_rows(rows[chunk_row.target])} of {self.info.label}: "
+                    f"the chunk at byte {addresses[chunk]:,} is damaged ({error}). Restore the "
+                    "file from a good copy, or leave these rows out with a Subset."
                 ) from error
-            _copy(values[(band.within, *crop)], out[(band.target, *region)])
+            _copy(values[(chunk_row.within, *crop)], out[(chunk_row.target, *region)])
 
-    def _bands(self, rows: np.ndarray) -> Iterator[_Band]:
-        numbers, within = np.divmod(rows, self.height)
+    def _chunk_rows(self, rows: np.ndarray) -> Iterator[_ChunkRow]:
+        numbers, within = np.divmod(rows, self.rows_per_chunk)
         for start, stop in runs_of(numbers):
             first, last = int(within[start]), int(within[stop - 1])
             whole_run = last - first == stop - start - 1
             wanted = slice(first, last + 1) if whole_run else within[start:stop]
-            yield _Band(int(numbers[start]), slice(start, stop), wanted)
+            yield _ChunkRow(int(numbers[start]), slice(start, stop), wanted)
 
     def _tiles(self) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """For each chunk of a band: its region of a row, and the part of it that is in use."""
+        """For each chunk that a row lies in: its region of a row, and its part that is in use."""
         per_axis = [
             [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(self.about.row_shape, self._tile_shape, strict=True)
+            for size, step in zip(self.info.row_shape, self._tile_shape, strict=True)
         ]
         regions = itertools.product(*per_axis)
         return [(region, tuple(slice(0, s.stop - s.start) for s in region)) for region in regions]
-
-    def _stored_chunks(
-        self, addresses: np.ndarray, sizes: np.ndarray
-    ) -> Iterator[tuple[int, memoryview]]:
-        """The written chunks in file order, neighbours sharing one read."""
-        written = np.flatnonzero(sizes)
-        if len(written) == 0:
-            return
-        chunks = written[np.argsort(addresses[written])]
-        starts, stops = addresses[chunks], addresses[chunks] + sizes[chunks]
-        extents = list(zip(chunks.tolist(), starts.tolist(), stops.tolist(), strict=True))
-        with self.about.file.descriptor(self.about.label) as descriptor:
-            if storage_is_cold():
-                will_need(descriptor, starts, stops)
-            for first, last in merged(starts, stops, _READ_BYTES):
-                base = extents[first][1]
-                asked = perf_counter()
-                data = memoryview(read_at(descriptor, base, extents[last][2] - base))
-                reassign(READ, perf_counter() - asked)
-                for chunk, start, stop in extents[first : last + 1]:
-                    yield chunk, data[start - base : stop - base]
 
     def _decode(
         self,
         data: memoryview,
         skipped: int,
-        band: _Band,
+        chunk_row: _ChunkRow,
         region: tuple[slice, ...],
         crop: tuple[slice, ...],
     ) -> np.ndarray:
         if self._filtered and len(data) == self._chunk_bytes:
             # A writer may store the chunks at the edges unfiltered, and no mask says that it did.
-            first = band.number * self.height
-            rows = slice(first, min(first + self.height, self.about.length))
-            if [rows.stop - first, *(s.stop for s in crop)] != [self.height, *self._tile_shape]:
-                return self._library.region(rows, region)
-        chunk = np.frombuffer(self._decoder.decode(data, skipped), self.about.dtype)
-        return self.about.by_row(chunk.reshape(self._chunk_shape))
+            first = chunk_row.number * self.rows_per_chunk
+            rows = slice(first, min(first + self.rows_per_chunk, self.info.length))
+            if [rows.stop - first, *(s.stop for s in crop)] != [
+                self.rows_per_chunk,
+                *self._tile_shape,
+            ]:
+                return self._via_h5py.region(rows, region)
+        chunk = np.frombuffer(self._decoder.decode(data, skipped), self.info.dtype)
+        return self.info.by_row(chunk.reshape(self._chunk_shape))
 
-    def _fill(self, band: _Band, region: tuple[slice, ...]) -> np.ndarray:
+    def _fill(self, chunk_row: _ChunkRow, region: tuple[slice, ...]) -> np.ndarray:
         """What a chunk that was never written holds. h5py knows: it is not always ``fillvalue``."""
         if self._fill_value is None:
-            first = band.number * self.height
-            self._fill_value = self._library.element(first, [part.start for part in region])
+            first = chunk_row.number * self.rows_per_chunk
+            self._fill_value = self._via_h5py.element(first, [part.start for part in region])
         return self._fill_value
 
 

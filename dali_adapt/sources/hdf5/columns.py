@@ -11,12 +11,15 @@ import h5py
 import numpy as np
 
 from ...errors import DataError
-from ...rows.dtypes import OBJECT, RowType, convert, decode_texts, delivered_type, objects
-from ...rows.ranges import Picked, edges_of, range_of, runs_of
-from ...runtime.meter import DECODE, stage
-from ...storage.files import WatchedFile
+from ...rows.conversion import convert, decode_texts, delivered_type
+from ...rows.dense import DenseRows
+from ...rows.dtypes import OBJECT, RowType, objects
+from ...rows.ranges import edges_of, range_of, runs_of
+from ...runtime.meter import DECODE, timed
+from ...storage.base import Watched
+from ..chunks import Chunking
 from ..column import Column
-from .dataset import Description, StoredRows
+from .dataset import DatasetInfo, StoredRows
 from .find import Member
 from .mapped import MappedRows
 
@@ -32,9 +35,9 @@ class HDF5Column(Column):
         self, parts: Sequence[StoredRows], lengths: Sequence[int], members: Sequence[Member]
     ) -> None:
         self._members = members
-        self._abouts = [part.about for part in parts]
+        self._infos = [part.info for part in parts]
         self.member_types = [_common_type(parts, lengths, member) for member in members]
-        first = parts[0].about
+        first = parts[0].info
         if len(members) == 1:
             row_type = self.member_types[0]
         else:
@@ -43,17 +46,16 @@ class HDF5Column(Column):
             row_type = RowType(np.dtype(layout), first.row_shape)
         more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
         super().__init__(first.label + more, row_type, sum(lengths))
-        self.edges = edges_of(lengths)
-        self.heights = np.clip([part.height for part in parts], 1, np.maximum(lengths, 1))
+        heights = np.clip([part.rows_per_chunk for part in parts], 1, np.maximum(lengths, 1))
+        self.chunking = Chunking(edges_of(lengths), heights)
         self._parts, self._part_edges = _joined(parts, lengths)
-        self.routes = sorted({part.route for part in self._parts})
         self._described = list(
-            dict.fromkeys(f"{part.layout}; path: {part.route}, since {part.why}" for part in parts)
+            dict.fromkeys(f"{part.layout}; path: {part.path}, since {part.why}" for part in parts)
         )
         # Python runs once for each part that a slab touches, which outweighs copying small rows.
         scattered = len(self._parts) > _FEW_PARTS and first.row_bytes < _SMALL_ROW_BYTES
-        steady = not any(part.about.file.written_here for part in parts)
-        self.costly = steady and (scattered or any(part.costly for part in parts))
+        steady = not any(part.info.file.written_here for part in parts)
+        self.worth_caching = steady and (scattered or any(part.worth_caching for part in parts))
         self.scratch_bytes = max(part.scratch_bytes for part in parts)
         self._all_files = list(dict.fromkeys(file for part in parts for file in part.files))
 
@@ -61,44 +63,44 @@ class HDF5Column(Column):
         return self._described
 
     def stored_at(self, row: int) -> str:
-        segment = int(range_of(self.edges, np.array(row)))
-        about = self._abouts[segment]
-        return f"row {row - self.edges[segment]} of {about.label}" if len(self._abouts) > 1 else ""
+        segment = int(range_of(edges := self.chunking.edges, np.array(row)))
+        info = self._infos[segment]
+        return f"row {row - edges[segment]} of {info.label}" if len(self._infos) > 1 else ""
 
-    def in_place(self, rows: np.ndarray) -> Picked | None:
+    def in_place(self, rows: np.ndarray) -> DenseRows | None:
         part = self._parts[0] if len(self._parts) == 1 else None
-        if not isinstance(part, MappedRows) or not self._is_delivered_as_stored(part.about, "="):
+        if not isinstance(part, MappedRows) or not self._is_delivered_as_stored(part.info, "="):
             return None
-        picked = part.pick(rows)
-        plain = self.row_type.dtype.newbyteorder(part.about.dtype.byteorder)
-        return picked._replace(base=picked.base.view(plain))
+        dense = part.pick(rows)
+        plain = self.row_type.dtype.newbyteorder(part.info.dtype.byteorder)
+        return dense._replace(base=dense.base.view(plain))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         owners = range_of(self._part_edges, rows)
         for start, stop in runs_of(owners):
             part = self._parts[owners[start]]
             own = rows[start:stop] - self._part_edges[owners[start]]
-            with stage(DECODE) if part.compressed else nullcontext():
-                if self._is_delivered_as_stored(part.about, "|"):
+            with timed(DECODE) if part.compressed else nullcontext():
+                if self._is_delivered_as_stored(part.info, "|"):
                     part.read(own, out[start:stop])
                 else:
                     self._read_converting(part, own, out[start:stop])
 
-    def files(self, rows: np.ndarray | None = None) -> Iterable[WatchedFile]:
+    def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         if rows is None or len(self._all_files) == 1:
             return self._all_files
         owners = np.flatnonzero(np.bincount(range_of(self._part_edges, rows))).tolist()
         return dict.fromkeys(file for owner in owners for file in self._parts[owner].files)
 
-    def _is_delivered_as_stored(self, about: Description, byte_order: Any) -> bool:
-        dtype = about.dtype.newbyteorder(byte_order)
+    def _is_delivered_as_stored(self, info: DatasetInfo, byte_order: Any) -> bool:
+        dtype = info.dtype.newbyteorder(byte_order)
         return dtype == self.row_type.dtype and not dtype.hasobject and not dtype.names
 
     def _read_converting(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
-        about = part.about
-        bands_at_once = max(1, _CONVERTED_BYTES // max(1, part.height * about.row_bytes))
-        for start, stop in runs_of(rows // (part.height * bands_at_once)):
-            stored = np.empty((stop - start, *about.row_shape), about.dtype)
+        info = part.info
+        chunks_at_once = max(1, _CONVERTED_BYTES // max(1, part.rows_per_chunk * info.row_bytes))
+        for start, stop in runs_of(rows // (part.rows_per_chunk * chunks_at_once)):
+            stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
             for number, member in enumerate(self._members):
                 target = (
@@ -107,7 +109,7 @@ class HDF5Column(Column):
                 values = stored
                 for name in member:
                     values = values[name]
-                _deliver(values, target, about.label, rows[start:stop])
+                _deliver(values, target, info.label, rows[start:stop])
 
 
 def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) -> None:
@@ -124,12 +126,12 @@ def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) 
         out[...] = objects([np.asarray(row, dtype) for row in stored.flat]).reshape(stored.shape)
 
 
-def _member_type(about: Description, member: Member) -> tuple[RowType, np.dtype[Any]]:
+def _member_type(info: DatasetInfo, member: Member) -> tuple[RowType, np.dtype[Any]]:
     """The type of a row, and of the numbers in it."""
-    dtype, shape = about.dtype, about.row_shape
+    dtype, shape = info.dtype, info.row_shape
     for name in member:
         dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
-    label = f"The {about.label}" + (f" (member {'/'.join(member)!r})" if member else "")
+    label = f"The {info.label}" + (f" (member {'/'.join(member)!r})" if member else "")
     if dtype != OBJECT or h5py.check_string_dtype(dtype):
         delivered = delivered_type(dtype, label)
         return RowType(delivered, shape), delivered
@@ -142,19 +144,19 @@ def _member_type(about: Description, member: Member) -> tuple[RowType, np.dtype[
 
 def _common_type(parts: Sequence[StoredRows], lengths: Sequence[int], member: Member) -> RowType:
     # An empty dataset adds no rows, and writers often leave its type and shape at a default.
-    filled = [part.about for part, length in zip(parts, lengths, strict=True) if length]
-    first, *others = filled or [parts[0].about]
+    filled = [part.info for part, length in zip(parts, lengths, strict=True) if length]
+    first, *others = filled or [parts[0].info]
     kind, numbers = _member_type(first, member)
     common = kind
-    for about in others:
-        other, other_numbers = _member_type(about, member)
+    for info in others:
+        other, other_numbers = _member_type(info, member)
         if (other, other_numbers) == (kind, numbers):
             continue
         alike = kind.dtype == other.dtype != OBJECT and len(kind.shape) == len(other.shape)
-        if about.axis is not None or not alike:
+        if info.axis is not None or not alike:
             raise DataError(
                 f"The segments disagree: {first.label} has rows that are {_words(kind, numbers)}, "
-                f"but {about.label} has {_words(other, other_numbers)}. Narrow path= or group= to "
+                f"but {info.label} has {_words(other, other_numbers)}. Narrow path= or group= to "
                 "data of one type and shape."
             )
         common = RowType(OBJECT, (), ragged=True)
@@ -172,9 +174,9 @@ def _joined(
 
     def kind(entry: tuple[int, tuple[StoredRows, int]]) -> object:
         place, (part, _) = entry
-        about = part.about
-        joinable = isinstance(part, MappedRows) and about.dtype.kind not in "Mm"
-        return (part.files, about.dtype, about.row_shape) if joinable else place
+        info = part.info
+        joinable = isinstance(part, MappedRows) and info.dtype.kind not in "Mm"
+        return (part.files, info.dtype, info.row_shape) if joinable else place
 
     joined: list[StoredRows] = []
     joined_lengths = []

@@ -6,18 +6,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ...storage.files import WatchedFile
+from ...storage.base import Watched
 from .file import HDF5File
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
-class Description:
+class DatasetInfo:
     """A dataset without its handle. An array type's axes count as the last axes of ``shape``."""
 
     file: HDF5File
@@ -54,20 +55,32 @@ class Description:
         return stored[None] if self.axis is None else np.moveaxis(stored, self.axis, 0)
 
 
+class Route(Enum):
+    MAPPED = "mapped"
+    TRANSPOSED = "mapped, transposed"
+    DIRECT = "chunks, decoded directly"
+    H5PY = "h5py"
+
+
 class StoredRows(ABC):
     """The rows of a dataset, in the type that h5py gives them."""
 
-    route: str  # how they are read
+    route: Route
+    reason = ""  # for going through h5py
     why = ""
     layout = ""  # how they are stored
     compressed = False
-    height = 1  # see Column
-    costly = False
+    rows_per_chunk = 1
+    worth_caching = False
     scratch_bytes = 0
 
-    def __init__(self, about: Description) -> None:
-        self.about = about
-        self.files: tuple[WatchedFile, ...] = (about.file,)
+    def __init__(self, info: DatasetInfo) -> None:
+        self.info = info
+        self.files: tuple[Watched, ...] = (info.file,)
+
+    @property
+    def path(self) -> str:
+        return self.route.value + (f" ({self.reason})" if self.reason else "")
 
     @abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:

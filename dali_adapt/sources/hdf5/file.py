@@ -1,4 +1,4 @@
-"""One HDF5 file, and the three ways into it: h5py, a mapping and a plain descriptor."""
+"""One HDF5 file, and the two ways into it: h5py, and its plain bytes."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import contextlib
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import h5py
-import numpy as np
 
 from ...errors import DataError, missing_file
-from ...storage.files import WatchedFile
-from ...storage.mapping import map_file
+from ...runtime.process import on_fork
+from ...storage.base import ByteSource
+from ...storage.files import LocalFile
 
 _MOST_OPEN_HANDLES = 32
 _handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()
 
 
-class HDF5File(WatchedFile):
+class HDF5File:
     """Holds no descriptor between reads, except a few recently used h5py handles."""
 
     def __init__(self, path: str) -> None:
@@ -30,8 +29,8 @@ class HDF5File(WatchedFile):
         self.swmr = bool(handle.swmr_mode)
         self.plain = handle.driver == "sec2"
         status = os.fstat(handle.id.get_vfd_handle()) if self.plain and os.name == "posix" else None
-        super().__init__(path, status, live=self.written_here or self.swmr)
-        self._mapping: np.ndarray | None = None
+        self.path = path
+        self.bytes: ByteSource = LocalFile(path, status, live=self.written_here or self.swmr)
         self._handle: h5py.File | None = None
         self._hold(handle)
 
@@ -43,25 +42,16 @@ class HDF5File(WatchedFile):
             self._hold(handle)
         return handle
 
-    def mapping(self, label: str) -> np.ndarray:
-        mapping = self._mapping
-        if mapping is None or len(mapping) < self.size:
-            with self.descriptor(label) as descriptor:
-                mapping = self._mapping = map_file(descriptor, self.size)
-        return mapping
+    @property
+    def stamp(self) -> Any:
+        return self.bytes.stamp
 
-    @contextlib.contextmanager
-    def descriptor(self, label: str) -> Iterator[int]:
+    def check(self, label: str) -> None:
         try:
-            descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        except FileNotFoundError:
-            self.check(label)
+            self.bytes.check(label)
+        except DataError:
+            self.release()
             raise
-        try:
-            self.check(label, descriptor)
-            yield descriptor
-        finally:
-            os.close(descriptor)
 
     def drop_handle(self) -> None:
         """Unlock the file. h5py closes it once the reads under way have ended."""
@@ -70,7 +60,7 @@ class HDF5File(WatchedFile):
 
     def release(self) -> None:
         self.drop_handle()
-        self._mapping = None
+        self.bytes.release()
 
     def _hold(self, handle: h5py.File) -> None:
         self._handle = handle
@@ -85,9 +75,8 @@ def _drop_handles(keep: int = 0) -> None:
                 holder.drop_handle()
 
 
-if hasattr(os, "register_at_fork"):
-    # After h5py's own hook, which frees its lock. An inherited handle would keep the file locked.
-    os.register_at_fork(after_in_child=_drop_handles)
+# After h5py's own hook, which frees its lock. An inherited handle would keep the file locked.
+on_fork(after_in_child=_drop_handles)
 
 
 def _open(path: str) -> h5py.File:

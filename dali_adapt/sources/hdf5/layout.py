@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import sys
 from typing import Any
 
@@ -12,14 +11,14 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, describe_bytes
-from ...storage.files import WatchedFile
+from ...storage.base import Watched
 from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
 from .codecs import GZIP, Filter, can_decode
-from .dataset import Description, StoredRows
+from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
 from .mapped import MappedRows, TransposedRows
-from .via_h5py import LibraryRows, VirtualRows
+from .via_h5py import H5pyRows, VirtualRows
 from .virtual import external_files, if_relative, virtual_sources
 
 MOST_CHUNK_BYTES = 1 << 30
@@ -32,7 +31,7 @@ _LAYOUTS = {
 }
 
 
-def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Description:
+def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> DatasetInfo:
     label = f"dataset {dataset.name!r} of {file.path!r}"
     shape = dataset.shape
     if shape is None:
@@ -46,17 +45,17 @@ def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Descrip
         raise DataError(f"The {label} has shape {shape}, so it has no axis {axis}. Change axis=.")
     dtype = dataset.dtype
     axis = None if axis is None else axis % len(shape)
-    return Description(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
+    return DatasetInfo(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
 
 
-def stored_rows(dataset: h5py.Dataset, about: Description, files: OpenFiles) -> StoredRows:
-    if about.row_bytes > MOST_ROW_BYTES:
+def stored_rows(dataset: h5py.Dataset, info: DatasetInfo, files: OpenFiles) -> StoredRows:
+    if info.row_bytes > MOST_ROW_BYTES:
         raise DataError(
-            f"One row of the {about.label} holds {describe_bytes(about.row_bytes)}, and the limit "
-            f"is {describe_bytes(MOST_ROW_BYTES)}. Its shape is {about.shape}. Check axis=."
+            f"One row of the {info.label} holds {describe_bytes(info.row_bytes)}, and the limit "
+            f"is {describe_bytes(MOST_ROW_BYTES)}. Its shape is {info.shape}. Check axis=."
         )
     creation = dataset.id.get_create_plist()
-    rows = _chosen(dataset, creation, about, files)
+    rows = _chosen(dataset, creation, info, files)
     rows.layout = sys.intern(describe_layout(creation))
     rows.compressed = creation.get_nfilters() > 0
     return rows
@@ -70,37 +69,37 @@ def describe_layout(creation: Any) -> str:
 
 
 def _chosen(
-    dataset: h5py.Dataset, creation: Any, about: Description, files: OpenFiles
+    dataset: h5py.Dataset, creation: Any, info: DatasetInfo, files: OpenFiles
 ) -> StoredRows:
     layout = creation.get_layout()
     if layout == h5py.h5d.VIRTUAL:
-        needs, height = _virtual_needs(dataset, about, files, depth=0)
-        return VirtualRows(about, "virtual dataset", height, needs)
+        needs, rows_per_chunk = _virtual_needs(dataset, info, files, depth=0)
+        return VirtualRows(info, "virtual dataset", rows_per_chunk, needs)
     if creation.get_external_count():
-        return LibraryRows(about, "external storage", 1, list(external_files(dataset, about.label)))
+        return H5pyRows(info, "external storage", 1, list(external_files(dataset, info.label)))
     if layout == h5py.h5d.CHUNKED:
-        return _chunked(dataset, about)
-    if reason := _why_not_direct(dataset, about):
-        return LibraryRows(about, reason)
+        return _chunked(dataset, info)
+    if reason := _why_not_direct(dataset, info):
+        return H5pyRows(info, reason)
     offset = dataset.id.get_offset()
-    size = about.length * about.row_bytes
+    size = info.length * info.row_bytes
     # The size too: with a user block, data that was never written reports a false offset.
     if layout != h5py.h5d.CONTIGUOUS or offset is None or dataset.id.get_storage_size() != size:
-        return LibraryRows(about, "compact or never written")
-    _require_within_file(offset + size, about)
-    if not _can_map(about):
-        return LibraryRows(about, "the file cannot be mapped")
-    if about.axis and math.prod(about.shape[: about.axis]) > 1:
-        return TransposedRows(about, about.axis, offset)
-    return MappedRows(about, np.zeros(1, np.int64), np.array([offset]))
+        return H5pyRows(info, "compact or never written")
+    _require_within_file(offset + size, info)
+    if not _can_map(info):
+        return H5pyRows(info, "the file cannot be mapped")
+    if info.axis and math.prod(info.shape[: info.axis]) > 1:
+        return TransposedRows(info, info.axis, offset)
+    return MappedRows(info, np.zeros(1, np.int64), np.array([offset]))
 
 
-def _why_not_direct(dataset: h5py.Dataset, about: Description) -> str | None:
-    if about.file.written_here or not about.file.plain:
-        return "the file is open for writing" if about.file.plain else "another file driver"
-    if about.dtype.hasobject:
+def _why_not_direct(dataset: h5py.Dataset, info: DatasetInfo) -> str | None:
+    if info.file.written_here or not info.file.plain:
+        return "the file is open for writing" if info.file.plain else "another file driver"
+    if info.dtype.hasobject:
         return "variable-length values"
-    if about.length * about.row_bytes == 0:
+    if info.length * info.row_bytes == 0:
         return "empty"
     # h5py's dtype is what it converts to: 12-bit integers, say, are not stored that way.
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
@@ -108,48 +107,44 @@ def _why_not_direct(dataset: h5py.Dataset, about: Description) -> str | None:
     return None
 
 
-def _chunked(dataset: h5py.Dataset, about: Description) -> StoredRows:
+def _chunked(dataset: h5py.Dataset, info: DatasetInfo) -> StoredRows:
     chunk_shape = (*dataset.chunks, *dataset.dtype.shape)
-    height, *tile_shape = about.rows_first(chunk_shape, 1)
+    rows_per_chunk, *tile_shape = info.rows_first(chunk_shape, 1)
     filters = _filters(dataset)
-    _require_readable_chunks(dataset, filters, about.label)
-    reason = _why_not_direct(dataset, about)
-    if not reason and filters and about.file.swmr:
+    _require_readable_chunks(dataset, filters, info.label)
+    reason = _why_not_direct(dataset, info)
+    if not reason and filters and info.file.swmr:
         reason = "compressed chunks move under a SWMR writer"
     if not reason and not can_decode(filters):
         reason = f"filters {', '.join(one.name for one in filters)}"
-    index = None if reason else index_chunks(dataset, about)
-    if index is None or (about.file.swmr and not index.sizes.all()):
-        _require_filters(dataset, filters, about.label)
-        banded = filters or tuple(tile_shape) != about.row_shape
+    index = None if reason else index_chunks(dataset, info)
+    if index is None or (info.file.swmr and not index.sizes.all()):
+        _require_filters(dataset, filters, info.label)
+        shares_chunks = filters or tuple(tile_shape) != info.row_shape
         reason = reason or "the chunk index is in doubt"
-        return LibraryRows(about, reason, height if banded else 1)
-    _require_within_file(int((index.addresses + index.sizes).max()), about)
-    if not filters and _holds_whole_rows(index, about, chunk_shape) and _can_map(about):
-        return MappedRows(about, np.arange(len(index.addresses)) * height, index.addresses[:, 0])
-    return ChunkedRows(LibraryRows(about, "single chunks"), chunk_shape, index, filters)
+        return H5pyRows(info, reason, rows_per_chunk if shares_chunks else 1)
+    _require_within_file(int((index.addresses + index.sizes).max()), info)
+    if not filters and _holds_whole_rows(index, info, chunk_shape) and _can_map(info):
+        return MappedRows(
+            info, np.arange(len(index.addresses)) * rows_per_chunk, index.addresses[:, 0]
+        )
+    return ChunkedRows(H5pyRows(info, "single chunks"), chunk_shape, index, filters)
 
 
-def _holds_whole_rows(index: ChunkIndex, about: Description, chunk_shape: tuple[int, ...]) -> bool:
-    height, *tile_shape = about.rows_first(chunk_shape, 1)
-    rows_are_runs = not about.axis or height == 1 or math.prod(chunk_shape[: about.axis]) == 1
-    whole = tuple(tile_shape) == about.row_shape
-    return rows_are_runs and whole and bool((index.sizes == height * about.row_bytes).all())
+def _holds_whole_rows(index: ChunkIndex, info: DatasetInfo, chunk_shape: tuple[int, ...]) -> bool:
+    rows_per_chunk, *tile_shape = info.rows_first(chunk_shape, 1)
+    rows_are_runs = not info.axis or rows_per_chunk == 1 or math.prod(chunk_shape[: info.axis]) == 1
+    whole = tuple(tile_shape) == info.row_shape
+    return rows_are_runs and whole and bool((index.sizes == rows_per_chunk * info.row_bytes).all())
 
 
 def _listed_filters(creation: Any) -> list[Filter]:
     """All of them, in order. ``dataset.compression`` leaves some out."""
-    listed = map(creation.get_filter, range(creation.get_nfilters()))
-    return [
-        Filter(
-            number,
-            values,
-            "gzip"
-            if number == GZIP
-            else name.decode(errors="replace").split(";")[0] or str(number),
-        )
-        for number, _, values, name in listed
-    ]
+    filters = []
+    for number, _, values, stored in map(creation.get_filter, range(creation.get_nfilters())):
+        name = stored.decode(errors="replace").split(";")[0] or str(number)
+        filters.append(Filter(number, values, "gzip" if number == GZIP else name))
+    return filters
 
 
 def _filters(dataset: h5py.Dataset) -> list[Filter]:
@@ -184,46 +179,43 @@ def _require_readable_chunks(dataset: h5py.Dataset, filters: list[Filter], label
         )
 
 
-def _require_within_file(end: int, about: Description) -> None:
-    file = about.file
-    if file.swmr and end > file.size:
-        file.size = max(file.size, os.path.getsize(file.path))
-    if end > file.size:
+def _require_within_file(end: int, info: DatasetInfo) -> None:
+    if not info.file.bytes.holds(end):
         raise DataError(
-            f"The {about.label} ends at byte {end:,}, but the file has {file.size:,}: it is cut "
-            "short. Copy or write it again."
+            f"The {info.label} ends at byte {end:,}, but the file has "
+            f"{info.file.stamp.size:,}: it is cut short. Copy or write it again."
         )
 
 
-def _can_map(about: Description) -> bool:
+def _can_map(info: DatasetInfo) -> bool:
     try:
-        about.file.mapping(about.label)
+        info.file.bytes.map(info.label)
     except OSError:
         return False
     return True
 
 
 def _virtual_needs(
-    dataset: h5py.Dataset, about: Description, files: OpenFiles, depth: int
-) -> tuple[list[WatchedFile], int]:
+    dataset: h5py.Dataset, info: DatasetInfo, files: OpenFiles, depth: int
+) -> tuple[list[Watched], int]:
     """The files behind a virtual dataset, and the height of their tallest compressed chunk."""
     if depth > _MOST_VIRTUAL_DEPTH:
-        raise DataError(f"The virtual {about.label} refers to itself. Make it again.")
-    needs: list[WatchedFile] = []
-    height = 1
-    for path, source in virtual_sources(dataset, about.file, files, about.label):
+        raise DataError(f"The virtual {info.label} refers to itself. Make it again.")
+    needs: list[Watched] = []
+    rows_per_chunk = 1
+    for path, source in virtual_sources(dataset, info.file, files, info.label):
         file = files[path]
         same_axes = source.ndim == dataset.ndim
-        inner = describe(source, file, about.axis if same_axes else None)
+        inner = describe(source, file, info.axis if same_axes else None)
         needs += [file, *if_relative(path)]
         if source.is_virtual:
             deeper, inner_height = _virtual_needs(source, inner, files, depth + 1)
             needs += deeper
-            height = max(height, inner_height)
+            rows_per_chunk = max(rows_per_chunk, inner_height)
         elif source.external:
             needs += external_files(source, inner.label)
         elif filters := _filters(source):
             _require_readable_chunks(source, filters, inner.label)
             _require_filters(source, filters, inner.label)
-            height = max(height, inner.rows_first(source.chunks, 1)[0])
-    return list(dict.fromkeys(needs)), height
+            rows_per_chunk = max(rows_per_chunk, inner.rows_first(source.chunks, 1)[0])
+    return list(dict.fromkeys(needs)), rows_per_chunk

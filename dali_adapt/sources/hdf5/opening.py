@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from ...errors import DataError, warn
-from ...rows.dtypes import OBJECT, array_from_list, convert, decode_texts, delivered_type, objects
+from ...rows.conversion import array_from_list, convert, decode_texts, delivered_type
+from ...rows.dtypes import OBJECT, objects
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
-from ..arrays import ArrayColumn
-from ..readers.base import ColumnReader, Located, require_equal_lengths
+from ..column import MemoryColumn
+from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .columns import HDF5Column
 from .dataset import StoredRows
 from .file import HDF5File, OpenFiles
@@ -26,15 +26,14 @@ from .layout import describe, stored_rows
 MOST_SEGMENTS = 2_000_000
 
 
-@dataclass(frozen=True)
-class Request:
+class HDF5Arguments(NamedTuple):
     """The arguments of an HDF5Source."""
 
     patterns: list[tuple[str, str]]
-    fields: Fields
     group: str
     axis: int | None
     constants: frozenset[str]
+    fields: Fields
 
 
 class Segment(NamedTuple):
@@ -43,31 +42,33 @@ class Segment(NamedTuple):
     length: int | None = None
 
 
-def scan(request: Request, known: Sequence[Segment] | None) -> tuple[ColumnReader, list[Segment]]:
+def open_segments(
+    arguments: HDF5Arguments, known: Sequence[Segment] | None
+) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
-    scanner = _Scanner(request)
+    opener = _Opener(arguments)
     try:
         if known is not None:
-            return scanner.finish([scanner.add(segment) for segment in known])
+            return opener.finish([opener.add(segment) for segment in known])
         segments: list[Segment] = []
-        for path in find_files(request.patterns):
-            groups = find_groups(scanner.files[path].handle(), request.group, path)
+        for path in find_files(arguments.patterns):
+            groups = find_groups(opener.files[path].handle(), arguments.group, path)
             if len(segments) + len(groups) > MOST_SEGMENTS:
                 raise DataError(
-                    f"With {path!r}, group={request.group!r} has {len(segments) + len(groups):,} "
+                    f"With {path!r}, group={arguments.group!r} has {len(segments) + len(groups):,} "
                     f"matches, and a source takes {MOST_SEGMENTS:,}. Narrow path= or group=, or "
                     "write the samples into one dataset."
                 )
-            segments += [scanner.add(Segment(path, group)) for group in groups]
-        return scanner.finish(segments)
+            segments += [opener.add(Segment(path, group)) for group in groups]
+        return opener.finish(segments)
     finally:
-        scanner.files.drop_handles()
+        opener.files.drop_handles()
 
 
-class _Scanner:
-    def __init__(self, request: Request) -> None:
+class _Opener:
+    def __init__(self, arguments: HDF5Arguments) -> None:
         self.files = OpenFiles()
-        self._request = request
+        self._arguments = arguments
         self._parts: dict[str, list[StoredRows]] = defaultdict(list)
         self._members: dict[str, Member] = {}
         self._attributes: dict[str, list[Any]] = defaultdict(list)
@@ -99,11 +100,11 @@ class _Scanner:
         return segment._replace(length=length)
 
     def _add_fields(self, file: HDF5File, segment: Segment) -> dict[str, int]:
-        request = self._request
+        arguments = self._arguments
         group = file.handle()[segment.group]
         lengths = {}
         opened: dict[tuple[object, bool], StoredRows] = {}
-        for name in request.fields.names():
+        for name in arguments.fields.names():
             if name.startswith("@"):
                 self._attributes[name].append(find_attribute(group, name, segment.path))
                 continue
@@ -113,13 +114,13 @@ class _Scanner:
                     f"Field {name!r} is a dataset in some segments and a member of one in others, "
                     f"such as {segment.group!r} of {segment.path!r}. Narrow path= or group=."
                 )
-            constant = name in request.constants
+            constant = name in arguments.constants
             key = (dataset.id, constant)
             if key not in opened:
-                opened[key] = self._open(dataset, file, None if constant else request.axis)
+                opened[key] = self._open(dataset, file, None if constant else arguments.axis)
             self._parts[name].append(opened[key])
             if not constant:
-                lengths[name] = opened[key].about.length
+                lengths[name] = opened[key].info.length
         return lengths
 
     def _open(self, dataset: h5py.Dataset, linking: HDF5File, axis: int | None) -> StoredRows:
@@ -134,18 +135,18 @@ class _Scanner:
         return part
 
     def finish(self, segments: list[Segment]) -> tuple[ColumnReader, list[Segment]]:
-        request = self._request
+        arguments = self._arguments
         lengths = [segment.length or 0 for segment in segments]
         located = {}
         for name, values in self._attributes.items():
             column = _attribute_column(name, values, segments)
-            located[name] = Located.whole(column)._replace(per_segment=True)
+            located[name] = Located(column, column.row_type, column.label, per_segment=True)
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
-            by_row = self._members[name] and parts[0].about.axis is not None
+            by_row = self._members[name] and parts[0].info.axis is not None
             sharing[tuple(map(id, parts)) if by_row else name].append(name)
         for names in sharing.values():
-            constant = names[0] in request.constants
+            constant = names[0] in arguments.constants
             members = [self._members[name] for name in names]
             own_lengths = [1] * len(lengths) if constant else lengths
             joined = HDF5Column(self._parts[names[0]], own_lengths, members)
@@ -155,10 +156,10 @@ class _Scanner:
                 located[name] = Located(
                     joined, joined.member_types[number], label, member, constant
                 )
-        return ColumnReader(request.fields, located, edges_of(lengths)), segments
+        return ColumnReader(arguments.fields, located, edges_of(lengths)), segments
 
 
-def _attribute_column(name: str, values: list[Any], segments: list[Segment]) -> ArrayColumn:
+def _attribute_column(name: str, values: list[Any], segments: list[Segment]) -> MemoryColumn:
     labels = [f"attribute {name!r} of group {s.group!r} of {s.path!r}" for s in segments]
     arrays = [_attribute_array(value, label) for value, label in zip(values, labels, strict=True)]
     for array, label in zip(arrays, labels, strict=True):
@@ -172,7 +173,7 @@ def _attribute_column(name: str, values: list[Any], segments: list[Segment]) -> 
                 f"{label} is {array.dtype} of shape {array.shape}. Narrow path= or group=."
             )
     joined = np.stack(arrays) if arrays[0].dtype == OBJECT else array_from_list(arrays, labels[0])
-    return ArrayColumn(joined, labels[0])
+    return MemoryColumn(joined, labels[0])
 
 
 def _attribute_array(value: Any, label: str) -> np.ndarray:

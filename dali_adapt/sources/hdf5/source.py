@@ -8,11 +8,12 @@ from typing import Any
 
 from ...errors import nearest_first, whole_number
 from ...rows.fields import FieldsArgument
-from ...storage.files import WatchedFile
+from ...storage.files import Stamp
 from ..base import BuiltInSource
 from ..readers.base import Reader
+from ..readers.columns import ColumnReader
 from .find import PathArgument, absolute_patterns
-from .opening import Request, Segment, scan
+from .opening import HDF5Arguments, Segment, open_segments
 
 
 class HDF5Source(BuiltInSource):
@@ -38,7 +39,7 @@ class HDF5Source(BuiltInSource):
         constants: Iterable[str] = (),
     ) -> None:
         super().__init__(fields)
-        names = self._source_fields.names()
+        names = self._fields().names()
         if not isinstance(group, str):
             raise TypeError(f"group must be a name or a pattern, not {group!r}")
         constants = frozenset([constants] if isinstance(constants, str) else constants)
@@ -52,39 +53,36 @@ class HDF5Source(BuiltInSource):
                     "Every field is a constant, so none says how many rows there are. Add a field "
                     "that has rows, or pass axis=None for one sample from each group."
                 )
-        self._request = Request(
-            absolute_patterns(path), self._source_fields, group, axis, constants
-        )
-        self._columns: Reader | None = None
-        self._segments: list[Segment] = []
-        self._stamps: list[WatchedFile] = []
+        self._request = absolute_patterns(path), group, axis, constants
         self.refresh()
 
     def refresh(self) -> None:
         """Take in new rows, groups and files. An epoch under way keeps the rows that it had."""
-        if self._columns is not None:
-            self._columns.release()  # or HDF5 would answer from what it has cached
-        self._columns, self._segments = scan(self._request, None)
+        if (earlier := self._source_reader) is not None:
+            earlier.release()  # or HDF5 would answer from what it has cached
+        self._source_reader = self._opened_reader(None)
+        if isinstance(earlier, ColumnReader):
+            earlier.is_superseded = True
 
-    def _own_reader(self) -> Reader:
-        if self._columns is None:
-            for stamp in self._stamps:
-                stamp.check("the unpickled source")
-            self._columns, _ = scan(self._request, self._segments)
-        return self._columns
+    def _new_reader(self) -> Reader:
+        for stamp in self._stamps:
+            Stamp(*stamp).check("the unpickled source")
+        return self._opened_reader(list(map(Segment._make, self._segments)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        if self._columns is None:
-            return self.__dict__
-        files = {file for column in self._columns.columns() for file in column.files()}
-        return {**self.__dict__, "_columns": None, "_stamps": [file.stamp() for file in files]}
+    def _opened_reader(self, known: list[Segment] | None) -> Reader:
+        reader, segments = open_segments(self._hdf5_arguments(), known)
+        files = {file for column in reader.columns for file in column.files()}
+        self._stamps: list[Any] = [tuple(file.stamp) for file in files]
+        self._segments: list[Any] = list(map(tuple, segments))
+        return reader
+
+    def _hdf5_arguments(self) -> HDF5Arguments:
+        fields = self._fields()
+        return HDF5Arguments(*self._request, fields)
 
     def __repr__(self) -> str:
-        request = self._request
-        paths = [os.path.join(*pattern) for pattern in request.patterns]
+        patterns, group, _, _, fields = self._hdf5_arguments()
+        paths = [os.path.join(*pattern) for pattern in patterns]
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
-        rows = sum(segment.length or 0 for segment in self._segments)
-        return (
-            f"{type(self).__name__}({where}, {request.fields!r}, group={request.group!r}, "
-            f"{rows:,} rows)"
-        )
+        rows = sum(length for _, _, length in self._segments)
+        return f"{type(self).__name__}({where}, {fields!r}, group={group!r}, {rows:,} rows)"

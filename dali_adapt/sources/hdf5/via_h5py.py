@@ -13,9 +13,9 @@ from h5py._objects import phil as h5py_lock
 
 from ...errors import DataError
 from ...rows.ranges import runs_of
-from ...storage.files import WatchedFile
-from ..slicing import spans
-from .dataset import Description, StoredRows, describe_rows
+from ...storage.base import Watched
+from ..chunks import spans
+from .dataset import DatasetInfo, Route, StoredRows, describe_rows
 
 # Variable-length values are fetched one by one, so skipped ones cost far more than their size.
 _OBJECT_COST_BYTES = 2048
@@ -24,31 +24,31 @@ _SOURCES_OPEN_AT_ONCE = 32
 _SPARE_DESCRIPTORS = 8
 
 
-class LibraryRows(StoredRows):
+class H5pyRows(StoredRows):
     def __init__(
         self,
-        about: Description,
+        info: DatasetInfo,
         reason: str,
-        height: int = 1,
-        also_needs: Sequence[WatchedFile] = (),
+        rows_per_chunk: int = 1,
+        also_needs: Sequence[Watched] = (),
     ) -> None:
-        super().__init__(about)
-        self.route = f"h5py ({reason})"
+        super().__init__(info)
+        self.route, self.reason = Route.H5PY, reason
         self.why = "only h5py is sure to read it right, though one thread at a time"
-        self.height = height
-        self.files = (about.file, *also_needs)
+        self.rows_per_chunk = rows_per_chunk
+        self.files = (info.file, *also_needs)
         # What a writer in this process changes must show, so its rows are not kept.
-        self.costly = not about.file.written_here
-        self.scratch_bytes = height * about.row_bytes
+        self.worth_caching = not info.file.written_here
+        self.scratch_bytes = rows_per_chunk * info.row_bytes
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        about = self.about
-        cost = about.row_bytes + about.dtype.hasobject * _OBJECT_COST_BYTES
+        info = self.info
+        cost = info.row_bytes + info.dtype.hasobject * _OBJECT_COST_BYTES
         alone: list[int] = []
         with self._dataset(rows) as dataset:
-            for start, stop in spans(rows, self.height, cost):
+            for start, stop in spans(rows, self.rows_per_chunk, cost):
                 first, last = int(rows[start]), int(rows[stop - 1])
-                if stop - start == 1 and about.dtype.hasobject and about.axis is not None:
+                if stop - start == 1 and info.dtype.hasobject and info.axis is not None:
                     alone.append(start)
                     continue
                 span = self._select(dataset, slice(first, last + 1), ())
@@ -66,55 +66,55 @@ class LibraryRows(StoredRows):
         return self.region(slice(row, row + 1), [slice(at, at + 1) for at in place])
 
     def _select(self, dataset: h5py.Dataset, rows: Any, region: Sequence[slice]) -> np.ndarray:
-        about = self.about
+        info = self.info
         # Bounded by the known shape, since a live dataset may have grown along any axis.
-        selection = list(region or (slice(0, size) for size in about.row_shape))
-        if about.axis is not None:
-            selection.insert(about.axis, rows)
+        selection = list(region or (slice(0, size) for size in info.row_shape))
+        if info.axis is not None:
+            selection.insert(info.axis, rows)
         # An array type's own axes cannot be selected, and chunks never cut them.
         stored = dataset[tuple(selection[: dataset.ndim])]
         if dataset.ndim == 0 and not dataset.dtype.shape:
-            stored, value = np.empty((), about.dtype), stored
+            stored, value = np.empty((), info.dtype), stored
             stored[()] = value
-        return about.by_row(stored)
+        return info.by_row(stored)
 
     @contextlib.contextmanager
     def _dataset(self, rows: np.ndarray) -> Iterator[h5py.Dataset]:
         # Opened for each read. HDF5 can crash on a dataset that is open through two handles
         # when the first is closed, and the user may well hold one.
-        about = self.about
+        info = self.info
         try:
-            handle = about.file.handle()
-            dataset = handle[about.name]
+            handle = info.file.handle()
+            dataset = handle[info.name]
             if handle.swmr_mode and handle.mode == "r":
                 dataset.refresh()
             now = (*dataset.shape, *dataset.dtype.shape)
-            if len(now) != len(about.shape) or any(map(int.__lt__, now, about.shape)):
+            if len(now) != len(info.shape) or any(map(int.__lt__, now, info.shape)):
                 raise DataError(
-                    f"Cannot read {about.label}: its shape has gone from {about.shape} to {now}. "
+                    f"Cannot read {info.label}: its shape has gone from {info.shape} to {now}. "
                     "Call the source's refresh()."
                 )
             yield dataset
         except (OSError, KeyError, RuntimeError) as error:
             if "flag values don't match" in str(error):
                 raise DataError(
-                    f"Cannot read {about.label}: this process has a file that it refers to open "
+                    f"Cannot read {info.label}: this process has a file that it refers to open "
                     f"with another locking= ({error}). Close that file, or leave locking= out."
                 ) from error
             raise DataError(
-                f"Cannot read {describe_rows(rows)} of {about.label}: it may be damaged ({error}). "
+                f"Cannot read {describe_rows(rows)} of {info.label}: it may be damaged ({error}). "
                 "Restore the file from a good copy, or leave these rows out with a Subset."
             ) from error
 
 
-class VirtualRows(LibraryRows):
+class VirtualRows(H5pyRows):
     """HDF5 keeps each source open until the dataset is closed. Once descriptors run out, it takes
     further sources for missing, and reads them as fill."""
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        rows_at_once = _SOURCES_OPEN_AT_ONCE * self.about.length // len(self.files)
-        bands_at_once = max(1, rows_at_once // self.height)
-        for start, stop in runs_of(rows // (bands_at_once * self.height)):
+        rows_at_once = _SOURCES_OPEN_AT_ONCE * self.info.length // len(self.files)
+        chunks_at_once = max(1, rows_at_once // self.rows_per_chunk)
+        for start, stop in runs_of(rows // (chunks_at_once * self.rows_per_chunk)):
             with h5py_lock:  # or threads would keep the dataset open for one another
                 super().read(rows[start:stop], out[start:stop])
 
@@ -126,7 +126,7 @@ class VirtualRows(LibraryRows):
                     spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
             except OSError as error:
                 raise DataError(
-                    f"Cannot read the virtual {self.about.label}: the process cannot open all of "
+                    f"Cannot read the virtual {self.info.label}: the process cannot open all of "
                     f"its sources ({error.strerror}). Raise the limit with ulimit -n."
                 ) from error
         return values

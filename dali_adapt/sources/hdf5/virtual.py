@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import h5py
 
 from ...errors import DataError
-from ...storage.files import RelativeFile, WatchedFile
+from ...storage.files import LocalFile, RelativeFile
 from .file import HDF5File, OpenFiles
 
 
@@ -84,7 +84,7 @@ def _covers(source: h5py.Dataset, creation: h5py.h5p.PropDCID, mapping: int) -> 
     return len(last) == source.ndim and all(map(int.__lt__, last, source.shape))
 
 
-def external_files(dataset: h5py.Dataset, label: str) -> Iterator[WatchedFile]:
+def external_files(dataset: h5py.Dataset, label: str) -> Iterator[LocalFile]:
     """The raw files of a dataset with external storage, each checked to be long enough."""
     folder = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
     left = dataset.size * dataset.id.get_type().get_size()
@@ -99,8 +99,8 @@ def external_files(dataset: h5py.Dataset, label: str) -> Iterator[WatchedFile]:
                 "that file; a relative name is looked up in the working folder."
             )
         if used:
-            yield from (WatchedFile(path), *if_relative(given))
+            yield from (LocalFile(path), *if_relative(given))
 
 
-def if_relative(path: str) -> list[WatchedFile]:
+def if_relative(path: str) -> list[LocalFile]:
     return [] if os.path.isabs(path) else [RelativeFile(path)]

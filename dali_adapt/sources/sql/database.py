@@ -3,51 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from ...errors import DataError
+from ...errors import DataError, without_passwords
+from ...runtime.process import on_fork
 from ...runtime.threads import asked_to_stop
+from .query import Query
 from .syntax import Params
-
-if TYPE_CHECKING:
-    from .query import Result
 
 Value = TypeVar("Value")
 
 RETRY_SECONDS = 30.0  # long enough for a server to restart
 _MOST_DROPS = 8  # a query that ends its own connection must not be sent for ever
 _LONGEST_PAUSE = 1.0
-_SECRETS = re.compile(
-    r"(?<=://)([^:/@\s]*:)(?!\d+\b(?!\S*@))\S+|\b((?:password|passwd|pwd)\s*[=:]\s*)\S+", re.I
-)
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 # Closing one in a forked child would end its parent's session.
 _inherited_connections: list[Any] = []
 
 
-def without_passwords(text: str) -> str:
-    return _SECRETS.sub(r"\1\2***", text)
-
-
 class Database(ABC):
     label: str  # never holds a password
-    _down_since: float | None
+    address: tuple[Any, ...]  # the arguments that make it again
+    query_class: type[Query]
     is_in_process = False  # whether a library in this process does the database's work
 
     def __init__(self) -> None:
-        self._start_pool()
+        self._idle: dict[Hashable, list[Any]] = {}
+        self._generation = 0
+        self._down_since: float | None = None
+        weakref.finalize(self, _close_all, self._idle)
+        _databases.add(self)
 
     @abstractmethod
-    def result(self, connection: Any, query: str, params: Params) -> Result:
+    def query(self, connection: Any, query: str, params: Params) -> Query:
         """What a table's name or a SELECT stands for."""
+
+    def tables(self, connection: Any) -> list[tuple[str, bool]]:
+        """The name of each that may be read, and whether it is a view."""
+        return []
 
     @abstractmethod
     def _connect(self) -> Any: ...
@@ -93,19 +92,8 @@ class Database(ABC):
         self._generation += 1
         _close_all(self._idle)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_idle"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._start_pool()
-
-    def _start_pool(self) -> None:
-        self._idle: dict[Hashable, list[Any]] = {}
-        self._generation = 0
-        self._down_since = None
-        weakref.finalize(self, _close_all, self._idle)
-        _databases.add(self)
+    def __reduce__(self) -> Any:
+        return type(self), self.address
 
     def _gate(self) -> contextlib.AbstractContextManager[Any]:
         return _fork_gate.reading() if self.is_in_process else contextlib.nullcontext()
@@ -160,10 +148,7 @@ class _ForkGate:
         self._changed = threading.Condition()
         self._readers: list[int] = []
         self._forking = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=self._close, after_in_parent=self._open, after_in_child=self._reset
-            )
+        on_fork(before=self._close, after_in_parent=self._open, after_in_child=self._reset)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

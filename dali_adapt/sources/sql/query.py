@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,16 +23,33 @@ class Found(NamedTuple):
     columns: list[Cells | CellError]
 
 
-class Result(ABC):
-    """Columns go by their position. It pickles, and its methods get a connection."""
+class Query(ABC):
+    """Columns go by their position, and methods get a connection.
+
+    Its attributes are part of the format of pickles. Codecs are made from them.
+    """
 
     names: list[str]
     table: str | None = None
-    _query: str
+    _sql: str
 
     def __init__(self) -> None:
         self.key: Sequence[int] = ()
         self.kinds: dict[int, Kind] = {}
+
+    def saved(self) -> dict[str, Any]:
+        kinds = {column: tuple(kind) for column, kind in self.kinds.items()}
+        return {**{k: v for k, v in vars(self).items() if k != "_codecs"}, "kinds": kinds}
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> Query:
+        query = object.__new__(cls)
+        vars(query).update(saved, kinds={c: Kind(*kind) for c, kind in saved["kinds"].items()})
+        query._make_codecs()
+        return query
+
+    def _make_codecs(self) -> None:  # noqa: B027
+        """Where whole columns travel as strings."""
 
     @abstractmethod
     def default_key(self, connection: Any) -> list[str]:
@@ -68,7 +85,7 @@ class Result(ABC):
 
     @property
     def is_ordered(self) -> bool:
-        return has_order(self._query)
+        return has_order(self._sql)
 
     @property
     def label(self) -> str:

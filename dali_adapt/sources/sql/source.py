@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ from ..tabular import (
     by_field,
     column_place,
     kept_reader,
+    kept_rows,
     series_edges,
 )
-from .keyed import KeyedReader
-from .keys import Keys
-from .query import Result
+from .database import Database
+from .keyed import KeyedReader, Keys
+from .query import Query
 from .syntax import Params
-from .url import database_for
+from .url import address_of, database_at
 
 
 class SQLSource(BuiltInSource):
@@ -69,83 +71,89 @@ class SQLSource(BuiltInSource):
         if not isinstance(segment_by, (str, type(None))):
             raise TypeError(f"segment_by must be a column's name, not {segment_by!r}")
         self._key = _checked_key(key)
-        self._fill = by_field("fill", fill, self._source_fields.names())
+        self._fill = by_field("fill", fill, self._fields().names())
         self._segment_by = segment_by
-        self._database = database_for(database)
+        self._database = address_of(database)
+        opened = database_at(self._database)
         try:
-            self._rows: Reader = self._database.run(
-                lambda connection: self._open(connection, query, _plain(params)),
-                "run the query on",
-                patient=False,
-            )
+            read = partial(self._survey_rows, opened, query, _plain(params))
+            self._rows = opened.run(read, "run the query on", patient=False)
         finally:
-            self._database.release()
-
-    def _own_reader(self) -> Reader:
-        return self._rows
+            opened.release()
+        self._source_reader = self._new_reader(opened)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._holder}, {self._source_fields!r}, {len(self):,} rows)"
+        return f"{type(self).__name__}({self._holder}, {self._fields()!r}, {len(self):,} rows)"
 
-    def _open(self, connection: Any, query: str, params: Params) -> Reader:
-        result = self._database.result(connection, query, params)
-        self._holder = f"{result.label} in {self._database.label}"
-        columns = {
-            name: self._place(result, name, "fields") for name in self._source_fields.names()
-        }
-        series = [self._place(result, self._segment_by, "segment_by")] if self._segment_by else []
-        key = self._key or (result.default_key(connection) if result.table else [])
+    def _new_reader(self, database: Database | None = None) -> Reader:
+        if "keys" not in (rows := self._rows):
+            return kept_reader(self._fields(), rows)
+        database = database or database_at(self._database)
+        query = database.query_class.restored(rows["query"])
+        rules = {n: (place, self._rule(query, n, place)) for n, place in rows["columns"].items()}
+        keys = Keys(rows["keys"][0], rows["keys"][1], self._holder)
+        return KeyedReader(self._fields(), rows["edges"], database, query, keys, rules)
+
+    def _survey_rows(
+        self, database: Database, sql: str, params: Params, connection: Any
+    ) -> dict[str, Any]:
+        """The keys, or with no key the rows themselves, as plain data."""
+        query = database.query(connection, sql, params)
+        self._holder = f"{query.label} in {database.label}"
+        columns = {name: self._place(query, name, "fields") for name in self._fields().names()}
+        series = [self._place(query, self._segment_by, "segment_by")] if self._segment_by else []
+        key = self._key or (query.default_key(connection) if query.table else [])
         if not key:
-            return self._read_once(connection, result, columns, series)
-        result.key = [self._place(result, name, "key") for name in key]
-        result.find_kinds(connection, list(dict.fromkeys(columns.values())))
-        rules = {
-            name: (column, self._rule(result, name, column)) for name, column in columns.items()
-        }
-        for column, rule in rules.values():
-            if result.has_missing(column) and not rule.takes_missing:
+            return self._read_once(connection, query, columns, series)
+        query.key = [self._place(query, name, "key") for name in key]
+        query.find_kinds(connection, list(dict.fromkeys(columns.values())))
+        for name, column in columns.items():
+            rule = self._rule(query, name, column)
+            if query.has_missing(column) and not rule.takes_missing:
                 raise rule.missing_error(None).located(rule.label, str)
-        with contextlib.closing(result.scan(connection, [*result.key, *series])) as scanned:
-            keys = Keys(key, self._holder, scanned, bool(series))
-        if not result.is_indexed(connection):
+        keys = Keys(key, [], self._holder)
+        with contextlib.closing(query.scan(connection, [*query.key, *series])) as scanned:
+            edges = keys.take_in(scanned, bool(series))
+        if not query.is_indexed(connection):
             warn(
                 f"Lookups by the key {', '.join(map(repr, key))} of {self._holder} have no index "
                 "to use, so each query scans a whole table. Create an index on the key and on the "
                 'columns of any join, or read the rows once with cache="host" or "disk".'
             )
-        return KeyedReader(self._source_fields, self._database, result, keys, rules)
+        saved = {"query": query.saved(), "keys": (key, keys.columns)}
+        return {"columns": columns, "edges": edges, **saved}
 
     def _read_once(
-        self, connection: Any, result: Result, columns: dict[str, int], series: list[int]
-    ) -> Reader:
-        if series and not result.is_ordered:
+        self, connection: Any, query: Query, columns: dict[str, int], series: list[int]
+    ) -> dict[str, Any]:
+        if series and not query.is_ordered:
             raise ValueError(
                 "segment_by needs rows in an order of your choosing. Give key=, or end the query "
                 "with an ORDER BY."
             )
         wanted = list(dict.fromkeys([*columns.values(), *series]))
-        read = dict(zip(wanted, result.whole(connection, wanted), strict=True))
+        read = dict(zip(wanted, query.whole(connection, wanted), strict=True))
 
         def cells(column: int) -> Cells:
             if isinstance(found := read[column], CellError):
                 raise found.located(
-                    f"column {result.names[column]!r} of {self._holder}", "row {}".format
+                    f"column {query.names[column]!r} of {self._holder}", "row {}".format
                 )
             return found
 
         kept = {}
         for name, column in columns.items():
-            rule = self._rule(result, name, column)
+            rule = self._rule(query, name, column)
             kept[name] = rule.label, rule.deliver(cells(column), "row {}".format)
         edges = series_edges(cells(series[0])) if series else None
-        return kept_reader(self._source_fields, kept, edges)
+        return kept_rows(kept, edges)
 
-    def _place(self, result: Result, name: str, argument: str) -> int:
-        return column_place(name, result.names, self._holder, argument)
+    def _place(self, query: Query, name: str, argument: str) -> int:
+        return column_place(name, query.names, self._holder, argument)
 
-    def _rule(self, result: Result, name: str, column: int) -> ColumnRule:
+    def _rule(self, query: Query, name: str, column: int) -> ColumnRule:
         label = f"column {name!r} of {self._holder}"
-        return ColumnRule(name, label, result.kinds[column], self._fill.get(name))
+        return ColumnRule(name, label, query.kinds[column], self._fill.get(name))
 
 
 def _checked_key(key: Any) -> list[str]:

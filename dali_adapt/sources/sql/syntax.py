@@ -1,4 +1,4 @@
-"""The little that has to be known of a user's SQL. It is wrapped, never rewritten."""
+"""The little that has to be known of a user's SQL. Only its placeholders are ever rewritten."""
 
 from __future__ import annotations
 

@@ -7,7 +7,9 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from .database import Database, without_passwords
+from ...errors import DataError, missing_file, without_passwords
+from ...storage.files import Stamp
+from .database import Database
 from .drivers.dbapi import CallableDatabase
 from .drivers.sqlite import SQLiteDatabase
 
@@ -21,31 +23,49 @@ _FORMS = (
 )
 
 
-def database_for(given: Any) -> Database:
+def database_at(address: tuple[Any, ...]) -> Database:
+    """It does not connect yet."""
+    driver, *arguments = address
+    if driver == "postgres":
+        from .drivers.postgres import PostgresDatabase
+
+        return PostgresDatabase(*arguments)
+    return SQLiteDatabase(*arguments) if driver == "sqlite" else CallableDatabase(*arguments)
+
+
+def address_of(given: Any) -> tuple[Any, ...]:
+    """A driver's name, and its arguments. Pickles hold it."""
     if hasattr(given, "cursor"):
         raise TypeError(
             "database is an open connection, but each thread and process needs its own. "
             f"Give {_FORMS}."
         )
     if callable(given):
-        return CallableDatabase(given)
+        return "dbapi", given
     if not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"database must be {_FORMS}, not a {type(given).__name__}")
     text = os.fsdecode(given)
     url = _URL.fullmatch(text)
     scheme = url[1].lower() if url else None
     if url and scheme in ("postgresql", "postgres"):
-        from .drivers.postgres import PostgresDatabase
-
-        return PostgresDatabase(*_split_secrets(url[2]))
+        return "postgres", *_split_secrets(url[2])
     if url and scheme == "sqlite" and url[2].startswith("/"):
-        return SQLiteDatabase(url[2][1:])
+        return _sqlite_address(url[2][1:])
     if not os.path.exists(text) and (
         url or "@" in text.partition(":")[2] or without_passwords(text) != text
     ):
         found = f"a {scheme}:// URL of this form" if url else "this text"
         raise ValueError(f"database must be {_FORMS}; {found} is none of them.")
-    return SQLiteDatabase(text)
+    return _sqlite_address(text)
+
+
+def _sqlite_address(path: str) -> tuple[Any, ...]:
+    path = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(path):
+        raise missing_file(path)
+    if os.path.isdir(path):
+        raise DataError(f"{path!r} is a folder. Name a SQLite file.")
+    return "sqlite", tuple(Stamp.of(path, live=True)._replace(size=0))  # VACUUM shrinks a file
 
 
 def _split_secrets(rest: str) -> tuple[str, dict[str, str]]:
@@ -65,4 +85,4 @@ def _split_secrets(rest: str) -> tuple[str, dict[str, str]]:
     secrets = {"password": unquote(password)} if colon else {}
     secrets.update((name.lower(), unquote(value)) for name, value in _SECRET_OPTION.findall(place))
     place = _SECRET_OPTION.sub("", place).rstrip("?&;")
-    return f"postgresql://{user}{'@' * bool(user)}{place}", secrets
+    return f"postgresql://{user}{'@' if user else ''}{place}", secrets

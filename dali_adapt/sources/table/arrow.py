@@ -13,8 +13,7 @@ from pyarrow import types
 
 from ...rows.dtypes import OBJECT, objects
 from ..tabular import FLOAT, TEXT, TIME, CellError, Cells, Kind
-from .base import Position, Table, number_kind
-from .options import Wanted
+from .base import ColumnPosition, Table, Wanted, number_kind
 from .parsing import DecimalClues, parse_cells
 
 _MICROSECONDS_IN = {"s": 10**6, "ms": 1000, "us": 1}
@@ -59,7 +58,7 @@ class FrameTable(ArrowTable):
 
     def place(self, name: str, argument: str) -> int:
         """An integer that is a column's label means that column."""
-        if isinstance(name, Position) and int(name) in list(self._frame.columns):
+        if isinstance(name, ColumnPosition) and int(name) in list(self._frame.columns):
             name = str(int(name))
         return super().place(name, argument)
 

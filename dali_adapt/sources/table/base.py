@@ -1,20 +1,23 @@
-"""What every kind of table offers, and converting its numbers to a type that was asked for."""
+"""What every kind of table offers, and the arguments that say how its cells are read."""
 
 from __future__ import annotations
 
+import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import DataError
+from ...rows.conversion import delivered_type
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, Kind, column_place
-from .options import Wanted, is_for_dates
+
+Wanted = np.dtype[Any] | str | None  # a type, a date format, or whatever the cells say
 
 
-class Position(str):
+class ColumnPosition(str):
     """A column that was asked for by an integer."""
 
 
@@ -53,7 +56,7 @@ class Table(ABC):
 
     def place(self, name: str, argument: str) -> int:
         width = len(self.names)
-        if not isinstance(name, Position):
+        if not isinstance(name, ColumnPosition):
             return column_place(name, self.names, self.label, argument)
         if not is_position(name, width):
             raise DataError(
@@ -85,3 +88,49 @@ def _converted(cells: Cells, dtype: np.dtype[Any]) -> Cells:
         problem = f"{dtype} cannot hold {cells.values[place]}. Give dtypes a wider type"
         raise CellError(problem, place if cells.shapes is None else None)
     return cells._replace(values=values)
+
+
+class CsvOptions(NamedTuple):
+    """None stands for auto."""
+
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def checked(cls, header: Any, delimiter: Any, decimal: Any, encoding: Any) -> CsvOptions:
+        if not (header is None or isinstance(header, bool) or header == "auto"):
+            raise ValueError(f'header must be True, False or "auto", not {header!r}')
+        one = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n\0'
+        if delimiter != "auto" and not (one and delimiter.isascii()):
+            raise ValueError(f'delimiter must be one ASCII character or "auto", not {delimiter!r}')
+        if decimal not in ("auto", ".", ","):
+            raise ValueError(f'decimal must be ".", "," or "auto", not {decimal!r}')
+        try:
+            if encoding != "auto":
+                codecs.lookup(encoding)
+        except (LookupError, TypeError):
+            raise ValueError(
+                f'encoding must be a name such as "cp1251", not {encoding!r}'
+            ) from None
+        given: tuple[Any, ...] = (header or False, delimiter, decimal, encoding)
+        return cls(*(None if value == "auto" else value for value in given))
+
+
+def checked_dtype(name: str, given: Any) -> Wanted:
+    if isinstance(given, str) and "%" in given:
+        return given
+    try:
+        dtype: np.dtype[Any] = np.dtype(given)
+        delivered = delivered_type(dtype, "")
+    except (TypeError, DataError):
+        raise TypeError(
+            f'dtypes[{name!r}] must be a NumPy type, str, or a date format such as "%d/%m/%Y", '
+            f"not {given!r}"
+        ) from None
+    return np.dtype("M8[us]") if dtype.kind == "M" else delivered
+
+
+def is_for_dates(wanted: Wanted) -> bool:
+    return isinstance(wanted, str) or (wanted is not None and wanted.kind == "M")

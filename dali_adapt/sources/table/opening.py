@@ -17,19 +17,19 @@ import pyarrow as pa
 import pyarrow.dataset
 
 from ...errors import DataError, describe_bytes, missing_file
+from ...storage.base import format_of
 from .arrow import ArrowTable, FrameTable
-from .base import Table
+from .base import CsvOptions, Table
+from .csv.records import decoded_text
 from .csv.table import CsvTable
-from .decoding import decode
-from .options import CsvOptions
 
 MOST_TEXT_BYTES = 2_000_000_000
 _PIECE_BYTES = 1 << 20
-_OTHER_FORMATS = {
-    b"\x89HDF": "an HDF5 file. Use HDF5Source",
-    b"\x93NUMPY": 'a NumPy file. Use ArraySource(np.load(path, mmap_mode="r"))',
-    b"SQLite format 3": "a SQLite database. Use SQLSource",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV, or pass pandas.read_excel(path)",
+_INSTEAD = {
+    "an HDF5 file": "Use HDF5Source",
+    "a NumPy file": 'Use ArraySource(np.load(path, mmap_mode="r"))',
+    "a SQLite database": "Use SQLSource",
+    "an Excel workbook": "Save it as CSV, or pass pandas.read_excel(path)",
 }
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa.ArrowException)
 
@@ -78,7 +78,7 @@ def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Tabl
             f"{path!r} holds more than {describe_bytes(MOST_TEXT_BYTES)} of text. Split it and "
             "join the parts with ConcatDataset, or pass a table that pyarrow has read."
         )
-    return CsvTable(repr(path), decode(data, options.encoding, repr(path)), names, options)
+    return CsvTable(repr(path), decoded_text(data, options.encoding, repr(path)), names, options)
 
 
 def _up_to_the_limit(text: Any) -> bytes:
@@ -106,9 +106,8 @@ def _parquet(path: str, names: Mapping[str, str]) -> Table:
 
 
 def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:
-    for sign, what in _OTHER_FORMATS.items():
-        if start.startswith(sign):
-            raise DataError(f"{path!r} is {what}.")
+    if other := format_of(start):
+        raise DataError(f"{path!r} is {other}. {_INSTEAD[other]}.")
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(file)
     if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from ...rows.dtypes import OBJECT
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
+from .base import Wanted, is_for_dates
 from .dates import DATE, parse_dates
-from .options import Wanted, is_for_dates
 
 _MISSING = {"", "-", "--", ".", "?", "#n/a", "#na", "<na>", "n/a", "n.a.", "na", "-nan", "nan"}
 _MISSING |= {"nat", "nil", "none", "null", "\\n", "\u2013", "\u2014"}

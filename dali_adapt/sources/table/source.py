@@ -11,9 +11,8 @@ import numpy as np
 from ...errors import MissingExtraError
 from ..base import BuiltInSource
 from ..readers.base import Reader
-from ..tabular import ColumnRule, by_field, kept_reader, series_edges
-from .base import Position
-from .options import CsvOptions, checked_dtype
+from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, series_edges
+from .base import ColumnPosition, CsvOptions, checked_dtype
 
 
 class TableSource(BuiltInSource):
@@ -47,7 +46,7 @@ class TableSource(BuiltInSource):
     ) -> None:
         asked: dict[str, str] = {}
         super().__init__(_as_names(fields, asked))
-        names = [asked[name] for name in self._source_fields.names()]
+        names = [asked[name] for name in self._fields().names()]
         series = [] if segment_by is None else [_as_names(segment_by, asked)]
         fills = by_field("fill", fill, names)
         wanted = list(dict.fromkeys(names + series))
@@ -55,7 +54,7 @@ class TableSource(BuiltInSource):
             n: checked_dtype(n, given) for n, given in by_field("dtypes", dtypes, wanted).items()
         }
         options = CsvOptions.checked(header, delimiter, decimal, encoding)
-        require_pyarrow()
+        require_extra()
         from .opening import open_table
 
         opened = open_table(table, names, series, options)
@@ -64,24 +63,28 @@ class TableSource(BuiltInSource):
         for name in names:
             kind, cells = opened.column(name, types.get(name), fills.get(name))
             rule = ColumnRule(name, opened.column_label(name), kind, fills.get(name))
-            kept[name] = rule.label, rule.deliver(cells, opened.where)
+            kept[str(name)] = rule.label, rule.deliver(cells, opened.where)
         edges = series_edges(opened.series(series[0])) if series else None
-        self._rows = kept_reader(self._source_fields, kept, edges)
+        self._rows = kept_rows(kept, edges)
+        self._own_reader()
 
     def column(self, name: str | int) -> Any:
         """One whole field. An integer is a column's position, where ``fields`` has that."""
-        return super().column(str(name) if str(name) in self._source_fields.names() else name)
+        return super().column(str(name) if str(name) in self._fields().names() else name)
 
-    def _own_reader(self) -> Reader:
-        return self._rows
+    def _new_reader(self) -> Reader:
+        return kept_reader(self._fields(), self._rows)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._holder}, {self._source_fields!r}, {len(self):,} rows)"
+        return f"{type(self).__name__}({self._holder}, {self._fields()!r}, {len(self):,} rows)"
 
 
-def require_pyarrow() -> None:
-    if importlib.util.find_spec("pyarrow") is None:
-        raise MissingExtraError("TableSource needs pyarrow. Install the extra dali-adapt[tables].")
+def require_extra() -> None:
+    for package in ("pyarrow", "chardet"):
+        if importlib.util.find_spec(package) is None:
+            raise MissingExtraError(
+                f"TableSource needs {package}. Install the extra dali-adapt[tables]."
+            )
 
 
 def _as_names(fields: Any, asked: dict[str, str]) -> Any:
@@ -92,7 +95,7 @@ def _as_names(fields: Any, asked: dict[str, str]) -> Any:
         return [_as_names(entry, asked) for entry in fields]
     if isinstance(fields, bool) or not isinstance(fields, (str, int, np.integer)):
         return fields
-    name = str(fields) if isinstance(fields, str) else Position(fields)
+    name = str(fields) if isinstance(fields, str) else ColumnPosition(fields)
     if type(asked.setdefault(name, name)) is not type(name):
         raise ValueError(f"{name} is given both as a name and as a position. Use one of the two.")
     return name

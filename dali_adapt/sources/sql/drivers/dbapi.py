@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ....errors import DataError
+from ....runtime.process import Owner
 from ...tabular import CellError, Cells
 from .. import query as limits
 from ..database import Database
-from ..query import ROWS_AT_ONCE, Found, Result
+from ..query import ROWS_AT_ONCE, Found, Query
 from ..syntax import Params, is_one_word, one_query, quoted
 from .dbapi_values import cells_of, kind_of
 
@@ -36,14 +36,14 @@ class CallableDatabase(Database):
 
     def __init__(self, make: Callable[[], Any]) -> None:
         super().__init__()
-        self._make = make
+        self._make, self.address, self.query_class = make, (make,), CursorQuery
         named = getattr(make, "func", make)  # a partial's repr would show its arguments
         self.label = f"the database from {getattr(named, '__name__', type(named).__name__)}()"
         self._lends_one: bool | None = None
-        self._pid = os.getpid()
+        self._owner = Owner()
 
-    def result(self, connection: Any, query: str, params: Params) -> Result:
-        return CursorResult.of(connection, query, params)
+    def query(self, connection: Any, query: str, params: Params) -> Query:
+        return CursorQuery.of(connection, query, params)
 
     def _connect(self) -> Any:
         connection = self._make()
@@ -57,7 +57,7 @@ class CallableDatabase(Database):
             self._lends_one = other is connection
             if not self._lends_one:
                 other.close()
-        if self._lends_one and self._pid != os.getpid():
+        if self._lends_one and not self._owner.is_here:
             raise DataError(
                 "The function given as database returns the same connection each time, and that "
                 "cannot cross into another process. Have it open a new one."
@@ -118,19 +118,17 @@ class Bound:
         )
 
 
-class CursorResult(Result):
+class CursorQuery(Query):
     def __init__(self, query: str, params: Params, style: str, mark: str = '"') -> None:
         super().__init__()
         self._doubles_percent = style in ("format", "pyformat")
-        self._query = (
-            query.replace("%", "%%") if self._doubles_percent and params is None else query
-        )
+        self._sql = query.replace("%", "%%") if self._doubles_percent and params is None else query
         self._params = params
         self._style = style
         self._mark = mark
 
     @classmethod
-    def of(cls, connection: Any, query: str, params: Params) -> CursorResult:
+    def of(cls, connection: Any, query: str, params: Params) -> CursorQuery:
         packages = _packages(connection)
         styles = [getattr(sys.modules.get(package), "paramstyle", None) for package in packages]
         mark = "`" if any("mysql" in p.lower() or p == "mariadb" for p in packages) else '"'
@@ -210,7 +208,7 @@ class CursorResult(Result):
         return self._found([row[-1] for row in rows], rows, columns)
 
     def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
-        sql = self._query
+        sql = self._sql
         if not self.is_ordered:
             sql = self._select("*", f"ORDER BY {self._listed(range(len(self.names)))}")
         kept: list[list[Any]] = [[] for _ in columns]
@@ -243,7 +241,7 @@ class CursorResult(Result):
         return Bound(self._params, self._style)
 
     def _select(self, what: str, rest: str) -> str:
-        return f"SELECT {what} FROM ({self._query}) r {rest}"
+        return f"SELECT {what} FROM ({self._sql}) r {rest}"
 
     def _column(self, column: int) -> str:
         name = quoted(self.names[column], self._mark)

@@ -13,9 +13,9 @@ from ....errors import DataError, MissingExtraError
 from ...tabular import INTEGER, CellError, Cells
 from .. import query as limits
 from ..database import Database
-from ..query import ROWS_AT_ONCE, Found, Result, no_table_error
+from ..query import ROWS_AT_ONCE, Found, Query, no_table_error
 from ..syntax import Params, is_one_word, numbered, one_query, quoted
-from .postgres_codecs import TypeFacts, Wire, wire_for
+from .postgres_codecs import ColumnCodec, TypeFacts, codec_for
 
 try:
     import psycopg
@@ -51,8 +51,10 @@ _PRIMARY_KEY = """
     WHERE c.conrelid = $1::regclass AND c.contype = 'p' AND a.attrelid = c.conrelid
       AND a.attnum = k.number ORDER BY k.place"""
 _TABLES = """
-    SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'v', 'm', 'p', 'f')
-      AND relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema')"""
+    SELECT oid::regclass::text, relkind IN ('v', 'f') FROM pg_class
+    WHERE relkind IN ('r', 'v', 'm', 'p', 'f') AND NOT relispartition
+      AND has_table_privilege(oid, 'SELECT')
+      AND relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema') ORDER BY 1"""
 
 
 class _Integers:
@@ -77,18 +79,21 @@ class PostgresDatabase(Database):
         super().__init__()
         self.label = repr(url.partition("?")[0])
         self.url = url  # without its passwords
-        self._secrets = secrets
+        self._secrets, self.address, self.query_class = secrets, (url, secrets), PostgresQuery
 
-    def result(self, connection: Any, query: str, params: Params) -> Result:
+    def tables(self, connection: Any) -> list[tuple[str, bool]]:
+        return list(connection.execute(_TABLES))
+
+    def query(self, connection: Any, query: str, params: Params) -> Query:
         table, name = None, query.strip().rstrip(";")
         for how, text in (("quote_ident($1)", query), ("$1", name)) if len(query) < 200 else ():
             with contextlib.suppress(psycopg.ProgrammingError, psycopg.NotSupportedError):
                 table = table or _one(connection, f"SELECT to_regclass({how})::text", [text])[0]
         if table is not None:
-            return PostgresResult(connection, table, f"SELECT * FROM {table}", [])
+            return PostgresQuery(connection, table, f"SELECT * FROM {table}", [])
         if is_one_word(query):
-            raise no_table_error(query, self.label, [t for (t,) in connection.execute(_TABLES)])
-        return PostgresResult(connection, None, *numbered(one_query(query), params))
+            raise no_table_error(query, self.label, [t for t, _ in self.tables(connection)])
+        return PostgresQuery(connection, None, *numbered(one_query(query), params))
 
     def _connect(self) -> Any:
         options: dict[str, Any] = {**_DEFAULTS, **psycopg.conninfo.conninfo_to_dict(self.url)}
@@ -109,35 +114,41 @@ class PostgresDatabase(Database):
         return error.sqlstate is None or error.sqlstate.startswith(_PASSING_STATES)
 
 
-class PostgresResult(Result):
+class PostgresQuery(Query):
     def __init__(self, connection: Any, table: str | None, query: str, params: list[Any]) -> None:
         super().__init__()
-        self.table, self._query, self._params = table, query, params
+        self.table, self._sql, self._params = table, query, params
         described = connection.execute(f"SELECT * FROM ({query}) r LIMIT 0", params)
         self.names = [column.name for column in described.description]
         oids = [column.type_code for column in described.description]
-        facts = {oid: TypeFacts(*rest) for oid, *rest in connection.execute(_TYPES, [oids])}
+        facts = {oid: tuple(rest) for oid, *rest in connection.execute(_TYPES, [oids])}
         self._types = [facts[oid] for oid in oids]
-        modifiers = map(described.pgresult.fmod, range(len(oids)))
-        self._wires = list(map(wire_for, self._types, modifiers))
+        self._modifiers = list(map(described.pgresult.fmod, range(len(oids))))
+        self._make_codecs()
         self._rows = f"({query}) r({', '.join(f'c{n}' for n in range(len(oids)))})"
         self._key_by_key = True
+
+    def _make_codecs(self) -> None:
+        self._codecs = [codec_for(self._facts(c), size) for c, size in enumerate(self._modifiers)]
+
+    def _facts(self, column: int) -> TypeFacts:
+        return TypeFacts(*self._types[column])
 
     def default_key(self, connection: Any) -> list[str]:
         return [name for (name,) in connection.execute(_PRIMARY_KEY, [self.table])]
 
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
-        self.kinds = {column: self._wire(column).kind for column in columns}
+        self.kinds = {column: self._codec(column).kind for column in columns}
 
     def _by_name(self, columns: Sequence[int] = ()) -> str:
         """The rows, for every query after the first: a table's columns may change places."""
         used = dict.fromkeys([*self.key, *self.kinds, *columns])
         listed = ", ".join(f"q.{quoted(self.names[column])} AS c{column}" for column in used)
-        return f"(SELECT {listed} FROM ({self._query}) q) r"
+        return f"(SELECT {listed} FROM ({self._sql}) q) r"
 
     def is_indexed(self, connection: Any) -> bool:
         """Also settles how keys are looked up: one by one would repeat a scan for each."""
-        blank = [f"(SELECT NULL::{self._types[column].written})" for column in self.key]
+        blank = [f"(SELECT NULL::{self._facts(column).written})" for column in self.key]
         condition = " AND ".join(f"r.c{c} = {v}" for c, v in zip(self.key, blank, strict=True))
         sql = f"EXPLAIN (FORMAT JSON) SELECT * FROM {self._by_name()} WHERE {condition}"
         cost = _one(connection, sql, self._params)[0][0]["Plan"]["Total Cost"]
@@ -166,7 +177,7 @@ class PostgresResult(Result):
             whole = self._is_integer(column)
             params.append(_Integers(values) if whole else values.tolist())
             arrays.append(f"${len(params)}::{'int8' if whole else 'text'}[]")
-            cast = "" if whole else f"::{self._types[column].written}"
+            cast = "" if whole else f"::{self._facts(column).written}"
             equal.append(f"r.c{column} = dali_keys.k{number}{cast}")
         names = ", ".join(f"k{number}" for number in range(len(keys)))
         wanted = f"unnest({', '.join(arrays)}) WITH ORDINALITY dali_keys({names}, dali_place)"
@@ -184,7 +195,7 @@ class PostgresResult(Result):
 
     def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
         self.find_kinds(connection, columns)
-        sent = [part for c in columns for part in self._wire(c).aggregates(f"r.c{c}")]
+        sent = [part for c in columns for part in self._codec(c).aggregates(f"r.c{c}")]
         some = f"(SELECT * FROM {self._rows} LIMIT {_ROWS_SAMPLED_FOR_SIZE}) r"
         sample = _one(connection, f"SELECT ARRAY[{', '.join(sent)}] FROM {some}", self._params)[0]
         row_bytes = 8 + sum(len(part or b"") for part in sample) // _ROWS_SAMPLED_FOR_SIZE
@@ -202,8 +213,8 @@ class PostgresResult(Result):
 
     def _canonical_order(self) -> str:
         return ", ".join(
-            f"r.c{column}{'::text' if facts.name in ('json', 'xml') or not wire else ''}"
-            for column, (facts, wire) in enumerate(zip(self._types, self._wires, strict=True))
+            f"r.c{c}::text" if self._facts(c).name in ("json", "xml") or not codec else f"r.c{c}"
+            for c, codec in enumerate(self._codecs)
         )
 
     def _aggregated(
@@ -211,7 +222,7 @@ class PostgresResult(Result):
     ) -> Found:
         ids = f"string_agg(int8send({id}), '')"
         groups = [
-            [f"{ids} FILTER (WHERE r.c{c} IS NULL)", *self._wire(c).aggregates(f"r.c{c}")]
+            [f"{ids} FILTER (WHERE r.c{c} IS NULL)", *self._codec(c).aggregates(f"r.c{c}")]
             for c in columns
         ]
         listed = [ids, *(part for group in groups for part in group)]
@@ -225,23 +236,23 @@ class PostgresResult(Result):
             null_ids, *sent = (next(parts) for _ in group)
             null = np.isin(found.ids, np.frombuffer(null_ids, ">i8"))
             try:
-                found.columns.append(self._wire(column).cells(sent, null))
+                found.columns.append(self._codec(column).cells(sent, null))
             except CellError as error:
                 found.columns.append(error)
         return found
 
     def _is_integer(self, column: int) -> bool:
-        wire = self._wires[column]
-        return wire is not None and wire.kind == INTEGER
+        codec = self._codecs[column]
+        return codec is not None and codec.kind == INTEGER
 
-    def _wire(self, column: int) -> Wire:
-        if (wire := self._wires[column]) is None:
+    def _codec(self, column: int) -> ColumnCodec:
+        if (codec := self._codecs[column]) is None:
             raise DataError(
                 f"Column {self.names[column]!r} of {self.label} has the type "
-                f"{self._types[column].written}, for which torch has no tensor. Cast it to a "
+                f"{self._facts(column).written}, for which torch has no tensor. Cast it to a "
                 "number, an array of numbers or text in the query."
             )
-        return wire
+        return codec
 
 
 def _one(connection: Any, sql: str, params: list[Any]) -> Any:

@@ -29,7 +29,7 @@ class TypeFacts(NamedTuple):
     written: str  # as a cast names it
 
 
-class Wire(ABC):
+class ColumnCodec(ABC):
     kind: Kind
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Wire(ABC):
 
 
 @dataclass(frozen=True)
-class _Number(Wire):
+class _Number(ColumnCodec):
     kind: Kind
     stored: str
     sent_as: str  # the type that it is cast to
@@ -104,7 +104,7 @@ _NUMBERS = {
 
 
 @dataclass(frozen=True)
-class _Text(Wire):
+class _Text(ColumnCodec):
     send: str = "textsend({}::text)"
     kind = TEXT
 
@@ -115,7 +115,7 @@ class _Text(Wire):
         return Cells(objects(parts[0].decode().split("\0")[:count]))
 
 
-class _Bytes(Wire):
+class _Bytes(ColumnCodec):
     kind = TEXT
 
     def aggregates(self, column: str) -> list[str]:
@@ -127,7 +127,7 @@ class _Bytes(Wire):
 
 
 @dataclass(frozen=True)
-class _Vector(Wire):
+class _Vector(ColumnCodec):
     """pgvector sends two 16-bit numbers, the first of them the length, and then the values."""
 
     kind: Kind
@@ -151,7 +151,7 @@ class _Vector(Wire):
 
 
 @dataclass(frozen=True)
-class _Array(Wire):
+class _Array(ColumnCodec):
     """An array is its number of axes, a flag for NULLs, its type, each axis's length and first
     index, and then each value after its own length."""
 
@@ -206,7 +206,7 @@ def _arrays(data: bytes, entry: np.dtype[Any]) -> Iterator[np.ndarray]:
         yield np.ma.array(values, mask=null)
 
 
-def wire_for(facts: TypeFacts, modifier: int) -> Wire | None:
+def codec_for(facts: TypeFacts, modifier: int) -> ColumnCodec | None:
     """None for a type that has no tensor. ``modifier`` is the 3 of ``vector(3)``."""
     if facts.name in _NUMBERS:
         return _NUMBERS[facts.name]

@@ -16,21 +16,22 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import DataError, missing_file
-from ....rows.dtypes import decode_leniently
-from ....storage.files import WatchedFile
+from ....errors import DataError
+from ....rows.conversion import decode_leniently
+from ....storage.files import Stamp
 from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
 from ..database import Database
-from ..query import Found, Result, no_table_error
+from ..query import Found, Query, no_table_error
 from ..syntax import Params, is_one_word, one_query, quoted
-from .dbapi import Bound, CursorResult
+from .dbapi import Bound, CursorQuery
 from .dbapi_values import cells_of
-from .sqlite_codecs import Carrier, FloatCarrier, IntegerCarrier, TextCarrier, integers
+from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, integers
 
 _BUSY_SECONDS = 30.0
 _MAPPED_BYTES = 1 << 31
 _STEPS_BETWEEN_SIGNALS = 1 << 20
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
+_TABLES = "SELECT name, type = 'view' FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY 1"
 _HAS_ROWID = """
     SELECT type = 'table' AND sql NOT LIKE '%)%WITHOUT%ROWID%' FROM sqlite_master WHERE name = ?"""
 _FEWEST_TO_AGGREGATE = 8
@@ -40,25 +41,21 @@ _MOST_AGGREGATED_COLUMNS = 900  # a result has at most 2,000
 class SQLiteDatabase(Database):
     is_in_process = True
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, stamp: tuple[Any, ...]) -> None:
         super().__init__()
-        path = os.path.abspath(os.path.expanduser(path))
-        if not os.path.exists(path):
-            raise missing_file(path)
-        if os.path.isdir(path):
-            raise DataError(f"{path!r} is a folder. Name a SQLite file.")
-        self.label = repr(path)
-        self._file = WatchedFile(path, live=True).stamp()
-        self._file.size = 0  # VACUUM shrinks a file
+        self._file, self.address, self.query_class = Stamp(*stamp), (stamp,), SQLiteQuery
+        self.label = repr(self._file.path)
 
-    def result(self, connection: Any, query: str, params: Params) -> Result:
-        sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
-        tables = [name for (name,) in connection.execute(sql)]
+    def tables(self, connection: Any) -> list[tuple[str, bool]]:
+        return list(connection.execute(_TABLES))
+
+    def query(self, connection: Any, query: str, params: Params) -> Query:
+        tables = [name for name, _ in self.tables(connection)]
         bare = re.sub(r'^(main\.)?["`\[]?|["`\]]?;?$', "", query.strip(), flags=re.I)
         named = [t for wanted in (query, bare) for t in tables if t.lower() == wanted.lower()]
         if not named and is_one_word(query):
             raise no_table_error(query, self.label, tables)
-        return SQLiteResult(connection, named[0] if named else None, query, params)
+        return SQLiteQuery(connection, named[0] if named else None, query, params)
 
     def _gate(self) -> Any:
         self._file.check("the database")
@@ -95,7 +92,7 @@ class SQLiteDatabase(Database):
         )
 
 
-class SQLiteResult(CursorResult):
+class SQLiteQuery(CursorQuery):
     def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:
         self.table = table
         self._primary_key: list[str] = []
@@ -115,7 +112,7 @@ class SQLiteResult(CursorResult):
             for name, match in zip(self._written, again, strict=True)
         ]
         self._types: dict[int, set[str]] = {}
-        self._carriers: dict[int, Carrier] = {}
+        self._carried: list[int] = []  # the columns that can travel as one string
 
     def default_key(self, connection: Any) -> list[str]:
         return self._primary_key
@@ -131,10 +128,15 @@ class SQLiteResult(CursorResult):
             self._types[column] = set((names or "").split(","))
             types = self._types[column] - {"null", ""}
             self.kinds[column] = kind = self._kind(connection, column, types)
-            if kind != TEXT:
-                self._carriers[column] = IntegerCarrier() if kind == INTEGER else FloatCarrier()
-            elif len(types) < 2 and in_utf8:
-                self._carriers[column] = TextCarrier(is_blob=types == {"blob"})
+            if kind != TEXT or (len(types) < 2 and in_utf8):
+                self._carried.append(column)
+
+    def _make_codecs(self) -> None:
+        numbers = {INTEGER: IntegerCodec(), FLOAT: FloatCodec()}
+        self._codecs: dict[int, ColumnCodec] = {
+            column: numbers.get(self.kinds[column], TextCodec("blob" in self._types[column]))
+            for column in self._carried
+        }
 
     def has_missing(self, column: int) -> bool:
         return "null" in self._types[column]
@@ -151,21 +153,21 @@ class SQLiteResult(CursorResult):
         if not self._aggregates(len(keys[0]), columns) or not all(map(_fits_json, keys)):
             return super().by_keys(connection, keys, columns)
         bound = self._bound()
-        what, carriers = self._aggregated("k.key", columns, bound)
+        what, codecs = self._aggregated("k.key", columns, bound)
         (row,) = self._rows(connection, self._lookup(what, keys, bound), bound)
         ids = integers(row[0])
-        return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, carriers)
+        return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, codecs)
 
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
         self._check_rowids(connection)
         if not self._aggregates(last - first, columns):
             return super().by_range(connection, first, last, columns)
         bound, key = self._bound(), self._listed(self.key)
-        what, carriers = self._aggregated(key, columns, bound)
+        what, codecs = self._aggregated(key, columns, bound)
         rest = f"WHERE {key} BETWEEN {first} AND {last} AND typeof({key}) = 'integer'"
         (row,) = self._rows(connection, self._select(what, rest), bound)
         ids = integers(row[0])
-        return self._unpacked(connection, ids, [ids], row, columns, carriers)
+        return self._unpacked(connection, ids, [ids], row, columns, codecs)
 
     def _rowids(self, connection: Any, up_to: int | None) -> tuple[Any, ...]:
         """The schema's version, and the highest rowid and their count."""
@@ -188,16 +190,16 @@ class SQLiteResult(CursorResult):
 
     def _aggregates(self, rows: int, columns: Sequence[int]) -> bool:
         few = rows < _FEWEST_TO_AGGREGATE or len(columns) > _MOST_AGGREGATED_COLUMNS
-        return not few and all(column in self._carriers for column in columns)
+        return not few and all(column in self._codecs for column in columns)
 
     def _aggregated(
         self, id: str, columns: Sequence[int], bound: Bound
-    ) -> tuple[str, list[Carrier]]:
-        carriers = [self._carriers[column] for column in columns]
+    ) -> tuple[str, list[ColumnCodec]]:
+        codecs = [self._codecs[column] for column in columns]
         parts = [f"group_concat({id})"]
-        for column, carrier in zip(columns, carriers, strict=True):
-            parts += carrier.aggregates(self._column(column), bound.add)
-        return ", ".join(parts), carriers
+        for column, codec in zip(columns, codecs, strict=True):
+            parts += codec.aggregates(self._column(column), bound.add)
+        return ", ".join(parts), codecs
 
     def _unpacked(
         self,
@@ -206,26 +208,24 @@ class SQLiteResult(CursorResult):
         keys: list[np.ndarray],
         row: Sequence[Any],
         columns: Sequence[int],
-        carriers: list[Carrier],
+        codecs: list[ColumnCodec],
     ) -> Found:
         parts = iter(row[1:])
-        unpacked = [carrier.unpack(parts) for carrier in carriers]
+        unpacked = [codec.unpack(parts) for codec in codecs]
         cells = [own for own, _ in unpacked]
         again = np.flatnonzero(np.logical_or.reduce([marks for _, marks in unpacked]))
         if not len(again):
             return Found(ids, list(cells))
         # Whole rows, so that their values are all from one moment.
-        exact = CursorResult.by_keys(self, connection, [part[again] for part in keys], columns)
+        exact = CursorQuery.by_keys(self, connection, [part[again] for part in keys], columns)
         if sorted(exact.ids.tolist()) != list(range(len(again))):
-            others = CursorResult.by_keys(self, connection, keys, columns)  # a key came or went
+            others = CursorQuery.by_keys(self, connection, keys, columns)  # a key came or went
             return others._replace(ids=np.where(others.ids < 0, -1, ids[others.ids]))
         places = again[exact.ids]
         mended = [_mended(own, new, places) for own, new in zip(cells, exact.columns, strict=True)]
-        for column, carrier, own, (_, marks) in zip(
-            columns, carriers, mended, unpacked, strict=True
-        ):
+        for column, codec, own, (_, marks) in zip(columns, codecs, mended, unpacked, strict=True):
             if isinstance(own, Cells):
-                self._carriers[column] = carrier.adapted(own.values, marks)
+                self._codecs[column] = codec.adapted(own.values, marks)
         return Found(ids, mended)
 
     def _lookup(self, what: str, keys: list[np.ndarray], bound: Bound) -> str:
@@ -239,11 +239,11 @@ class SQLiteResult(CursorResult):
         )
         wanted = bound.add(json.dumps(listed, ensure_ascii=False))
         joined = f"json_each({wanted}) k CROSS JOIN dali_rows r ON {condition}"
-        return f"WITH dali_rows AS ({self._query}) SELECT {what} FROM {joined}"
+        return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM {joined}"
 
     def _select(self, what: str, rest: str) -> str:
         """The query comes first, so that its bare ? marks keep their numbers."""
-        return f"WITH dali_rows AS ({self._query}) SELECT {what} FROM dali_rows r {rest}"
+        return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM dali_rows r {rest}"
 
     def _column(self, column: int) -> str:
         return f"r.{quoted(self._written[column])}"

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ....rows.dtypes import decode_texts, objects
+from ....rows.conversion import decode_texts
+from ....rows.dtypes import objects
 from ....rows.ranges import edges_of
 from ...tabular import Cells
 
@@ -29,7 +30,7 @@ def integers(text: str | None) -> np.ndarray:
     return np.fromstring(text, np.int64, sep=",") if text else np.empty(0, np.int64)
 
 
-class Carrier(ABC):
+class ColumnCodec(ABC):
     @abstractmethod
     def aggregates(self, column: str, bind: Callable[[Any], str]) -> list[str]: ...
 
@@ -37,12 +38,12 @@ class Carrier(ABC):
     def unpack(self, parts: Iterator[Any]) -> tuple[Cells, np.ndarray]:
         """Takes what its aggregates gave. The array marks the values that were not carried."""
 
-    def adapted(self, values: np.ndarray, not_carried: np.ndarray) -> Carrier:
+    def adapted(self, values: np.ndarray, not_carried: np.ndarray) -> ColumnCodec:
         """One that would have carried more of these values."""
         return self
 
 
-class IntegerCarrier(Carrier):
+class IntegerCodec(ColumnCodec):
     def aggregates(self, column: str, bind: Callable[[Any], str]) -> list[str]:
         plain = f"WHEN typeof({column}) = 'integer' AND {column} < {_NOT_CARRIED} THEN {column}"
         return [f"group_concat(CASE {plain} {_marks(column)} END)"]
@@ -53,7 +54,7 @@ class IntegerCarrier(Carrier):
 
 
 @dataclass(frozen=True)
-class FloatCarrier(Carrier):
+class FloatCodec(ColumnCodec):
     """SQLite rounds a float that it prints. Times a power of two, most are integers, and exact.
 
     An even integer is twice the value times ``2 ** bits``. An odd one is for a smaller value, and
@@ -82,16 +83,16 @@ class FloatCarrier(Carrier):
         missing = scaled == _NULL
         return Cells(values, missing), doubtful & ~missing
 
-    def adapted(self, values: np.ndarray, not_carried: np.ndarray) -> Carrier:
+    def adapted(self, values: np.ndarray, not_carried: np.ndarray) -> ColumnCodec:
         sizes = np.abs(values[np.isfinite(values)])
         if not_carried.mean() <= _MOST_FETCHED_APART or not sizes.any():
             return self
         _, exponent = math.frexp(np.quantile(sizes[sizes > 0], 1 - _MOST_FETCHED_APART))
-        return FloatCarrier(max(-900, min(900, 60 - exponent)))
+        return FloatCodec(max(-900, min(900, 60 - exponent)))
 
 
 @dataclass(frozen=True)
-class TextCarrier(Carrier):
+class TextCodec(ColumnCodec):
     is_blob: bool
 
     def aggregates(self, column: str, bind: Callable[[Any], str]) -> list[str]:

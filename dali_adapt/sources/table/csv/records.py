@@ -1,21 +1,48 @@
-"""Cutting CSV text into records and cells, with their lines.
+"""From a CSV file's bytes to its records and cells, with their lines.
 
 This is the definition. pyarrow does the same much faster, where the text is plain enough.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import chardet
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from ....errors import DataError, warn
+
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 SPACES = " \t\xa0"
 _LINE_END = re.compile(r"\r\n?|\n")
 _BLOCK_BYTES = 8 << 20
+_NAME_IT = 'Name its encoding, as in encoding="cp1252" or "shift_jis", or save it as UTF-8.'
+
+
+def decoded_text(data: bytes, encoding: str | None, label: str) -> str:
+    found = encoding or _detected_encoding(data)
+    try:
+        text = data.decode(found)
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        problem = f"line {line:,} is not valid {found}"
+        raise DataError(f"Cannot read {label}: {problem}. {_NAME_IT}") from None
+    if encoding is None and found == "cp1252":
+        warn(f"{label} is not UTF-8, so it is read as Windows-1252, which is a guess. {_NAME_IT}")
+    return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _detected_encoding(data: bytes) -> str:
+    """chardet takes a header such as "BMI" for a bitmap, unless its capital goes. It has no answer
+    for control characters, or for UTF-16 without a BOM, which the last character tells."""
+    options: dict[str, Any] = {"include_encodings": _ENCODINGS, "compat_names": False}
+    guess = chardet.detect(data[:1].lower() + data[1:], max_bytes=len(data) or 1, **options)
+    return guess["encoding"] or json.detect_encoding(data[-2:])
 
 
 class Record(NamedTuple):

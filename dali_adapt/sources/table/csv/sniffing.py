@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from ....errors import DataError
 from ...tabular import plain_name
-from ..base import Position, is_position
-from ..options import CsvOptions
+from ..base import ColumnPosition, CsvOptions, is_position
 from ..parsing import is_missing, is_typed
 from .records import Record, records
 
@@ -43,7 +42,7 @@ def sniff(text: str, names: Sequence[str], options: CsvOptions, label: str) -> L
     best = _likeliest_delimiter(samples, options.decimal)
     sample, width = samples[best], _common_width(samples[best])
     # A "3" is a name only under a header that is plain to see: any row may hold it.
-    wanted = [n for n in names if not isinstance(n, Position) and not is_position(n, width)]
+    wanted = [n for n in names if not isinstance(n, ColumnPosition) and not is_position(n, width)]
     if not wanted or options.header is False:
         _require_one_reading(samples, best, label)
         return _by_content(best, sample, options.header, label)

@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from ....errors import DataError, warn
 from ...tabular import Cells, Kind
-from ..base import Table, is_position
-from ..options import CsvOptions, Wanted
+from ..base import CsvOptions, Table, Wanted, is_position
 from ..parsing import DecimalClues, parse_cells, text_cells
 from .records import Record, plain_columns, records
 from .sniffing import sniff

@@ -1,0 +1,105 @@
+"""The stages that work on variable-length rows, and make batches of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import SampleError
+from ..rows.dtypes import RowType, as_array, as_tensor, objects
+from ..rows.ragged import RaggedRows
+from ..rows.ranges import bounds_of, edges_of, range_of
+from ..runtime.buffers import Allocate
+from ..transforms import Permute
+from ..transforms.base import SlabTransform
+from ..transforms.chain import TransformChain, types_through
+from .base import Backend
+
+_MOST_WASTED_VALUES = 1 << 20  # in padding a whole slab at once, to the width of its widest batch
+
+
+class UnevenBatches(NamedTuple):
+    """An array or tensor for each batch, since each has a width of its own."""
+
+    pieces: list[Any]
+    lengths: np.ndarray | None = None  # of all their rows, where Pad returns those
+
+    def with_lengths(self, batches: list[torch.Tensor]) -> list[Any]:
+        if self.lengths is None:
+            return batches
+        bounds = bounds_of(list(map(len, self.pieces)))
+        own = [torch.from_numpy(self.lengths[start:stop]) for start, stop in bounds]
+        return list(zip(batches, own, strict=True))
+
+
+def through_ragged(rows: RaggedRows, steps: Sequence[SlabTransform]) -> RaggedRows:
+    """On all positions at once, each as a row of length one, where that means the same."""
+
+    def applied(batch: np.ndarray) -> np.ndarray:
+        for step in steps:
+            batch = as_array(step(as_tensor(batch)))
+        return batch
+
+    rows = rows.compacted()
+    trailing, lengths = rows.trailing_shape(), rows.shapes[..., :1]
+    if not _work_by_position(steps, RowType(rows.dtype, (1, *trailing))):
+        each = [applied(row.reshape(1, len(row), *trailing))[0] for row in rows.gather().flat]
+        return RaggedRows.of(objects(each).reshape(rows.starts.shape))
+    try:
+        result = applied(rows.values.reshape(lengths.sum(), 1, *trailing))
+    except SampleError as error:
+        holder = range_of(edges_of(lengths.ravel()), np.array(error.place))
+        error.place = int(np.unravel_index(holder, rows.starts.shape)[0])
+        raise
+    trailing_shapes = np.tile(np.array(result.shape[2:], np.int64), lengths.shape)
+    return RaggedRows.end_to_end(result.ravel(), np.concatenate([lengths, trailing_shapes], -1))
+
+
+def uneven_batches(
+    rows: RaggedRows, chain: TransformChain, sizes: list[int], backend: Backend
+) -> UnevenBatches:
+    """Padded, or else stacked. Only the rows of one batch have to be alike."""
+    bounds, pad = bounds_of(sizes), chain.pad
+    if pad is None:
+        return UnevenBatches([rows.take(slice(*at)).stacked(chain.label) for at in bounds])
+    with chain.naming_the_field():
+        rows = rows.packed()
+        trailing, filler = rows.trailing_shape(), pad._filler(rows.dtype)
+    lengths = rows.shapes[..., 0].copy()
+    if pad.length is None and lengths.ndim == 1 and all(sizes):
+        widths = np.maximum.reduceat(lengths, [start for start, _ in bounds]).tolist()
+    else:
+        widths = [pad._width(lengths[start:stop]) for start, stop in bounds]
+    each = list(zip(bounds, widths, strict=True))
+    if (max(widths) - min(widths)) * lengths.size * math.prod(trailing) > _MOST_WASTED_VALUES:
+        pieces = [rows.take(slice(*at)).padded(width, filler, trailing) for at, width in each]
+    else:
+        slab, between = (
+            rows.padded(max(widths), filler, trailing),
+            (slice(None),) * (lengths.ndim - 1),
+        )
+        pieces = [slab[(slice(a, b), *between, slice(width))] for (a, b), width in each]
+    if not rows.on_device:
+        pieces = _in_one_buffer(pieces, rows.dtype, backend.allocate)
+    return UnevenBatches(pieces, lengths if pad.return_lengths else None)
+
+
+def _work_by_position(steps: Sequence[SlabTransform], position: RowType) -> bool:
+    try:
+        types_through(steps, position)
+    except ValueError:  # such as statistics for each position
+        return False
+    return not any(isinstance(step, Permute) and step.axes[0] for step in steps)
+
+
+def _in_one_buffer(pieces: list[Any], dtype: np.dtype[Any], allocate: Allocate) -> list[Any]:
+    memory, used, arrays = allocate((sum(piece.size for piece in pieces),), dtype), 0, []
+    for piece in pieces:
+        arrays.append(array := np.ndarray(piece.shape, dtype, memory, used))
+        array[...] = piece
+        used += array.nbytes
+    return arrays

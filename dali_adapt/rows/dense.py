@@ -1,0 +1,106 @@
+"""Rows of one shape, and text."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..kernels.gather import take_rows
+from ..runtime.buffers import Allocate
+from .dtypes import RowType, as_array, as_signed
+
+_OBJECT_OVERHEAD_BYTES = 112  # the block shuffle depends on it, and so do saved states
+_ROWS_SAMPLED_FOR_SIZE = 16
+
+
+class DenseRows(NamedTuple):
+    """The rows ``base[indices]``, not gathered yet, so that a backend can choose how.
+
+    A borrowed base (a mapped file, a user's array) must be copied before it is handed over.
+    Any other base was made for this slab alone. No indices means all of it. Rows that are on the
+    device already have a tensor as their base, and no indices.
+    """
+
+    base: Any
+    indices: np.ndarray | None = None
+    borrowed: bool = False
+
+    @classmethod
+    def of_tensor(cls, rows: torch.Tensor) -> DenseRows:
+        on_host = rows.device.type == "cpu"
+        return cls(as_array(rows), borrowed=not rows.is_contiguous()) if on_host else cls(rows)
+
+    @property
+    def length(self) -> int:
+        return len(self.base if self.indices is None else self.indices)
+
+    @property
+    def on_device(self) -> bool:
+        return not isinstance(self.base, np.ndarray)
+
+    @property
+    def row_type(self) -> RowType:
+        if self.on_device:
+            return RowType.of(self.base)
+        stored = self.base.dtype
+        return RowType(stored if stored.isnative else stored.newbyteorder("="), self.base.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        """Objects are judged from evenly spaced rows."""
+        kind = self.row_type
+        size = self.length * kind.nbytes
+        if not kind.dtype.hasobject or not size:
+            return size
+        some = self.take(slice(None, None, self.length // _ROWS_SAMPLED_FOR_SIZE + 1)).gather()
+        return size + object_bytes(some) * self.length // len(some)
+
+    def take(self, places: slice | np.ndarray | None) -> DenseRows:
+        """Some of the rows, or with None all. Two takers of one base must each borrow it."""
+        if places is None:
+            return self
+        if self.indices is not None:
+            return self._replace(indices=self.indices[places])
+        if isinstance(places, slice):
+            return self._replace(base=self.base[places])
+        return self._replace(indices=places)
+
+    def lent(self) -> DenseRows:
+        return self._replace(borrowed=True)
+
+    def grouped(self, shape: tuple[int, ...], allocate: Allocate) -> DenseRows:
+        """With these axes in place of the first, as for the frames of clips."""
+        values = self.gather(allocate)
+        return DenseRows(values.reshape((*shape, *values.shape[1:])))
+
+    def gather(self, allocate: Allocate = np.empty) -> Any:
+        """The rows as one contiguous array that nothing else refers to."""
+        if self.indices is None and not self.borrowed:
+            return self.base
+        dtype, shape, _ = self.row_type
+        self.gather_into(out := allocate((self.length, *shape), dtype))
+        return out
+
+    def gather_into(self, out: np.ndarray) -> None:
+        if self.indices is None:
+            out[...] = self.base
+        else:
+            take_rows(self.base, self.indices, out)
+
+
+def object_bytes(values: np.ndarray) -> int:
+    if values.dtype.names:
+        return sum(object_bytes(values[name]) for name in values.dtype.names)
+    if not values.dtype.hasobject:
+        return 0
+    sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
+    return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES
+
+
+def select_rows(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """``rows[index]``, of any type."""
+    shape = (*index.shape, *rows.shape[1:])
+    selected = as_signed(rows).index_select(0, index.flatten())
+    return selected.view(rows.dtype).view(shape)

@@ -1,0 +1,74 @@
+"""The few ways in which tests of behaviour reach inside the package.
+
+A test of one folder may use that folder's own names. Everything else goes through here.
+"""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from dali_adapt import DaliLoader
+from dali_adapt.backends import choice
+from dali_adapt.cache import media
+from dali_adapt.loader import loader
+from dali_adapt.runtime import buffers
+from dali_adapt.sources.hdf5 import codecs, dataset
+
+Route = dataset.Route
+
+
+def run_as_on_a_gpu(monkeypatch):
+    """Loaders on the CPU follow a GPU's plans, with the code that serves it, and a cache of
+    tensors. It fails if they do not, since a test would then pass on the host's code."""
+    as_on_a_gpu = functools.partial(choice.BackendChoice, as_on_a_gpu=True)
+    monkeypatch.setattr(loader, "BackendChoice", as_on_a_gpu)
+    _require_that_it_works()
+
+
+@functools.cache
+def _require_that_it_works():
+    with contextlib.closing(
+        DaliLoader([1, 2], 2, device="cpu", backend="torch", seed=0, cache="device")
+    ) as probe:
+        next(iter(probe))
+        (column,) = probe._running[1]._assembler.reader._cached
+        assert isinstance(column.medium, media.Device) and probe._choice.placement.gpu
+
+
+def reuse_every_buffer(monkeypatch):
+    monkeypatch.setattr(buffers, "_SMALLEST_POOLED_BYTES", 1)
+    pool = buffers.BufferPool(1 << 20)
+    address = pool.allocate((8,), np.dtype("u1")).ctypes.data
+    assert pool._blocks and pool._blocks[0].memory.ctypes.data == address
+
+
+def watch_decoding(monkeypatch, watch):
+    """Calls ``watch(decoder, stored bytes)`` before each chunk that is decoded directly."""
+    decode = codecs.Decoder.decode
+
+    def watched(decoder, data, skipped):
+        watch(decoder, data)
+        return decode(decoder, data, skipped)
+
+    monkeypatch.setattr(codecs.Decoder, "decode", watched)
+
+
+def routes(source):
+    """How an HDF5 source reads, so that a test can tell the direct path from the fallback."""
+    each = (dict.fromkeys(part.route for part in one._parts) for one in source._reader().columns)
+    return [route for routes in each for route in routes]
+
+
+def gpu_operators(pipeline):
+    """The names of a GPU graph's operators, all checked as far as that needs no driver."""
+    from nvidia.dali import backend
+
+    assert pipeline.serialize()
+    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
+    operators = [(op._op.schema.Name(), op._op.device) for op in pipeline._ops]
+    working = [op for op in operators if "ExternalSource" not in op[0] and op[0] != "Constant"]
+    for name, device in working:  # inputs and arguments stay on the CPU
+        assert device in ("gpu", "mixed")
+        assert device in backend.GetSchema(name).GetSupportedBackends()
+    return [name for name, _ in working]

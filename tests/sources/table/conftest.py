@@ -1,0 +1,8 @@
+import pytest
+
+from ...helpers import require
+
+
+@pytest.fixture
+def pyarrow():
+    return require("pyarrow")

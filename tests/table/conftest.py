@@ -1,8 +1,0 @@
-import pytest
-
-from ..helpers import require
-
-
-@pytest.fixture
-def pyarrow():
-    return require("pyarrow")

@@ -1,0 +1,8 @@
+import pytest
+
+from ...helpers import require
+
+
+@pytest.fixture(autouse=True)
+def pillow():
+    require("PIL")

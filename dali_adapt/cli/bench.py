@@ -132,7 +132,10 @@ def _timelines(
 def _progress_bar() -> Iterator[ShowProgress]:
     """It is drawn only between timed runs."""
     hidden = not (sys.stderr.isatty() and sys.stdout.isatty())
-    with progress_bar(total=1, bar_format="{l_bar}{bar:40}|", leave=False, disable=hidden) as bar:
+    size = {"ncols": 80, "nrows": 24}  # tqdm draws nothing on a terminal that reports none
+    with progress_bar(
+        total=1, bar_format="{l_bar}{bar}|", leave=False, disable=hidden, **size
+    ) as bar:
 
         def show(doing: str, done: float) -> None:
             bar.n = done

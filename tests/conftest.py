@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.cluster import server_folder, throwaway_cluster
+from dali_adapt.kernels.library import loading_problem, wait_for_kernels
 
 from .helpers import CORPUS, require, unavailable
 from .internals import run_as_on_a_gpu
@@ -42,6 +43,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    assert wait_for_kernels(), loading_problem()  # or tests would race with their loading
     gc.freeze()  # so that the many tests which collect garbage need not walk through torch
 
 

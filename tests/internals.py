@@ -11,6 +11,7 @@ import numpy as np
 from dali_adapt import DaliLoader
 from dali_adapt.backends import choice
 from dali_adapt.cache import media
+from dali_adapt.kernels import library
 from dali_adapt.loader import loader
 from dali_adapt.runtime import buffers
 from dali_adapt.sources.hdf5 import codecs, dataset
@@ -52,6 +53,29 @@ def watch_decoding(monkeypatch, watch):
         return decode(decoder, data, skipped)
 
     monkeypatch.setattr(codecs.Decoder, "decode", watched)
+    monkeypatch.setattr(codecs.Decoder, "for_kernel", property(lambda _: None))
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """As while they are still loading."""
+    loaded, library._Loading.library = library.wait_for_kernels(), None
+    try:
+        yield
+    finally:
+        library._Loading.library = loaded
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Gives a list, which gets the name of each kernel that runs."""
+    loaded, names = library.wait_for_kernels(), []
+    attempt = loaded.attempt
+    loaded.attempt = lambda name, *given: names.append(name) or attempt(name, *given)
+    try:
+        yield names
+    finally:
+        del loaded.attempt
 
 
 def routes(source):

@@ -15,6 +15,7 @@ from ..rows.nested import moved
 from ..runtime.buffers import BufferPool
 from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain, types_through
+from .fused import KernelExecutor
 from .placement import Placement, Plan, make_plan
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Backend:
         self.device, self.placement = device, placement
         self.dali: DaliExecutor | None = None
         self.allocate = pool.allocate
+        self.kernel = KernelExecutor(pool.allocate)
         self.place = partial(moved, device=device)
         self.plan = lru_cache(_MOST_PLANS)(partial(_checked_plan, placement))
         self._pool = pool

@@ -92,7 +92,8 @@ class BackendChoice:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.name == "dali", self.as_on_a_gpu or self.device.type == "cuda")
+        gpu = self.as_on_a_gpu or self.device.type == "cuda"
+        return Placement(self.name == "dali", gpu, not gpu and self._backend != "dali")
 
     def make_backend(self, idle_limit: int, pin: bool) -> Backend:
         device, placement = self.device, self.placement

@@ -102,7 +102,8 @@ def through_images(
         samples = samples.to(backend.device)  # blocking, so its buffer may be reused
     as_on_a_gpu = backend.placement.gpu and backend.device.type == "cpu"
     results = through_operations(samples, operations, as_on_a_gpu)
-    return stacked(results, backend.allocate, keep_layout=backend.placement.dali)
+    reads_any_layout = backend.placement.dali or backend.placement.kernels
+    return stacked(results, backend.allocate, keep_layout=reads_any_layout)
 
 
 def one_by_one(samples: list[torch.Tensor], steps: Sequence[SlabTransform]) -> list[torch.Tensor]:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from ..errors import SampleError
+from ..kernels.runs import pad_compiled
 from ..rows.dtypes import RowType, as_array, as_tensor, objects
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import bounds_of, edges_of, range_of
-from ..runtime.buffers import Allocate
-from ..transforms import Permute
+from ..runtime.allowance import reserve
+from ..transforms import Cast, Permute
 from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain, types_through
 from .base import Backend
@@ -44,6 +45,9 @@ def through_ragged(rows: RaggedRows, steps: Sequence[SlabTransform]) -> RaggedRo
             batch = as_array(step(as_tensor(batch)))
         return batch
 
+    if len(steps) == 1 and _widens_integers(steps[0], (rows := rows.packed()).dtype):
+        return rows._replace(stands_for=steps[0]._result(RowType(rows.dtype, ())).dtype)
+    reserve(rows.nbytes)
     rows = rows.compacted()
     trailing, lengths = rows.trailing_shape(), rows.shapes[..., :1]
     if not _work_by_position(steps, RowType(rows.dtype, (1, *trailing))):
@@ -65,6 +69,7 @@ def uneven_batches(
     """Padded, or else stacked. Only the rows of one batch have to be alike."""
     bounds, pad = bounds_of(sizes), chain.pad
     if pad is None:
+        reserve(rows.nbytes)
         return UnevenBatches([rows.take(slice(*at)).stacked(chain.label) for at in bounds])
     with chain.naming_the_field():
         rows = rows.packed()
@@ -74,18 +79,47 @@ def uneven_batches(
         widths = np.maximum.reduceat(lengths, [start for start, _ in bounds]).tolist()
     else:
         widths = [pad._width(lengths[start:stop]) for start, stop in bounds]
-    each = list(zip(bounds, widths, strict=True))
-    if (max(widths) - min(widths)) * lengths.size * math.prod(trailing) > _MOST_WASTED_VALUES:
-        pieces = [rows.take(slice(*at)).padded(width, filler, trailing) for at, width in each]
-    else:
-        slab, between = (
-            rows.padded(max(widths), filler, trailing),
-            (slice(None),) * (lengths.ndim - 1),
+    kept_lengths = lengths if pad.return_lengths else None
+    if rows.on_device:
+        return UnevenBatches(_padded_views(rows, bounds, widths, filler, trailing), kept_lengths)
+    between, step = lengths.shape[1:], math.prod(trailing)
+    row_widths = np.repeat(np.multiply(widths, step), np.multiply(sizes, math.prod(between)))
+    reserve((total := int(row_widths.sum())) * rows.dtype.itemsize)
+    memory, used, pieces = backend.allocate((total,), rows.dtype), 0, []
+    for size, width in zip(sizes, widths, strict=True):
+        pieces.append(
+            piece := np.ndarray((size, *between, width, *trailing), rows.dtype, memory, used)
         )
-        pieces = [slab[(slice(a, b), *between, slice(width))] for (a, b), width in each]
-    if not rows.on_device:
-        pieces = _in_one_buffer(pieces, rows.dtype, backend.allocate)
-    return UnevenBatches(pieces, lengths if pad.return_lengths else None)
+        used += piece.nbytes
+    if not pad_compiled(rows.values, rows.starts, lengths * step, row_widths, filler, memory):
+        views = _padded_views(rows, bounds, widths, filler, trailing)
+        for piece, view in zip(pieces, views, strict=True):
+            piece[...] = view
+    return UnevenBatches(pieces, kept_lengths)
+
+
+def _padded_views(
+    rows: RaggedRows,
+    bounds: list[tuple[int, int]],
+    widths: list[int],
+    filler: np.ndarray,
+    trailing: tuple[int, ...],
+) -> list[Any]:
+    each = list(zip(bounds, widths, strict=True))
+    wasted = (max(widths) - min(widths)) * rows.starts.size * math.prod(trailing)
+    if wasted > _MOST_WASTED_VALUES:
+        return [rows.take(slice(*at)).padded(width, filler, trailing) for at, width in each]
+    slab, between = (
+        rows.padded(max(widths), filler, trailing),
+        (slice(None),) * (rows.starts.ndim - 1),
+    )
+    return [slab[(slice(a, b), *between, slice(width))] for (a, b), width in each]
+
+
+def _widens_integers(step: SlabTransform, dtype: np.dtype[Any]) -> bool:
+    """Such a cast can wait for the padding, and share its pass."""
+    is_to_int64 = isinstance(step, Cast) and step.dtype == torch.int64
+    return is_to_int64 and dtype.kind in "iu" and np.can_cast(dtype, np.int64)
 
 
 def _work_by_position(steps: Sequence[SlabTransform], position: RowType) -> bool:
@@ -94,12 +128,3 @@ def _work_by_position(steps: Sequence[SlabTransform], position: RowType) -> bool
     except ValueError:  # such as statistics for each position
         return False
     return not any(isinstance(step, Permute) and step.axes[0] for step in steps)
-
-
-def _in_one_buffer(pieces: list[Any], dtype: np.dtype[Any], allocate: Allocate) -> list[Any]:
-    memory, used, arrays = allocate((sum(piece.size for piece in pieces),), dtype), 0, []
-    for piece in pieces:
-        arrays.append(array := np.ndarray(piece.shape, dtype, memory, used))
-        array[...] = piece
-        used += array.nbytes
-    return arrays

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,14 +24,16 @@ from ..transforms import (
     Normalize,
     OneHot,
     Permute,
+    RandomResizedCrop,
     Resize,
 )
 from ..transforms.base import SampleTransform, SlabTransform
 from ..transforms.chain import TransformChain, leading
 from ..transforms.image import ImageTransform, RandomFlip
 from ..transforms.normalize import FLOAT32_HOLDS
+from .fused import fusable
 
-DALI, TORCH = "DALI", "torch"
+DALI, TORCH, KERNEL = "DALI", "torch", "a compiled kernel"
 
 # Smaller rows cost more to sort than to gather at random, so the host puts them in order.
 ROW_BYTES_SHUFFLED_ON_DEVICE = 2048
@@ -41,7 +43,7 @@ _MOST_CHANNELS = 1 << 10
 _CHANNELS_FIRST, _CHANNELS_LAST = (2, 0, 1), (1, 2, 0)
 _A_PHOTO = RowType(np.dtype(np.uint8), (3, 512, 512))  # stands for samples that only reading tells
 
-Work = Literal["encode", "ragged", "batches", "dense", "view", "images", "graph"]
+Work = Literal["encode", "ragged", "batches", "dense", "view", "images", "graph", "fused"]
 
 
 class Placement(NamedTuple):
@@ -50,10 +52,14 @@ class Placement(NamedTuple):
 
     dali: bool
     gpu: bool
+    kernels: bool = False  # whether they take the steps that they can fuse, at which they win
+
+
+_ONLY_TORCH = Placement(dali=False, gpu=False)
 
 
 class Stage(NamedTuple):
-    """Where DALI declines the very data that has come, the ``fallback`` runs in its place."""
+    """Where DALI or a kernel declines the very data that has come, the ``fallback`` runs."""
 
     work: Work
     steps: Sequence[Any]
@@ -80,14 +86,16 @@ def make_plan(
         kind = RowType(np.dtype(np.int64), kind.shape, isinstance(chain.encoder, CodePoints))
     if chain.pad:
         stages += [Stage("ragged", steps)] if steps else []
-        stages += [Stage("batches", [chain.pad]), Stage("dense", chain.after_pad)]
+        stages += [Stage("batches", [chain.pad], TORCH if on_device else KERNEL)]
+        stages += [Stage("dense", chain.after_pad)]
     elif kind.ragged:  # the batches' shapes vary, so no DALI graph would fit for long
         stages += [Stage("batches", ()), Stage("dense", steps)]
     elif not kind.dtype.hasobject:
-        stages += _dense_stages(placement.dali and not on_device, steps, kind)
+        needed = _needed_steps(steps, kind.tensor_dtype)
+        stages += _dense_stages(_ONLY_TORCH if on_device else placement, needed, kind)
         row_bytes = sum(one.nbytes for one in itertools.accumulate(steps, _after, initial=kind))
-    needed = [s for s in stages if s.steps or s.work == "batches" or s.executor == DALI]
-    return Plan(needed, row_bytes=row_bytes)
+    working = [s for s in stages if s.steps or s.work == "batches" or s.executor == DALI]
+    return Plan(working, row_bytes=row_bytes)
 
 
 def assumed_type(chain: TransformChain) -> RowType:
@@ -135,19 +143,30 @@ def by_channel(step: Normalize, kind: RowType) -> Any:
     return tuple(tuple(np.broadcast_to(s, shape).ravel().tolist()) for s in statistics)
 
 
-def _dense_stages(dali: bool, steps: Sequence[SlabTransform], kind: RowType) -> list[Stage]:
+def _dense_stages(placement: Placement, steps: Sequence[Any], kind: RowType) -> list[Stage]:
     """DALI takes the steps that it computes as torch would. Its casts round and saturate, unlike
     ours. With no step, it may still upload and shuffle large rows."""
-    steps = _needed_steps(steps, kind.tensor_dtype)
+    if placement.kernels:
+        return _kernel_stages(steps, kind)
     own = leading(steps, (Normalize, Permute))
     useful = own or kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
-    if not (dali and useful and kind.nbytes and takes_type(kind.tensor_dtype)):
+    if not (placement.dali and useful and kind.nbytes and takes_type(kind.tensor_dtype)):
         return [Stage("dense", steps)] if steps else []
-    first = Stage("dense", own, DALI, _dense_stages(False, own, kind))
+    first = Stage("dense", own, DALI, _dense_stages(_ONLY_TORCH, own, kind))
     return [first, Stage("dense", steps[len(own) :])] if steps[len(own) :] else [first]
 
 
-def _needed_steps(steps: Sequence[SlabTransform], dtype: torch.dtype) -> list[SlabTransform]:
+def _kernel_stages(steps: Sequence[Any], kind: RowType) -> list[Stage]:
+    stages = []
+    while steps:
+        fused = fusable(steps, kind)
+        plain = Stage("dense", fused or steps[:1])
+        stages.append(Stage("fused", fused, KERNEL, [plain]) if fused else plain)
+        kind, steps = functools.reduce(_after, plain.steps, kind), steps[len(plain.steps) :]
+    return stages
+
+
+def _needed_steps(steps: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     """Without the casts that change no result, so that what follows them can be fused."""
     needed = []
     for step, following in zip(steps, [*steps[1:], None], strict=False):
@@ -168,7 +187,9 @@ def _sample_plan(
     steps = [part for step in chain.in_reader for part in _parts(step)]
     by_batch = kind.dtype.hasobject or any(isinstance(s, (Dali, DecodeImage)) for s in steps)
     frames = kind.shape if kind.dtype.hasobject else kind.shape[:-1] if chain.decodes else ()
-    planner = _SamplePlanner(placement, _A_PHOTO if kind.dtype.hasobject else kind, not on_device)
+    is_known = not (kind.dtype.hasobject or chain.decodes)
+    guess = _A_PHOTO if kind.dtype.hasobject else kind
+    planner = _SamplePlanner(placement, guess, not on_device, is_known)
     first: list[Stage] = []
     if chain.decodes and frames:
         count = 1 + len(leading(steps[1:], ImageTransform))
@@ -176,7 +197,7 @@ def _sample_plan(
     planner.kind = planner.kind._replace(shape=(*frames, *planner.kind.shape))
     stages = [*first, *planner.stages(steps)]
     if placement.gpu and planner.on_host:
-        stages += _dense_stages(placement.dali, (), planner.kind)
+        stages += _dense_stages(placement, (), planner.kind)
     return Plan(stages, len(first), by_batch)
 
 
@@ -187,6 +208,7 @@ class _SamplePlanner:
     placement: Placement
     kind: RowType
     on_host: bool  # DALI takes nothing from the device
+    is_known: bool  # else the type is a guess, and samples may differ in size
     channels_last: bool = False
 
     def stages(self, steps: Sequence[Any], dali_images: bool = True) -> list[Stage]:
@@ -195,13 +217,17 @@ class _SamplePlanner:
             first, dali = steps[0], self.placement.dali and self.on_host
             decodes = isinstance(first, DecodeImage)
             taken: list[Any] = [first]
-            if isinstance(first, (Dali, Permute)):
+            if fused := self._steps_for_a_kernel(steps):
+                taken, plain = fused, replace(self, placement=_ONLY_TORCH)
+                stages.append(Stage("fused", self._needed(taken), KERNEL, plain.stages(taken)))
+            elif isinstance(first, (Dali, Permute)):
                 stages.append(
                     Stage("graph", taken, DALI) if isinstance(first, Dali) else Stage("view", taken)
                 )
             elif isinstance(first, SlabTransform):
                 taken = leading(steps, SlabTransform)
-                stages += _dense_stages(dali, taken, self.kind)
+                placement = self.placement if self.on_host else _ONLY_TORCH
+                stages += _dense_stages(placement, self._needed(taken), self.kind)
             elif dali and dali_images and (taken := self._images_for_dali(steps)):
                 stages.append(Stage("images", taken, DALI, copy.copy(self).stages(taken, False)))
             else:
@@ -213,12 +239,29 @@ class _SamplePlanner:
             by_pillow = decodes and stages[-1].executor == TORCH
             stays = not self.placement.gpu or by_pillow or isinstance(first, Permute)
             self.on_host = self.on_host and stays
-            if isinstance(first, Permute):
+            if fused:
+                self.channels_last = False
+            elif isinstance(first, Permute):
                 self.channels_last = first.axes == _CHANNELS_FIRST
             elif decodes or not all(isinstance(step, ImageTransform) for step in taken):
                 self.channels_last = decodes and not isinstance(taken[-1], SlabTransform)
+            self.is_known = self.is_known and not isinstance(first, Dali)
             self.kind, steps = functools.reduce(_after, taken, self.kind), steps[len(taken) :]
         return stages
+
+    def _needed(self, steps: Sequence[Any]) -> list[Any]:
+        return _needed_steps(steps, self.kind.tensor_dtype) if self.is_known else list(steps)
+
+    def _steps_for_a_kernel(self, steps: Sequence[Any]) -> list[Any]:
+        """With crops or flips among them. Before a resize, a view is all that those take."""
+        if not (self.placement.kernels and self.on_host):
+            return []
+        fused = fusable(self._needed(steps), self.kind, crops=self.is_known)
+        if not any(isinstance(step, ImageTransform) for step in fused):
+            return []
+        count = next(n for n in range(len(steps) + 1) if self._needed(steps[:n]) == fused)
+        resizes = leading(steps[count:], (Resize, RandomResizedCrop))
+        return [] if resizes and isinstance(fused[-1], ImageTransform) else list(steps[:count])
 
     def _images_for_dali(self, steps: Sequence[Any]) -> list[Any]:
         """Its graph for images decodes, crops, resizes, flips, and then normalizes and permutes."""

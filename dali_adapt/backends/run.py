@@ -13,6 +13,7 @@ from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, as_tensor
 from ..rows.ranges import bounds_of
 from ..rows.slab import Rows, as_ragged
+from ..runtime.allowance import reserve
 from ..runtime.meter import DECODE, TRANSFORM, timed
 from ..transforms.chain import TransformChain
 from ..transforms.decode import Encoded
@@ -21,7 +22,7 @@ from ..transforms.image import kinds_of
 from .base import Backend
 from .images import Decoding, as_samples, one_by_one, places_from, through_images, unequal_error
 from .padding import UnevenBatches, through_ragged, uneven_batches
-from .placement import DALI, Plan, Stage
+from .placement import DALI, KERNEL, TORCH, Plan, Stage
 
 _SAMPLE_OVERHEAD_BYTES = 256
 
@@ -42,6 +43,7 @@ def field_batches(
             run = _Run(backend, chain, [stop - start], numbers.later(step))
             with places_from(start):
                 batches += run.batches(rows.take(slice(start, stop)), plan)
+            reserve(getattr(batches[-1], "nbytes", 0))
     else:
         batches = _Run(backend, chain, sizes, numbers).batches(rows, plan)
     if plan.row_bytes is not None:
@@ -53,6 +55,7 @@ def field_batches(
 
 def field_samples(rows: Rows, sizes: list[int], backend: Backend) -> tuple[list[Any], int]:
     """In place of ``field_batches``, for a ``collate_fn``: each batch as a list of samples."""
+    reserve(rows.nbytes if rows.row_type.ragged else 0)
     values = rows.gather(backend.allocate)
     if values.dtype.hasobject:
         samples = list(map(_object_sample, values.tolist()))
@@ -104,8 +107,7 @@ class _Run(NamedTuple):
             else:
                 value = self._prepared(value, stage)
                 with self.chain.naming_the_field():
-                    run = self._by_dali if stage.executor == DALI else self._by_torch
-                    done = run(value, stage, randomness)
+                    done = _EXECUTORS[stage.executor](self, value, stage, randomness)
                 value = self.through(value, stage.fallback, randomness) if done is None else done
         return value
 
@@ -113,7 +115,7 @@ class _Run(NamedTuple):
         """In the form that the stage works on."""
         if stage.work == "ragged" or isinstance(value, (UnevenBatches, Encoded)):
             return value
-        if stage.work != "dense":
+        if stage.work not in ("dense", "fused"):
             return as_samples(value, self.backend.allocate, stage.work == "graph")
         value = self._dense(value)
         return self.backend.staged(value) if isinstance(value, DenseRows) else value
@@ -128,6 +130,9 @@ class _Run(NamedTuple):
             with timed(DECODE if isinstance(value, Encoded) else TRANSFORM):
                 return dali.run_images(value, stage.steps, randomness)
         return dali.run_dense(value, stage.steps) if isinstance(value, DenseRows) else None
+
+    def _by_kernel(self, value: Any, stage: Stage, randomness: Any) -> Any:
+        return self.backend.kernel.run(value, stage.steps, randomness)
 
     def _by_torch(self, value: Any, stage: Stage, randomness: Any) -> Any:
         backend, steps = self.backend, stage.steps
@@ -152,3 +157,6 @@ class _Run(NamedTuple):
             return value
         samples = stacked(as_samples(value, self.backend.allocate), self.backend.allocate)
         return samples if isinstance(samples, list) else DenseRows.of_tensor(samples)
+
+
+_EXECUTORS = {DALI: _Run._by_dali, KERNEL: _Run._by_kernel, TORCH: _Run._by_torch}

@@ -15,7 +15,7 @@ from ..rows.dtypes import as_tensor, holds_arrays
 from ..rows.ranges import edges_of, range_of, runs_of, storage_order
 from ..sources.hdf5.opening import Segment
 from ..sources.hdf5.source import HDF5Source
-from ..sources.readers.base import ReadContext, Reader
+from ..sources.readers.base import Reader
 from ..sources.wrappers import require_reader
 
 _MOST_OPEN_FILES = 128
@@ -45,7 +45,7 @@ class Batches(Dataset[Any]):
 
     def _read(self, rows: np.ndarray) -> list[np.ndarray]:
         reader = self._reader
-        return [found.gather() for found in reader.fetch(rows, reader.all_fields, ReadContext())]
+        return [found.gather() for found in reader.read(rows, reader.all_fields)]
 
 
 class H5pyBatches(Batches):

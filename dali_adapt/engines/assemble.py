@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,12 +15,13 @@ from ..backends.base import Backend
 from ..backends.run import field_batches, field_samples
 from ..errors import SampleError
 from ..order.augmentation import SampleNumbers
-from ..rows.ranges import bounds_of, listed_on
+from ..rows.slab import Rows
+from ..runtime.allowance import OverAllowance, allowance
 from ..runtime.meter import BYTES_USED, GATHER, TRANSFORM, count, touching_pages
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.windows import Window
 from ..transforms.chain import TransformChain
-from .base import Failure, Pending
+from .base import Failure, Pending, all_pending
 from .slabs import Slab
 
 
@@ -28,6 +30,7 @@ class Assembled(NamedTuple):
     bytes_per_batch: int = 0
     read_seconds_per_batch: float = 0.0
     passing_error: BaseException | None = None  # one that did not come back on a second try
+    rest: Callable[[], Assembled] | None = None  # the work on the batches that did not fit
 
 
 class Assembler:
@@ -44,27 +47,50 @@ class Assembler:
         self.backend = backend
         self.runs_callables = collate is not None or any(chain.in_caller for chain in chains)
         self._chains = chains
+        self._stages = [TRANSFORM if chain.in_reader else GATHER for chain in chains]
         self._collate = collate
         self._is_random_in_caller = any(chain.is_random_in_caller for chain in chains)
 
     def assemble(
-        self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...]
+        self,
+        slab: Slab,
+        numbers: SampleNumbers,
+        resident: tuple[Window, ...],
+        most_bytes: float = math.inf,
+        most_batches: int | None = None,
     ) -> Assembled:
-        """An exception takes the place of the batch that it belongs to."""
-        try:
-            return self._assemble(slab, numbers, (*resident, *slab.windows))
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            if len(slab.sizes) == 1:
-                return Assembled([Pending(Failure(error), 0)])
-            first_error = error
-        batches, rows = [], slab.rows()
-        for step, (start, stop) in enumerate(bounds_of(slab.sizes)):
-            one = Slab([stop - start], partial(listed_on, rows[start:stop]), slab.windows)
-            batches += self.assemble(one, numbers.later(step), resident).batches
+        """An exception takes the place of the batch that it belongs to.
+
+        Where rows turn out to need more than ``most_bytes``, the later batches are left for later.
+        """
+        count, assembled = min(len(slab.sizes), most_batches or len(slab.sizes)), None
+        while assembled is None:
+            first, rest = (slab, None) if count == len(slab.sizes) else slab.cut(count)
+            try:
+                with allowance(most_bytes if count > 1 else math.inf):
+                    assembled = self._assemble(first, numbers, (*resident, *slab.windows))
+            except OverAllowance:
+                count = max(1, count // 4)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                assembled = Assembled([Pending(Failure(error), 0)])
+        if count > 1 and isinstance(failure := assembled.batches[0].value, Failure):
+            assembled = self._one_by_one(first, numbers, resident, failure.error)
+        if rest is None:
+            return assembled
+        later = partial(self.assemble, rest, numbers.later(count), resident, most_bytes, count + 1)
+        return assembled._replace(rest=later)
+
+    def _one_by_one(
+        self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...], error: BaseException
+    ) -> Assembled:
+        batches: list[Pending] = []
+        while slab.sizes:
+            one, slab = slab.cut(1)
+            batches += self.assemble(one, numbers.later(len(batches)), resident).batches
         recurred = any(isinstance(batch.value, Failure) for batch in batches)
-        return Assembled(batches, passing_error=None if recurred else first_error)
+        return Assembled(batches, passing_error=None if recurred else error)
 
     def finisher(self) -> Callable[[list[Any]], Any]:
         """For the caller's thread: hands the values over, and runs the callables."""
@@ -87,28 +113,31 @@ class Assembler:
 
     def _assemble(self, slab: Slab, numbers: SampleNumbers, windows: Sequence[Window]) -> Assembled:
         backend, sizes = self.backend, slab.sizes
-        context = ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows)
-        started = time.perf_counter()
-        with touching_pages(GATHER), backend.on_stream():
-            fetched = self.reader.fetch_slab(context)
-        read_seconds = time.perf_counter() - started
-        count(BYTES_USED, sum(rows.nbytes for rows in fetched if not rows.on_device))
-        by_field, size = [], 0
-        for index, (rows, chain) in enumerate(zip(fetched, self._chains, strict=True)):
-            try:
-                with touching_pages(TRANSFORM if chain.in_reader else GATHER):
-                    if self._collate is None:
-                        values, own_size = field_batches(rows, chain, sizes, backend, numbers)
-                    else:
-                        values, own_size = field_samples(rows, sizes, backend)
-            except SampleError as error:
-                stored_at = self.reader.stored_at(index, int(slab.rows()[error.place]))
-                raise chain.bad_row(error, slab.rows(), stored_at) from None
-            by_field.append(values)
-            size += own_size
+        with ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows) as context:
+            started = time.perf_counter()
+            with touching_pages(GATHER):
+                with backend.on_stream():
+                    fetched = self.reader.fetch_slab(context)
+                read_seconds = time.perf_counter() - started
+                count(BYTES_USED, sum(rows.nbytes for rows in fetched if not rows.on_device))
+            made = [self._field(index, rows, slab, numbers) for index, rows in enumerate(fetched)]
+        by_field = [values for values, _ in made]
         if self._is_random_in_caller:
             each = np.split(slab.rows(), np.cumsum(sizes[:-1], dtype=int))
             by_field.append(list(itertools.starmap(numbers.later, enumerate(each))))
-        batches = list(map(Pending, map(list, zip(*by_field, strict=True)), sizes))
-        batch_bytes = size * max(sizes) // max(1, sum(sizes))
+        batches = all_pending(map(list, zip(*by_field, strict=True)), sizes)
+        batch_bytes = sum(size for _, size in made) * max(sizes) // max(1, sum(sizes))
         return Assembled(batches, batch_bytes, read_seconds / len(sizes))
+
+    def _field(
+        self, index: int, rows: Rows, slab: Slab, numbers: SampleNumbers
+    ) -> tuple[list[Any], int]:
+        chain = self._chains[index]
+        try:
+            with touching_pages(self._stages[index]):
+                if self._collate is not None:
+                    return field_samples(rows, slab.sizes, self.backend)
+                return field_batches(rows, chain, slab.sizes, self.backend, numbers)
+        except SampleError as error:
+            stored_at = self.reader.stored_at(index, int(slab.rows()[error.place]))
+            raise chain.bad_row(error, slab.rows(), stored_at) from None

@@ -6,6 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from ..backends.base import Backend
@@ -26,6 +27,11 @@ class Pending(NamedTuple):
     value: Any
     rows: int
     indices: Any = None  # of the dataset, where an ordinary one made it and they are known
+
+
+def all_pending(values: Iterable[Any], sizes: Iterable[int]) -> list[Pending]:
+    """With no Python for each, which a NamedTuple's constructor is."""
+    return list(map(tuple.__new__, repeat(Pending), zip(values, sizes, repeat(None), strict=False)))
 
 
 class EpochStream(ABC):

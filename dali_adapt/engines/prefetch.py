@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import closed_error, warn
+from ..kernels.library import warn_of_loading_problem
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
 from ..order.shuffle import EpochSeed
@@ -19,7 +20,7 @@ from ..runtime.meter import PLAN, timed
 from ..runtime.threads import Job, ThreadPool
 from ..sources.readers.base import Reader
 from ..sources.scan import rows_in_use
-from ..sources.windows import Window
+from ..sources.windows import LEAST_SLACK, Window
 from .assemble import Assembled, Assembler
 from .base import Engine, EpochStream, Failure, Pending, stop_with
 from .budget import Budget
@@ -32,6 +33,8 @@ _SLAB_BYTES = 32 << 20
 _MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
 _MOST_WINDOWS = 2
+_MOST_KEPT_SHARE = 0.75  # for kept rows that are larger than their sample said
+_MOST_OVERSHOOT = 1.5  # of a slab whose rows are larger than those before them
 
 
 class InFlight(NamedTuple):
@@ -61,7 +64,13 @@ class Prefetcher(Engine):
         super().__init__()
         self._budget = budget
         self._settings = settings
-        self._resident = (Window(budget.resident.copy),) if budget.resident else ()
+        limit = settings.memory_limit
+        slack = max(LEAST_SLACK, _MOST_KEPT_SHARE * limit / max(1, limit - budget.slab_bytes))
+        self._resident = (Window(budget.resident.copy, slack),) if budget.resident else ()
+        # Where kept rows only just fit, slabs of one batch would be dozens of times slower.
+        self._memory = max(budget.slab_bytes, min(limit // 8, _SLAB_BYTES))
+        self._deepest = max(1, threads) * (settings.prefetch_factor or _SLABS_PER_THREAD)
+        self._slab_bytes = min(_SLAB_BYTES, self._memory // (self._deepest + 2))
         self._assembler: Assembler | None = assembler
         self._threads = ThreadPool(threads)
         self._stop = stop_with(self, self._threads, assembler.backend, assembler.reader.release)
@@ -90,6 +99,7 @@ class Prefetcher(Engine):
         passed, queue.passing_error = queue.passing_error, None
         if passed is not None:
             warn(f"A read failed, and succeeded when tried again: {passed!r}")
+        warn_of_loading_problem()
         if self._threads.closed and (queue.in_flight or not queue.planned):
             raise closed_error()
         if queue.in_flight:
@@ -98,7 +108,11 @@ class Prefetcher(Engine):
     def take(self, queue: EpochQueue) -> Sequence[Pending]:
         if not queue.in_flight:
             return ()
-        assembled = queue.in_flight.popleft().job.result()
+        job, windows = queue.in_flight.popleft()
+        assembled = job.result()
+        if assembled.rest is not None:
+            queue.in_flight.appendleft(InFlight(rest := Job(assembled.rest), windows))
+            self._threads.submit(rest)
         self._resize_slabs(assembled)
         self._top_up(queue)
         queue.passing_error = assembled.passing_error
@@ -175,7 +189,8 @@ class Prefetcher(Engine):
             else:
                 needed = slab.windows
                 numbers = SampleNumbers(queue.epoch, self._settings.step_size, queue.steps)
-                job = Job(partial(self._assembler.assemble, slab, numbers, self._resident))
+                most = self._slab_bytes * _MOST_OVERSHOOT
+                job = Job(partial(self._assembler.assemble, slab, numbers, self._resident, most))
             crowded = len(windows.union(needed)) > _MOST_WINDOWS
             windows.update(needed)
             if crowded and (queue.in_flight or not must_advance):
@@ -188,18 +203,16 @@ class Prefetcher(Engine):
     def _resize_slabs(self, last: Assembled) -> None:
         if not last.read_seconds_per_batch:
             return
-        memory = self._budget.slab_bytes
         batch_bytes = max(1, last.bytes_per_batch)
-        deepest = max(1, self._threads.count) * (
-            self._settings.prefetch_factor or _SLABS_PER_THREAD
-        )
-        count = min(_SLAB_BYTES, memory // (deepest + 2)) // batch_bytes
+        count = self._slab_bytes // batch_bytes
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:
             count = min(count, int(seconds / last.read_seconds_per_batch))
         self._batches_per_slab = max(1, count)
         # One more slab is with the caller.
-        self._depth = max(1, min(deepest, memory // (self._batches_per_slab * batch_bytes) - 1))
+        self._depth = max(
+            1, min(self._deepest, self._memory // (self._batches_per_slab * batch_bytes) - 1)
+        )
 
 
 class _Slabs(EpochStream):

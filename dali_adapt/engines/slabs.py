@@ -28,6 +28,14 @@ class Slab(NamedTuple):
     rows: Callable[..., Any]
     windows: tuple[Window, ...] = ()
 
+    def cut(self, batches: int) -> tuple[Slab, Slab]:
+        """So many of its first batches, and the rest."""
+        first, rest = np.split(self.rows(), [sum(self.sizes[:batches])])
+        return (
+            Slab(self.sizes[:batches], partial(listed_on, first), self.windows),
+            Slab(self.sizes[batches:], partial(listed_on, rest), self.windows),
+        )
+
 
 class OwnSchedule:
     """The loader's own order, at these positions."""

@@ -1,1 +1,1 @@
-"""Inner loops over plain arrays."""
+"""Inner loops over plain arrays. Each has a NumPy form, and a compiled one in ``loops``."""

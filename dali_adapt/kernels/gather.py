@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from .one_pass import gather_compiled
+
 TILE_BYTES = 3 << 20  # stays in the cache between two passes, and is worth releasing the GIL for
 _ROW_BYTES_WORTH_A_CALL = 32 << 10
 
 
 def take_rows(base: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     """``out[:] = base[rows]`` for rows known to be in range, with no large temporary."""
-    if out.size == 0:
+    if out.size == 0 or gather_compiled(base, rows, out):
         return
     row_bytes = out.nbytes // len(out)
     alike = base.dtype == out.dtype and out.flags.c_contiguous

@@ -9,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .gather import TILE_BYTES, take_rows
+from .loops import codes
+from .one_pass import VALUES_IN_A_TILE, Conversion
 
 _LONG_RUN = 64
 _LONG_PERIOD = 512
+_ENDLESS_RUN = 1 << 60
 _ROW_BYTES_READ_IN_PLACE = 96 << 10
 _CROWDED_OUT_SECONDS, _CROWDED_TILE_BYTES = 0.004, 64 << 20
 _NUMPY_BUFFER_VALUES = 1024  # a ufunc casts through a buffer, best one within the first-level cache
@@ -43,6 +46,17 @@ class Folded(NamedTuple):
 def fold(statistics: Statistics, shape: tuple[int, ...]) -> Folded:
     view, folded = _folded(statistics, shape)
     return Folded(view, folded, folded.scale)
+
+
+def as_conversion(folded: Folded) -> Conversion:
+    """For the compiled pass, which may convert several short rows at once."""
+    mean, scale = folded.statistics.mean.ravel(), folded.scale.ravel()
+    run = _ENDLESS_RUN if mean.size == 1 else math.prod(folded.view[1:])
+    repeats = -(-VALUES_IN_A_TILE // mean.size) if run == 1 else 1
+    how = codes.NORMALIZE_WIDE if folded.statistics.wide else codes.NORMALIZE
+    return Conversion(
+        how, np.tile(mean, repeats), np.tile(scale, repeats), mean.size * repeats, run
+    )
 
 
 def _folded(statistics: Statistics, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Statistics]:

@@ -13,6 +13,7 @@ from ..cache.reader import stored_part
 from ..engines.budget import Budget
 from ..engines.settings import Settings
 from ..errors import describe_bytes
+from ..kernels.library import loading_problem
 from ..order.sharding import current_shard
 from ..rows.dtypes import RowType
 from ..runtime.formatting import counted, printable
@@ -39,6 +40,8 @@ def explanation(
         f"Device: {choice.device}",
         f"Memory: {_memory(snapshot, settings)}",
     ]
+    if problem := loading_problem():
+        lines.append(f"Kernels: NumPy does their work, since they cannot be loaded ({problem})")
     if (shard := current_shard(settings.shard, settings.remainder)).world_size > 1:
         ranks = f"rank {shard.rank} of {shard.world_size}, with remainder={shard.remainder!r}"
         lines.append(f"Shard: {ranks}")
@@ -126,6 +129,8 @@ def _order(snapshot: DatasetSnapshot, settings: Settings) -> str:
 def _backend(choice: BackendChoice) -> str:
     if choice.name == "torch":
         return "torch"
+    if choice.placement.kernels:
+        return "dali, in its CPU mode, for the steps at which it is quicker than a compiled kernel"
     if choice.device.type == "cpu":
         return "dali, in its CPU mode. A field that leaves it nothing to do bypasses it"
     large = describe_bytes(ROW_BYTES_SHUFFLED_ON_DEVICE)

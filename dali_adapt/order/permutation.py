@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..kernels.library import compiled
+
 MOST_SORTED = 1 << 18
 _PIECE = 1 << 14  # stays in the processor's cache through all passes
 _ROUND_PAIRS = 3
@@ -62,11 +64,17 @@ class Permutation:
                 (for_high % self._highs - self._highs, for_low & ((1 << self._low_bits) - 1))
                 for for_high, for_low in random.reshape(_ROUND_PAIRS, 2, size)
             ]
+            self._tables = np.array(self._rounds) if device is None else None
 
     def between(self, start: int, stop: int) -> Any:
         """The values at these positions. The caller must not write to them."""
         if self._sorted is not None:
             return self._sorted[start:stop]
+        if self._tables is not None and (library := compiled()) is not None:
+            values, tables = np.empty(stop - start, np.int64), self._tables
+            network: Any = (self._count, self._low_bits, self._highs, tables, *tables.shape[::2])
+            library.run("permute_range", values.nbytes, start, stop, *network, values)
+            return values
         values = self._arange(start, stop)
         for first in range(0, stop - start, self._piece):
             values[first : first + self._piece] = self._network(values[first : first + self._piece])

@@ -11,7 +11,7 @@ from ..kernels.gather import take_rows
 from ..runtime.buffers import Allocate
 from .dtypes import RowType, as_array, as_signed
 
-_OBJECT_OVERHEAD_BYTES = 112  # the block shuffle depends on it, and so do saved states
+OBJECT_OVERHEAD_BYTES = 112  # the block shuffle depends on it, and so do saved states
 _ROWS_SAMPLED_FOR_SIZE = 16
 
 
@@ -96,7 +96,7 @@ def object_bytes(values: np.ndarray) -> int:
     if not values.dtype.hasobject:
         return 0
     sizes = (v.nbytes if isinstance(v, np.ndarray) else len(v or "") for v in values.flat)
-    return sum(sizes) + values.size * _OBJECT_OVERHEAD_BYTES
+    return sum(sizes) + values.size * OBJECT_OVERHEAD_BYTES
 
 
 def select_rows(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from ..errors import DataError
+from ..kernels.library import compiled
+from ..kernels.runs import join_runs
 from ..runtime.buffers import Allocate
 from .dense import DenseRows, select_rows
 from .dtypes import OBJECT, RowType, as_signed, as_tensor, objects
@@ -105,7 +107,9 @@ class RaggedRows(NamedTuple):
         if self.shapes is None:
             return self.packed()
         sizes = sizes_of(self.shapes).ravel()
-        if sizes.sum() > _VALUES_WORTH_A_SLICE * len(sizes):
+        if (library := compiled()) is not None:
+            values = join_runs(library, self.values, self.starts.ravel(), sizes)
+        elif sizes.sum() > _VALUES_WORTH_A_SLICE * len(sizes):
             values = np.concatenate(self._slices())
         else:
             values = self.values[consecutive(self.starts.ravel(), sizes)]

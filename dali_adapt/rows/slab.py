@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..runtime.allowance import reserve
 from ..runtime.buffers import Allocate
 from .dense import DenseRows
 from .dtypes import OBJECT, as_tensor, holds_arrays
@@ -33,6 +34,7 @@ def concatenate(pieces: Sequence[Rows], allocate: Allocate = np.empty) -> Rows:
             piece.gather_into(out[start:stop])
         return DenseRows(out)
     ragged = list(map(as_ragged, pieces))
+    reserve(sum(piece.nbytes for piece in ragged if piece.shapes is not None))
     if any(p.shapes is None for p in ragged) or len({piece.dtype for piece in ragged}) > 1:
         return RaggedRows.of(np.concatenate([piece.gather() for piece in ragged]))
     values = np.concatenate([piece.compacted().values for piece in ragged])

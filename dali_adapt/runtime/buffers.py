@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import describe_bytes
+
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray]
 
 _SMALLEST_POOLED_BYTES = 128 << 10  # malloc recycles anything smaller by itself
@@ -24,7 +26,13 @@ def fresh_pages(size: int) -> np.ndarray:
     if not hasattr(mmap, "MAP_PRIVATE"):
         return np.empty(size, np.uint8)
     # Private, so that a forked child cannot write into its parent's batches.
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(
+            f"The loader cannot get {describe_bytes(size)} of memory for its rows ({error}). Lower "
+            "batch_size or memory_limit, leave cache out, or raise the process's limit."
+        ) from error
     if size >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)

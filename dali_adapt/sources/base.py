@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +15,18 @@ from torch.utils.data import Dataset
 from ..errors import DataError, nearest_first
 from ..pickles import Pickled, upgrade
 from ..rows.conversion import convert, delivered_type, stored_array
+from ..rows.dense import object_bytes
 from ..rows.dtypes import OBJECT, as_tensor, holds_arrays
 from ..rows.fields import Fields, FieldsArgument
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import checked_rows, edges_of, storage_order
-from ..rows.slab import Rows, as_batch, as_rows
+from ..rows.slab import Rows, as_batch, as_rows, concatenate
+from ..runtime.allowance import allowance, bytes_left, reserve
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from .readers.base import ReadContext, Reader
 from .readers.columns import NamedReader
+
+_UNSIZED_ROWS_AT_ONCE = 1024  # of a subclass, whose rows only its read() can tell the size of
 
 
 class Source(Pickled, Dataset[Any], ABC):
@@ -51,18 +56,17 @@ class Source(Pickled, Dataset[Any], ABC):
             index = range(reader.length)[index]
         single = not isinstance(index, (list, tuple, range)) and getattr(index, "ndim", 0) == 0
         rows = checked_rows([index] if single else index, reader.length, "The index")
-        fetched = reader.fetch(rows, reader.all_fields, ReadContext())
-        values = list(map(as_batch, fetched, reader.labels))
+        values = list(map(as_batch, reader.read(rows, reader.all_fields), reader.labels))
         return reader.fields.arrange([value[0] for value in values] if single else values)
 
     def column(self, name: str | int) -> Any:
         """One whole field: a tensor, or a list for text and for rows of differing lengths."""
         reader = self._reader()
-        rows, context = np.arange(reader.length), ReadContext()
+        rows = np.arange(reader.length)
         if name in reader.fields.keys or name not in reader.fields.names():
-            (found,) = reader.fetch(rows, reader.fields.indices_of(name, "column()")[:1], context)
+            (found,) = reader.read(rows, reader.fields.indices_of(name, "column()")[:1])
         else:
-            found = SubclassReader(self).fetch_named(rows, [str(name)], context)[str(name)]
+            found = SubclassReader(self).fetch_named(rows, [str(name)], ReadContext())[str(name)]
         if isinstance(found, RaggedRows) and len({row.shape for row in found.gather().flat}) > 1:
             return np.frompyfunc(lambda row: as_tensor(row.copy()), 1, 1)(found.gather()).tolist()
         return as_batch(found, f"field {name!r}")
@@ -114,12 +118,13 @@ class BuiltInSource(Source):
         for name in set(names).difference(reader.fields.names()):
             listed = nearest_first(str(name), reader.fields.names())
             raise ValueError(f"read() names {name!r}, but this source reads {listed}")
-        if isinstance(reader, NamedReader):
-            named = reader.fetch_named(rows, names, ReadContext())
-        else:
-            wanted = [reader.fields.indices_of(name, "read()")[0] for name in names]
-            named = dict(zip(names, reader.fetch(rows, wanted, ReadContext()), strict=True))
-        return {name: _as_read(found.gather()) for name, found in named.items()}
+        with ReadContext() as context:
+            if isinstance(reader, NamedReader):
+                named = reader.fetch_named(rows, names, context)
+            else:
+                wanted = [reader.fields.indices_of(name, "read()")[0] for name in names]
+                named = dict(zip(names, reader.fetch(rows, wanted, context), strict=True))
+            return {name: _as_read(found.gather()) for name, found in named.items()}
 
     def _reader(self) -> Reader:
         kind = type(self)
@@ -146,6 +151,7 @@ class SubclassReader(NamedReader):
     """Reads through a subclass's ``read``, and trusts nothing about what comes back."""
 
     most_read_seconds = 0.05
+    _sizes_vary = False  # until text or variable-length rows have come
 
     def __init__(self, source: Source) -> None:
         fields = source._fields()
@@ -157,7 +163,21 @@ class SubclassReader(NamedReader):
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
     ) -> dict[str, Rows]:
         distinct, restore = storage_order(rows)
-        with timed(READ):
+        cuts = range(_UNSIZED_ROWS_AT_ONCE, len(distinct), _UNSIZED_ROWS_AT_ONCE)
+        in_pieces = self._sizes_vary and bytes_left() < math.inf
+        pieces = [
+            self._read(some, names, context)
+            for some in np.split(distinct, cuts if in_pieces else 1)
+        ]
+        return {
+            name: concatenate([piece[name] for piece in pieces], context.allocate).take(restore)
+            for name in names
+        }
+
+    def _read(
+        self, distinct: np.ndarray, names: Sequence[str], context: ReadContext
+    ) -> dict[str, Rows]:
+        with timed(READ), allowance(math.inf):  # whatever it calls must not raise into its code
             result = self._source.read(distinct.astype(np.int64), list(names))
         method = f"{type(self._source).__name__}.read"
         if not isinstance(result, Mapping):
@@ -177,8 +197,11 @@ class SubclassReader(NamedReader):
             # Copied at once: read() may have returned its own data, or a buffer that it reuses.
             copy = context.allocate(stored.shape, delivered_type(stored.dtype, label))
             convert(stored, copy, label, distinct)
-            count(BYTES_READ, (read := as_rows(copy)).nbytes)
-            named[name] = read.take(restore)
+            named[name] = as_rows(copy)
+            count(BYTES_READ, named[name].nbytes)
+            if copy.dtype.hasobject:
+                self._sizes_vary = True
+                reserve(object_bytes(copy))
         return named
 
     def is_current(self) -> bool:

@@ -70,7 +70,7 @@ class Column(ABC):
             file.check(self.label)
 
     def read_checked(self, rows: np.ndarray, allocate: Allocate) -> Rows:
-        """Read, and then check the files: h5py reads zeros from one that shrank meanwhile."""
+        """Read, and then check the files: one that shrank meanwhile reads as zeros."""
         dtype, shape, ragged = self.row_type
         try:
             with timed(READ):
@@ -106,8 +106,9 @@ class Column(ABC):
     def _evenly_spaced(self, most: int) -> Iterator[np.ndarray]:
         for row in np.unique(np.linspace(0, self.length - 1, min(most, self.length), dtype=int)):
             try:
+                values = self.pick(row[None], np.empty).gather()
                 self.check_files(row[None])
-                yield self.pick(row[None], np.empty).gather()
+                yield values
             except DataError:
                 continue  # reported with the batch that holds the row
 

@@ -12,7 +12,7 @@ from ..rows.slab import Rows
 from ..runtime.threads import in_threads
 from .chunks import Chunking, aligned
 from .column import Column
-from .readers.base import ChooseBlocks, ReadContext, Reader
+from .readers.base import ChooseBlocks, Reader
 from .readers.columns import ColumnReader
 
 _PIECE_BYTES = 16 << 20
@@ -86,8 +86,7 @@ def scan_rows(
     """Yield rows and their gathered values, piece by piece, without cutting through a chunk."""
 
     def read(rows: np.ndarray) -> tuple[np.ndarray, list[Rows]]:
-        fetched = reader.fetch(rows, wanted, ReadContext())
-        return rows, [f.grouped((len(rows),), np.empty) for f in fetched]
+        return rows, reader.read(rows, wanted)
 
     if reader.length == 0:
         return

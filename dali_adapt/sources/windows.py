@@ -11,77 +11,112 @@ import numpy as np
 
 from ..rows.dense import DenseRows
 from ..rows.ragged import RaggedRows
-from ..rows.ranges import RowSet, range_of
+from ..rows.ranges import RowSet, consecutive, range_of
 from ..rows.slab import Rows, as_ragged, concatenate
+from ..runtime.allowance import OverAllowance, allowance, bytes_left
 from ..runtime.buffers import Allocate, AppendBuffer, allocate_unpooled
 from ..runtime.meter import WAIT, timed
 from ..runtime.threads import Once, ThreadPool
 from .column import Column
 
-_PART_BYTES = 1 << 20
-_WAITING, _BUSY, _DONE, _FAILED = range(4)
+_GROUP_BYTES, _MOST_PARTS_IN_A_GROUP = 1 << 20, 64  # what one thread decodes at a time
+_MOST_CHUNKS_IN_A_PART = 32  # a batch waits for every part that it touches
+_WAITING, _BUSY, _DONE, _FAILED, _LEFT_OUT = range(5)
+LEAST_SLACK = 1.25
 
 
 class DecodedRows:
     """Some rows of a column, decoded part by part by whichever thread gets there first.
 
-    No part cuts through a chunk, so each is decoded once.
+    No part cuts through a chunk, so each is decoded once. Rows that vary in size were judged from a
+    sample. They may take ``slack`` times that estimate, and parts beyond it are left out.
     """
 
-    def __init__(self, column: Column, rows: RowSet) -> None:
+    def __init__(self, column: Column, rows: RowSet, slack: float) -> None:
         self.rows = rows
-        self._column = column
-        self._kept = (_KeptRagged if column.row_type.ragged else _KeptDense)(column, len(rows))
-        cuts = np.arange(0, len(rows), max(1, _PART_BYTES // max(1, column.row_bytes)))
-        cuts = rows.places(column.chunking.start_of(rows.at(cuts)))
+        self._column, row_bytes = column, max(1, column.row_bytes)
+        self._room = slack * len(rows) * row_bytes + _GROUP_BYTES
+        self._kept = (
+            _KeptRagged(column, len(rows), int(self._room))
+            if column.row_type.ragged
+            else _KeptDense(column, len(rows))
+        )
+        tallest = column.chunking.tallest
+        part_rows = max(1, min(_GROUP_BYTES // row_bytes, _MOST_CHUNKS_IN_A_PART * tallest))
+        cuts = rows.places(column.chunking.start_of(rows.at(np.arange(0, len(rows), part_rows))))
         self._edges = np.append(np.unique(cuts), len(rows))
+        self._group = max(1, min(_MOST_PARTS_IN_A_GROUP, _GROUP_BYTES // (part_rows * row_bytes)))
         self._states = np.full(len(self._edges) - 1, _WAITING, np.uint8)
         self._parts_done = 0
         self._next_part = 0
         self._read_alone: set[int] = set()  # places in parts that have failed
         self._changed = threading.Condition()
 
-    def pick(self, places: np.ndarray) -> Rows:
-        if self._parts_done < len(self._states):
-            parts = range_of(self._edges, places)
-            for part in np.unique(parts[self._states[parts] == _WAITING]).tolist():
-                self._fill(part)
-            with timed(WAIT), self._changed:
-                self._changed.wait_for(lambda: not (self._states[parts] == _BUSY).any())
-            # Only these rows, so that a fault reaches just the batches that it belongs to.
-            if again := set(places[self._states[parts] == _FAILED].tolist()) - self._read_alone:
-                self._kept.read(self.rows.at(wanted := np.array(sorted(again))), wanted)
-                self._read_alone |= again
+    @property
+    def is_whole_column(self) -> bool:
+        return self._parts_done == len(self._states) and len(self.rows) == self._column.length
+
+    def decode(self, places: np.ndarray) -> np.ndarray | bool:
+        """Returns which of them are kept."""
+        if self._parts_done == len(self._states):
+            return True
+        parts = range_of(self._edges, places)
+        waiting = np.unique(parts[self._states[parts] == _WAITING])
+        for first in range(0, len(waiting), self._group):
+            self._fill(waiting[first : first + self._group])
+        with timed(WAIT), self._changed:
+            self._changed.wait_for(lambda: not (self._states[parts] == _BUSY).any())
+        # Only these rows, so that a fault reaches just the batches that it belongs to.
+        if again := set(places[self._states[parts] == _FAILED].tolist()) - self._read_alone:
+            self._kept.read(self.rows.at(wanted := np.array(sorted(again))), wanted)
+            self._read_alone |= again
+        return np.asarray(self._states[parts] != _LEFT_OUT)
+
+    def take(self, places: np.ndarray) -> Rows:
         return cast(Rows, self._kept.rows).take(places)
 
     def fill_next(self) -> bool:
-        """Decode one more part, if any is left."""
+        """Decode a few more parts, if any are left."""
         while (part := self._next_part) < len(self._states):
-            self._next_part = part + 1
-            if self._fill(part):
+            self._next_part = stop = min(part + self._group, len(self._states))
+            if self._fill(np.arange(part, stop)):
                 return True
         return False
 
-    def _fill(self, part: int) -> bool:
+    def _fill(self, parts: np.ndarray) -> bool:
         with self._changed:
-            if self._states[part] != _WAITING:
-                return False
-            self._states[part] = _BUSY
-        start, stop = self._edges[part : part + 2]
-        rows = self.rows.at(np.arange(start, stop))
-        state = _FAILED
+            parts = parts[self._states[parts] == _WAITING]
+            self._states[parts] = _BUSY
+        if not len(parts):
+            return False
+        state, taken = _FAILED, 0.0
         try:
-            self._column.check_files(rows)
-            self._kept.read(rows, slice(start, stop))
+            taken = self._read(
+                consecutive(self._edges[parts], self._edges[parts + 1] - self._edges[parts])
+            )
             state = _DONE
+        except OverAllowance:
+            state = _LEFT_OUT
         except Exception:
             pass  # raised again for the batches that need these rows
         finally:
             with self._changed:
-                self._states[part] = state
-                self._parts_done += state == _DONE
+                self._states[parts] = state
+                self._parts_done += len(parts) * (state == _DONE)
+                self._room -= taken
                 self._changed.notify_all()
         return True
+
+    def _read(self, places: np.ndarray) -> float:
+        """Returns the bytes that the column has reserved."""
+        is_run = places[-1] - places[0] + 1 == len(places)
+        # Not all the room, which other threads are reading into as well.
+        most = min(self._room, 4 * max(_GROUP_BYTES, len(places) * self._column.row_bytes))
+        with allowance(most):
+            self._kept.read(
+                self.rows.at(places), slice(places[0], places[-1] + 1) if is_run else places
+            )
+            return most - bytes_left()
 
 
 class _KeptDense:
@@ -102,10 +137,10 @@ class _KeptRagged:
 
     rows: Any = None
 
-    def __init__(self, column: Column, count: int) -> None:
+    def __init__(self, column: Column, count: int, room: int) -> None:
         self._column = column
         self._starts = np.zeros((count, *column.row_type.shape), np.int64)
-        self._values = AppendBuffer(2 * count * column.row_bytes)  # untouched pages cost nothing
+        self._values = AppendBuffer(room)  # untouched pages cost nothing
         self._lock = threading.Lock()
 
     def read(self, rows: np.ndarray, places: slice | np.ndarray) -> None:
@@ -122,8 +157,10 @@ class _KeptRagged:
 class Window:
     """The decoded rows for a stretch of an epoch, freed with the last slab that needs them."""
 
-    def __init__(self, find_rows: Callable[[], dict[Column, RowSet]]) -> None:
-        self.columns = Once(lambda: {c: DecodedRows(c, rows) for c, rows in find_rows().items()})
+    def __init__(
+        self, find_rows: Callable[[], dict[Column, RowSet]], slack: float = LEAST_SLACK
+    ) -> None:
+        self.columns = Once(lambda: {c: DecodedRows(c, r, slack) for c, r in find_rows().items()})
         self._filling = False
 
     def fill_when_idle(self, threads: ThreadPool) -> None:
@@ -142,20 +179,24 @@ class Window:
 
 def pick_from(
     windows: Sequence[Window], column: Column, rows: np.ndarray, allocate: Allocate
-) -> Rows | None:
-    """A slab's rows from the windows that it lies in, or None unless they hold them all."""
+) -> Rows:
+    """A slab's rows: from the windows that hold them, and any others from the column."""
+    holders = [kept for window in windows if (kept := window.columns().get(column)) is not None]
+    if not holders or not len(rows):
+        return column.pick(rows, allocate)
+    if holders[0].is_whole_column:
+        return holders[0].take(rows)
     pieces, positions = [], []
     left = np.arange(len(rows))
-    for window in windows:
-        if (decoded := window.columns().get(column)) is None:
-            continue
+    for decoded in holders:
         places = decoded.rows.places(rows[left])
         held = decoded.rows.at(places) == rows[left]
+        held[held] = decoded.decode(places[held])
         if held.any():
-            pieces.append(decoded.pick(places[held]))
+            pieces.append(decoded.take(places[held]))
             positions.append(left[held])
             left = left[~held]
-    if len(left) or not pieces:
-        return None
-    restore = np.argsort(np.concatenate(positions)) if len(pieces) > 1 else None
+    if len(left):
+        pieces.append(column.pick(rows[left], allocate))
+    restore = np.argsort(np.concatenate([*positions, left])) if len(pieces) > 1 else None
     return concatenate(pieces, allocate).take(restore)

@@ -43,9 +43,14 @@ class ByteSource(Watched, Protocol):
         """The bytes of each of these ascending ranges. A range past the end comes short."""
 
     def map(self, label: str) -> np.ndarray:
-        """All bytes as an array that is read on demand. Raises OSError where there is none."""
+        """All bytes as an array that is read on demand. Raises OSError where there is none.
 
-    def will_need(self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep) -> None:
+        What is read from it counts only once a later ``check`` has passed.
+        """
+
+    def will_need(
+        self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep | None
+    ) -> None:
         """These ascending ranges of the mapping are about to be touched."""
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..runtime.meter import READ, reassign, timed
-from .mapping import map_file
+from .mapping import FileMapping
 from .readahead import Sweep, neighbours, storage_is_cold, will_need
 
 _READ_BYTES = 512 << 10
@@ -61,13 +61,15 @@ class LocalFile:
 
     def __init__(self, path: str, status: os.stat_result | None = None, *, live: bool = False):
         self.stamp = Stamp.of(path, status, live)
-        self._mapping: np.ndarray | None = None
+        self._mapping = FileMapping()
 
     def check(self, label: str) -> None:
         self.stamp.check(label)
+        if self._mapping.health.has_faulted:
+            raise _changed_error(label, self.stamp.path, "has been cut short or unreadable")
 
     def release(self) -> None:
-        self._mapping = None
+        self._mapping.release()
 
     def holds(self, size: int) -> bool:
         stamp = self.stamp
@@ -91,15 +93,16 @@ class LocalFile:
                     yield data[start - base : stop - base]
 
     def map(self, label: str) -> np.ndarray:
-        mapping = self._mapping
-        if mapping is None or len(mapping) < self.stamp.size:
-            with self._descriptor(label) as descriptor:
-                mapping = self._mapping = map_file(descriptor, self.stamp.size)
-        return mapping
+        if (mapped := self._mapping.of_at_least(self.stamp.size)) is not None:
+            return mapped
+        with self._descriptor(label) as descriptor:
+            return self._mapping.make(descriptor, self.stamp.size)
 
-    def will_need(self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep) -> None:
+    def will_need(
+        self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep | None
+    ) -> None:
         with timed(READ), self._descriptor(label) as descriptor:
-            sweep.will_need(descriptor, starts, stops)
+            (sweep.will_need if sweep else will_need)(descriptor, starts, stops)
 
     @contextmanager
     def _descriptor(self, label: str) -> Iterator[int]:

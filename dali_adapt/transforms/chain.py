@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -17,11 +19,14 @@ from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
+from ..runtime.allowance import bytes_left, reserve
 from . import Cast, CodePoints, Dali, DecodeImage, Labels, Pad
 from .base import SampleTransform, SlabTransform
 from .image import ImageTransform
 
 Step = Callable[[Any], Any]
+
+_CODE_POINT_BYTES = 8
 
 
 class TransformChain:
@@ -83,8 +88,11 @@ class TransformChain:
     def encode(self, rows: Rows) -> Rows:
         if self.encoder is None:
             return rows
+        texts = rows.gather()
+        if isinstance(self.encoder, CodePoints) and bytes_left() < math.inf:
+            reserve(_CODE_POINT_BYTES * sum(map(operator.length_hint, texts.flat)))
         with self.naming_the_field():
-            encoded = self.encoder._encode(rows.gather())
+            encoded = self.encoder._encode(texts)
         return encoded if isinstance(encoded, RaggedRows) else DenseRows(encoded)
 
     def after_encoding(self) -> TransformChain:

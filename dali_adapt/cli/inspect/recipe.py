@@ -17,7 +17,6 @@ from ...rows.conversion import stored_bytes
 from ...rows.dtypes import holds_arrays
 from ...runtime.formatting import counted
 from ...sources.base import Source
-from ...sources.readers.base import ReadContext
 from ...transforms.decode import is_image_file
 
 BATCH_SIZE = 64
@@ -54,7 +53,7 @@ class Recipe:
         for index, kind in enumerate(reader.types):
             uneven = kind is None or kind.dtype.hasobject
             rows = np.arange(min(len(source), _ROWS_TRIED if uneven else 1))
-            (found,) = reader.fetch(rows, [index], ReadContext())
+            (found,) = reader.read(rows, [index])
             described.append(str(found.row_type))
             if needed := _needed_steps(found.gather(), reader.labels[index]):
                 steps[index] = needed

@@ -5,19 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import DataError
 from ...kernels.gather import as_lines
+from ...kernels.library import compiled
 from ...rows.ranges import runs_of
+from ...storage.readahead import storage_is_cold
 from .chunk_index import ChunkIndex
 from .codecs import Decoder, Filter
 from .dataset import DatasetInfo, Route, StoredRows, describe_rows
 from .via_h5py import H5pyRows
 
 _VALUES_WORTH_A_VIEW = 4096
+_BYTES_OF_A_SMALL_CHUNK = 4096  # a smaller one takes no less time
 
 
 class _ChunkRow(NamedTuple):
@@ -53,6 +57,63 @@ class ChunkedRows(StoredRows):
         self._fill_value: np.ndarray | None = None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        left = self._read_compiled(rows, out)
+        if left is None or left.all():
+            self._read_by_chunk(rows, out)
+        elif left.any():
+            self._read_by_chunk(
+                rows[left], rest := np.empty_like(out, shape=(left.sum(), *out.shape[1:]))
+            )
+            out[left] = rest
+
+    def may_need_h5py(self) -> bool:
+        """For a chunk that was never written, or one at an edge that may be stored unfiltered."""
+        sizes, grid = self._index.sizes, self._grid
+        has_edges = self._filtered and bool((grid[:, 0] % grid[:, 1]).any())
+        return not sizes.all() or (has_edges and bool((sizes == self._chunk_bytes).any()))
+
+    def _read_compiled(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray | None:
+        """Marks the rows that it has left: those of chunks that are unusual, or damaged."""
+        info, index, library, filters = self.info, self._index, compiled(), self._decoder.for_kernel
+        if library is None or filters is None or (file := info.file.mapped(info.label)) is None:
+            return None
+        if not (out.flags.c_contiguous and out.nbytes == len(rows) * info.row_bytes):
+            return None
+        if storage_is_cold():
+            numbers = np.unique(rows // self.rows_per_chunk)
+            starts, sizes = index.addresses[numbers].ravel(), index.sizes[numbers].ravel()
+            order = np.argsort(starts)
+            info.file.bytes.will_need(starts[order], (starts + sizes)[order], info.label, None)
+        grid, room, left = self._grid, self._decoder.most_bytes, np.zeros(len(rows), bool)
+        library.run(
+            "read_chunks",
+            len(rows) * max(self._chunk_bytes, _BYTES_OF_A_SMALL_CHUNK),
+            *(file, len(file), index.addresses, index.sizes, index.skipped_filters),
+            *(*index.sizes.shape, self.rows_per_chunk, self._chunk_bytes, filters, len(filters)),
+            *(grid, np.empty((len(grid), 3), np.int64), len(grid), info.dtype.itemsize),
+            *(np.empty(3 * room if len(filters) else 0, np.uint8), room),
+            *(np.ascontiguousarray(rows, np.int64), len(rows), out, left),
+        )
+        return left
+
+    @cached_property
+    def _grid(self) -> np.ndarray:
+        """For each axis, rows first: its size, a chunk's size, and the strides in a chunk and in
+        the output. An axis that no chunk cuts is joined to the one before it."""
+        info, item_bytes = self.info, self.info.dtype.itemsize
+        in_chunk = info.rows_first(_strides(self._chunk_shape, item_bytes), 0)
+        in_output = _strides((1, *info.row_shape), item_bytes)
+        grid = [[info.length, self.rows_per_chunk, in_chunk[0], in_output[0]]]
+        axes = zip(info.row_shape, self._tile_shape, in_chunk[1:], in_output[1:], strict=True)
+        for size, step, *strides in axes:
+            if len(grid) > 1 and size == step and grid[-1][2:] == [size * one for one in strides]:
+                size, step = (size * outer for outer in grid.pop()[:2])
+            grid.append([size, step, *strides])
+        return np.array(
+            grid if len(grid) > 1 else [*grid, [1, 1, item_bytes, item_bytes]], np.int64
+        )
+
+    def _read_by_chunk(self, rows: np.ndarray, out: np.ndarray) -> None:
         chunk_rows = list(self._chunk_rows(rows))
         tiles = self._tiles()
         numbers = [chunk_row.number for chunk_row in chunk_rows]
@@ -122,6 +183,10 @@ class ChunkedRows(StoredRows):
             first = chunk_row.number * self.rows_per_chunk
             self._fill_value = self._via_h5py.element(first, [part.start for part in region])
         return self._fill_value
+
+
+def _strides(shape: tuple[int, ...], item_bytes: int) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
 
 
 def _copy(tile: np.ndarray, target: np.ndarray) -> None:

@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import deflate
 import numpy as np
 
+from ...kernels.loops import codes
+from ...kernels.loops.codes import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, LZF, SHUFFLE, ZSTD
+
 Bytes = Any  # any contiguous buffer of single bytes
 
-GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
-LZF, BLOSC, LZ4, ZSTD = 32000, 32001, 32004, 32015
-_IMAGECODECS_NAMES = {LZF: "lzf", BLOSC: "blosc", LZ4: "lz4", ZSTD: "zstd"}
+_IMAGECODECS_NAMES = {
+    LZF: "lzf",
+    BLOSC: "blosc",
+    LZ4: "lz4",
+    ZSTD: "zstd",
+    BITSHUFFLE: "bitshuffle",
+}
+_WITHIN_BITSHUFFLE = {
+    codes.BITSHUFFLE_ALONE: None,
+    codes.BITSHUFFLE_LZ4: LZ4,
+    codes.BITSHUFFLE_ZSTD: ZSTD,
+}
+# What kernels call: the extension that brings it, and the column of a filter's line that it fills.
+_C_FUNCTIONS = {
+    GZIP: (
+        "deflate._deflate",
+        {
+            codes.DECODE: "libdeflate_zlib_decompress",
+            codes.PREPARE: "libdeflate_alloc_decompressor",
+            codes.FINISH: "libdeflate_free_decompressor",
+        },
+    ),
+    LZF: ("imagecodecs._lzf", {codes.DECODE: "lzf_decompress"}),
+    LZ4: ("imagecodecs._lz4", {codes.DECODE: "LZ4_decompress_safe"}),
+    ZSTD: ("imagecodecs._zstd", {codes.DECODE: "ZSTD_decompress"}),
+    BLOSC: (
+        "imagecodecs._blosc",
+        {codes.DECODE: "blosc_decompress_ctx", codes.PREPARE: "blosc_cbuffer_validate"},
+    ),
+    BITSHUFFLE: ("imagecodecs._bitshuffle", {codes.FINISH: "bshuf_bitunshuffle"}),
+}
 _CHECKSUM_BYTES = 4
 _CHECKSUM_STRIDE = 256
 
@@ -31,8 +63,9 @@ class Decoder:
 
     def __init__(self, filters: Sequence[Filter], chunk_bytes: int) -> None:
         self._chunk_bytes = chunk_bytes
-        most = chunk_bytes + _CHECKSUM_BYTES * len(filters)
-        self._steps = [(1 << place, _undo(one, most)) for place, one in enumerate(filters)][::-1]
+        self.most_bytes = max(8, chunk_bytes + _CHECKSUM_BYTES * len(filters))  # between two steps
+        self._filters = [(1 << place, one) for place, one in enumerate(filters)][::-1]
+        self._steps = [(bit, _undo(one, self.most_bytes)) for bit, one in self._filters]
 
     def decode(self, data: Bytes, skipped: int) -> Bytes:
         """``skipped`` has a bit for each filter that the writer left out for this chunk."""
@@ -43,14 +76,47 @@ class Decoder:
             raise ValueError(f"it holds {len(data):,} bytes in place of {self._chunk_bytes:,}")
         return data
 
+    @cached_property
+    def for_kernel(self) -> np.ndarray | None:
+        """A line for each step. None where a library does not export its C functions."""
+        lines = np.zeros((len(self._filters), codes.FILTER_COLUMNS), np.int64)
+        for line, (bit, one) in zip(lines, self._filters, strict=True):
+            line[codes.NUMBER], line[codes.MASK_BIT] = one.number, bit
+            if one.number == SHUFFLE:
+                line[codes.ITEM_BYTES] = one.values[0]
+            if one.number == BITSHUFFLE:
+                line[codes.ITEM_BYTES : codes.COMPRESSOR + 1] = _bitshuffle_settings(one)
+            for number in _codecs_of(one):
+                if (functions := _c_functions(number)) is None:
+                    return None
+                line[list(functions)] = list(functions.values())
+        return lines
+
 
 def can_decode(filters: Sequence[Filter]) -> bool:
-    compressors = [one.number for one in filters if one.number not in (SHUFFLE, FLETCHER32)]
+    compressors = [one for one in filters if one.number not in (SHUFFLE, FLETCHER32)]
     if len(compressors) > 1 or len(filters) > 8:
         return False  # the size between two compressors is unknown, and masks are kept in a byte
     if any(one.number == SHUFFLE and not (one.values and one.values[0]) for one in filters):
         return False
-    return all(number == GZIP or _imagecodec(number) is not None for number in compressors)
+    for one in (one for one in filters if one.number == BITSHUFFLE):
+        item_bytes, _, compressor = _bitshuffle_settings(one)
+        if not 0 < item_bytes < 1 << 20 or compressor not in _WITHIN_BITSHUFFLE:
+            return False
+    codecs = [number for one in compressors for number in _codecs_of(one)]
+    return all(number == GZIP or _imagecodec(number) is not None for number in codecs)
+
+
+def _codecs_of(one: Filter) -> list[int]:
+    if one.number in (SHUFFLE, FLETCHER32):
+        return []
+    inner = _WITHIN_BITSHUFFLE[_bitshuffle_settings(one)[2]] if one.number == BITSHUFFLE else None
+    return [one.number] if inner is None else [one.number, inner]
+
+
+def _bitshuffle_settings(one: Filter) -> tuple[int, ...]:
+    """The bytes of an item, the items of a block or 0 for the default, and the compressor."""
+    return (*one.values, 0, 0, 0, 0, 0)[2:5]
 
 
 def _undo(one: Filter, most: int) -> Callable[[Bytes], Bytes]:
@@ -60,9 +126,11 @@ def _undo(one: Filter, most: int) -> Callable[[Bytes], Bytes]:
         return partial(unshuffle, size=one.values[0])
     if one.number == FLETCHER32:
         return verify_checksum
+    if one.number == BITSHUFFLE:
+        return partial(_unbitshuffle, one=one, most=most)
     decode = _imagecodec(one.number)
     if one.number == LZ4:
-        return partial(_unframe_lz4, decode=decode, most=most)
+        return partial(_unframe, decode=decode, most=most)
     options = {"numthreads": 1} if one.number == BLOSC else {}
     return lambda data: decode(data, out=np.empty(most, np.uint8), **options)
 
@@ -79,21 +147,44 @@ def _imagecodec(number: int) -> Any:
     return getattr(imagecodecs, f"{name}_decode")
 
 
-def _unframe_lz4(data: Bytes, decode: Any, most: int) -> np.ndarray:
-    """imagecodecs reads this framing too, but fails on a short last block that was stored as is."""
-    size, block_size = struct.unpack_from(">QI", data)
-    if size > most or not block_size:
+@cache
+def _c_functions(number: int) -> dict[int, Any] | None:
+    module, names = _C_FUNCTIONS[number]
+    try:
+        library = ctypes.CDLL(importlib.import_module(module).__file__)
+        return {at: ctypes.cast(library[name], ctypes.c_void_p).value for at, name in names.items()}
+    except (ImportError, OSError, AttributeError):
+        return None
+
+
+def _unbitshuffle(data: Bytes, one: Filter, most: int) -> Bytes:
+    item_bytes, block_items, compressor = _bitshuffle_settings(one)
+    if (inner := _WITHIN_BITSHUFFLE[compressor]) is not None:
+        block_items = struct.unpack_from(">I", data, 8)[0] // item_bytes
+        data = _unframe(data, _imagecodec(inner), most, item_bytes)
+    return _imagecodec(BITSHUFFLE)(bytes(data), itemsize=item_bytes, blocksize=block_items)
+
+
+def _unframe(data: Bytes, decode: Any, most: int, item_bytes: int = 0) -> np.ndarray:
+    """The blocks of LZ4's filter or, given ``item_bytes``, those of bitshuffle.
+
+    LZ4's filter stores a block that does not shrink as it is, on which imagecodecs can fail.
+    Bitshuffle's blocks hold multiples of eight items, and it stores the few after them as they are.
+    """
+    (size, block_size), unit = struct.unpack_from(">QI", data), max(1, 8 * item_bytes)
+    if size > most or not block_size or block_size % unit:
         raise ValueError(f"it claims to hold {size:,} bytes in blocks of {block_size:,}")
-    out, at = np.empty(size, np.uint8), 12
-    for start in range(0, size, block_size):
-        block = out[start : start + block_size]
+    out, at, in_blocks = np.empty(size, np.uint8), 12, size - size % unit
+    for start in range(0, in_blocks, block_size):
+        block = out[start : min(start + block_size, in_blocks)]
         (stored_size,) = struct.unpack_from(">I", data, at)
         stored = np.frombuffer(data, np.uint8, stored_size, at + 4)
         at += 4 + stored_size
-        if stored_size == len(block):
+        if stored_size == len(block) and not item_bytes:
             block[...] = stored
         elif len(decode(stored, out=block)) != len(block):
             raise ValueError("one of its blocks is too short")
+    out[in_blocks:] = np.frombuffer(data, np.uint8, size - in_blocks, at)
     return out
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import h5py
 import numpy as np
@@ -14,13 +14,16 @@ from ...errors import DataError
 from ...rows.conversion import convert, decode_texts, delivered_type
 from ...rows.dense import DenseRows
 from ...rows.dtypes import OBJECT, RowType, objects
+from ...rows.ragged import RaggedRows
 from ...rows.ranges import edges_of, range_of, runs_of
+from ...rows.slab import as_ragged, concatenate
 from ...runtime.meter import DECODE, timed
 from ...storage.base import Watched
 from ..chunks import Chunking
 from ..column import Column
 from .dataset import DatasetInfo, StoredRows
 from .find import Member
+from .heap import HeapRows
 from .mapped import MappedRows
 
 _FEW_PARTS = 16
@@ -85,6 +88,16 @@ class HDF5Column(Column):
                     part.read(own, out[start:stop])
                 else:
                     self._read_converting(part, own, out[start:stop])
+
+    def read_ragged(self, rows: np.ndarray) -> RaggedRows:
+        owners, pieces = range_of(self._part_edges, rows), []
+        for start, stop in runs_of(owners):
+            part = self._parts[owners[start]]
+            own = rows[start:stop] - self._part_edges[owners[start]]
+            is_a_row = isinstance(part, HeapRows) and part.info.row_shape == self.row_type.shape
+            piece = cast(HeapRows, part).read_ragged(own) if is_a_row else None
+            pieces.append(super().read_ragged(rows[start:stop]) if piece is None else piece)
+        return as_ragged(concatenate(pieces)) if pieces else super().read_ragged(rows)
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         if rows is None or len(self._all_files) == 1:

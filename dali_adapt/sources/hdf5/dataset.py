@@ -59,6 +59,7 @@ class Route(Enum):
     MAPPED = "mapped"
     TRANSPOSED = "mapped, transposed"
     DIRECT = "chunks, decoded directly"
+    HEAP = "the heap, read directly"
     H5PY = "h5py"
 
 

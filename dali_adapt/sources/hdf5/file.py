@@ -9,6 +9,7 @@ from collections import OrderedDict
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ...errors import DataError, missing_file
 from ...runtime.process import on_fork
@@ -52,6 +53,13 @@ class HDF5File:
         except DataError:
             self.release()
             raise
+
+    def mapped(self, label: str) -> np.ndarray | None:
+        """None where the file cannot be mapped, which may change as others are."""
+        try:
+            return self.bytes.map(label)
+        except OSError:
+            return None
 
     def drop_handle(self) -> None:
         """Unlock the file. h5py closes it once the reads under way have ended."""

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ...errors import DataError, describe_bytes
+from ...kernels.loops.codes import GZIP
 from ...storage.base import Watched
 from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
-from .codecs import GZIP, Filter, can_decode
+from .codecs import Filter, can_decode
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
+from .heap import REFERENCE, HeapRows, heap_item_type
 from .mapped import MappedRows, TransposedRows
 from .via_h5py import H5pyRows, VirtualRows
 from .virtual import external_files, if_relative, virtual_sources
@@ -24,6 +27,7 @@ from .virtual import external_files, if_relative, virtual_sources
 MOST_CHUNK_BYTES = 1 << 30
 MOST_ROW_BYTES = 16 << 30
 _MOST_VIRTUAL_DEPTH = 16
+_VARIABLE_LENGTH = "variable-length values"
 _LAYOUTS = {
     h5py.h5d.COMPACT: "compact",
     h5py.h5d.CONTIGUOUS: "contiguous",
@@ -77,28 +81,25 @@ def _chosen(
         return VirtualRows(info, "virtual dataset", rows_per_chunk, needs)
     if creation.get_external_count():
         return H5pyRows(info, "external storage", 1, list(external_files(dataset, info.label)))
-    if layout == h5py.h5d.CHUNKED:
-        return _chunked(dataset, info)
-    if reason := _why_not_direct(dataset, info):
-        return H5pyRows(info, reason)
-    offset = dataset.id.get_offset()
-    size = info.length * info.row_bytes
-    # The size too: with a user block, data that was never written reports a false offset.
-    if layout != h5py.h5d.CONTIGUOUS or offset is None or dataset.id.get_storage_size() != size:
-        return H5pyRows(info, "compact or never written")
-    _require_within_file(offset + size, info)
-    if not _can_map(info):
-        return H5pyRows(info, "the file cannot be mapped")
-    if info.axis and math.prod(info.shape[: info.axis]) > 1:
-        return TransposedRows(info, info.axis, offset)
-    return MappedRows(info, np.zeros(1, np.int64), np.array([offset]))
+    choose = _chunked if layout == h5py.h5d.CHUNKED else _contiguous
+    rows = choose(dataset, info, _why_not_direct(dataset, info))
+    if not (isinstance(rows, H5pyRows) and rows.reason == _VARIABLE_LENGTH):
+        return rows
+    if info.file.swmr or 0 in info.shape or (item := heap_item_type(dataset)) is None:
+        return rows
+    references = choose(dataset, replace(info, dtype=REFERENCE), None)
+    if isinstance(references, H5pyRows) or (
+        isinstance(references, ChunkedRows) and references.may_need_h5py()
+    ):
+        return rows
+    return HeapRows(rows, references, item, info.file.handle().userblock_size)
 
 
 def _why_not_direct(dataset: h5py.Dataset, info: DatasetInfo) -> str | None:
     if info.file.written_here or not info.file.plain:
         return "the file is open for writing" if info.file.plain else "another file driver"
     if info.dtype.hasobject:
-        return "variable-length values"
+        return _VARIABLE_LENGTH
     if info.length * info.row_bytes == 0:
         return "empty"
     # h5py's dtype is what it converts to: 12-bit integers, say, are not stored that way.
@@ -107,12 +108,27 @@ def _why_not_direct(dataset: h5py.Dataset, info: DatasetInfo) -> str | None:
     return None
 
 
-def _chunked(dataset: h5py.Dataset, info: DatasetInfo) -> StoredRows:
+def _contiguous(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) -> StoredRows:
+    if reason:
+        return H5pyRows(info, reason)
+    offset = dataset.id.get_offset()  # None for a compact dataset
+    size = info.length * info.row_bytes
+    # The size too: with a user block, data that was never written reports a false offset.
+    if offset is None or dataset.id.get_storage_size() != size:
+        return H5pyRows(info, "compact or never written")
+    _require_within_file(offset + size, info)
+    if info.file.mapped(info.label) is None:
+        return H5pyRows(info, "the file cannot be mapped")
+    if info.axis and math.prod(info.shape[: info.axis]) > 1:
+        return TransposedRows(info, info.axis, offset)
+    return MappedRows(info, np.zeros(1, np.int64), np.array([offset]))
+
+
+def _chunked(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) -> StoredRows:
     chunk_shape = (*dataset.chunks, *dataset.dtype.shape)
     rows_per_chunk, *tile_shape = info.rows_first(chunk_shape, 1)
     filters = _filters(dataset)
     _require_readable_chunks(dataset, filters, info.label)
-    reason = _why_not_direct(dataset, info)
     if not reason and filters and info.file.swmr:
         reason = "compressed chunks move under a SWMR writer"
     if not reason and not can_decode(filters):
@@ -124,7 +140,8 @@ def _chunked(dataset: h5py.Dataset, info: DatasetInfo) -> StoredRows:
         reason = reason or "the chunk index is in doubt"
         return H5pyRows(info, reason, rows_per_chunk if shares_chunks else 1)
     _require_within_file(int((index.addresses + index.sizes).max()), info)
-    if not filters and _holds_whole_rows(index, info, chunk_shape) and _can_map(info):
+    plain = not filters and _holds_whole_rows(index, info, chunk_shape)
+    if plain and info.file.mapped(info.label) is not None:
         return MappedRows(
             info, np.arange(len(index.addresses)) * rows_per_chunk, index.addresses[:, 0]
         )
@@ -185,14 +202,6 @@ def _require_within_file(end: int, info: DatasetInfo) -> None:
             f"The {info.label} ends at byte {end:,}, but the file has "
             f"{info.file.stamp.size:,}: it is cut short. Copy or write it again."
         )
-
-
-def _can_map(info: DatasetInfo) -> bool:
-    try:
-        info.file.bytes.map(info.label)
-    except OSError:
-        return False
-    return True
 
 
 def _virtual_needs(

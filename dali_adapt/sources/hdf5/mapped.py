@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...rows.dense import DenseRows
-from ...rows.ranges import edges_of, range_of
+from ...rows.ranges import edges_of, range_of, storage_order
 from ...storage.readahead import Sweep, storage_is_cold
 from .dataset import DatasetInfo, Route, StoredRows
+from .via_h5py import H5pyRows
 
 _PAGE_BYTES = 4096
 _TRANSPOSED_BYTES_AT_ONCE = 8 << 20
@@ -52,7 +53,8 @@ class MappedRows(StoredRows):
 
     def pick(self, rows: np.ndarray) -> DenseRows:
         info = self.info
-        mapping = info.file.bytes.map(info.label)
+        if (mapping := info.file.mapped(info.label)) is None:
+            return self._without_a_mapping(rows)
         if len(rows) and storage_is_cold():
             addresses = np.sort(self._addresses(rows))
             stops = addresses + self._row_bytes
@@ -65,6 +67,15 @@ class MappedRows(StoredRows):
         shape = (len(mapping) - self._row_bytes + 1, *info.row_shape)
         anywhere = np.ndarray(shape, info.dtype, mapping, strides=(1, *row.strides[1:]))
         return DenseRows(anywhere, self._addresses(rows), True)
+
+    def _without_a_mapping(self, rows: np.ndarray) -> DenseRows:
+        info = self.info
+        starts, restore = storage_order(self._addresses(rows))
+        stored = info.file.bytes.read_ranges(starts, starts + self._row_bytes, info.label)
+        values = bytearray().join(stored).ljust(len(starts) * self._row_bytes)  # checked later
+        return DenseRows(
+            np.ndarray((len(starts), *info.row_shape), info.dtype, values), restore, True
+        )
 
     def _addresses(self, rows: np.ndarray) -> np.ndarray:
         run = range_of(self._starts, rows)
@@ -89,7 +100,8 @@ class TransposedRows(StoredRows):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         info = self.info
-        mapping = info.file.bytes.map(info.label)
+        if (mapping := info.file.mapped(info.label)) is None:
+            return H5pyRows(info, "the file cannot be mapped").read(rows, out)
         stored = np.ndarray((self._pieces, info.length), self._piece, mapping, self._offset)
         for start in range(0, len(rows), self._rows_at_once):
             taken = np.take(stored, rows[start : start + self._rows_at_once], axis=1)

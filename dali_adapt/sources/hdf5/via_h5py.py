@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,9 @@ import numpy as np
 from h5py._objects import phil as h5py_lock
 
 from ...errors import DataError
+from ...rows.dense import object_bytes
 from ...rows.ranges import runs_of
+from ...runtime.allowance import bytes_left, reserve
 from ...storage.base import Watched
 from ..chunks import spans
 from .dataset import DatasetInfo, Route, StoredRows, describe_rows
@@ -76,6 +79,8 @@ class H5pyRows(StoredRows):
         if dataset.ndim == 0 and not dataset.dtype.shape:
             stored, value = np.empty((), info.dtype), stored
             stored[()] = value
+        if info.dtype.hasobject and bytes_left() < math.inf:
+            reserve(object_bytes(stored))
         return info.by_row(stored)
 
     @contextlib.contextmanager
@@ -83,6 +88,7 @@ class H5pyRows(StoredRows):
         # Opened for each read. HDF5 can crash on a dataset that is open through two handles
         # when the first is closed, and the user may well hold one.
         info = self.info
+        info.file.check(info.label)  # libhdf5 may crash on a file that has changed under it
         try:
             handle = info.file.handle()
             dataset = handle[info.name]

@@ -26,21 +26,27 @@ ChooseBlocks = Callable[[Sequence[Column], int], Chunking | None]
 
 @dataclass
 class ReadContext:
-    """What one slab is read with."""
+    """What one slab is read with. Rows may lie in a mapped file until they are gathered, so do
+    that within a ``with`` block, at whose end the files are checked."""
 
     allocate: Allocate = np.empty
     seed: EpochSeed = field(default_factory=EpochSeed)
     windows: Sequence[Window] = ()
     rows_on: Any = None  # from a device, or None for the host, to the slab's rows computed there
-    _checked: set[Watched] = field(default_factory=set)
+    _files: dict[Watched, str] = field(default_factory=dict)  # each with what was read from it
 
     def pick(self, column: Column, rows: np.ndarray) -> Rows:
         for file in column.files(rows):
-            if file not in self._checked:
-                file.check(column.label)
-                self._checked.add(file)
-        kept = pick_from(self.windows, column, rows, self.allocate) if self.windows else None
-        return column.pick(rows, self.allocate) if kept is None else kept
+            self._files.setdefault(file, column.label)
+        return pick_from(self.windows, column, rows, self.allocate)
+
+    def __enter__(self) -> ReadContext:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):  # which a changed file may have caused
+            for file, label in self._files.items():
+                file.check(label)
 
 
 class Reader(ABC):
@@ -65,6 +71,12 @@ class Reader(ABC):
     @abstractmethod
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
         """The rows of each field. They are in range, but in any order and perhaps repeated."""
+
+    def read(self, rows: np.ndarray, wanted: Sequence[int]) -> list[Rows]:
+        """As ``fetch``, but gathered and checked."""
+        with ReadContext() as context:
+            fetched = self.fetch(rows, wanted, context)
+            return [found.grouped((len(rows),), np.empty) for found in fetched]
 
     def fetch_slab(self, context: ReadContext) -> list[Rows]:
         """Every field of the context's own rows, whose numbers the host need not compute."""

@@ -65,7 +65,14 @@ def test_built_in_filters(tmp_path, options, route):
 
 @pytest.mark.parametrize(
     ("plugin", "direct"),
-    [("LZ4", True), ("Zstd", True), ("Blosc", True), ("Bitshuffle", False), ("BZip2", False)],
+    [
+        ("LZ4", True),
+        ("Zstd", True),
+        ("Blosc", True),
+        ("Bitshuffle", True),
+        ("Blosc2", False),
+        ("BZip2", False),
+    ],
 )
 def test_plugin_filters(tmp_path, plugin, direct):
     options = {"chunks": (5, 20, 16), **getattr(require("hdf5plugin"), plugin)()}

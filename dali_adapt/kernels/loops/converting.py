@@ -1,0 +1,111 @@
+"""Casts and normalization of values that lie side by side. These loops are the vectorized ones.
+
+No operation is fused or reordered, so that each result has the bits of NumPy's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import codes
+from .memory import helper, pointer, reinterpret
+
+
+@helper
+def convert(kind: int, how: int, source: int, count: int, out: int, statistics: Any) -> None:
+    """``statistics`` are the addresses of means and scales, how many there are of each, and how
+    many values in a row share one."""
+    job = (how, count, out, statistics)
+    if kind == codes.BOOL:
+        _convert(pointer(source, np.uint8), _truth, job)
+    elif kind == codes.UINT8:
+        _convert(pointer(source, np.uint8), _itself, job)
+    elif kind == codes.INT8:
+        _convert(pointer(source, np.int8), _itself, job)
+    elif kind == codes.UINT16:
+        _convert(pointer(source, np.uint16), _itself, job)
+    elif kind == codes.INT16:
+        _convert(pointer(source, np.int16), _itself, job)
+    elif kind == codes.FLOAT16:
+        _convert(pointer(source, np.uint16), _half, job)
+    elif kind == codes.FLOAT32:
+        _convert(pointer(source, np.float32), _itself, job)
+    elif kind == codes.UINT32:
+        _convert_wide(pointer(source, np.uint32), _itself, job)
+    elif kind == codes.INT32:
+        _convert_wide(pointer(source, np.int32), _itself, job)
+    elif kind == codes.UINT64:
+        _convert_wide(pointer(source, np.uint64), _itself, job)
+    elif kind == codes.INT64:
+        _convert_wide(pointer(source, np.int64), _itself, job)
+    else:
+        _convert_wide(pointer(source, np.float64), _itself, job)
+
+
+@helper
+def _convert(values: Any, read: Any, job: Any) -> None:
+    how, count, out, statistics = job
+    if how == codes.NORMALIZE:
+        _normalize(values, read, np.float32, count, out, statistics)
+    else:
+        _convert_wide(values, read, job)
+
+
+@helper
+def _convert_wide(values: Any, read: Any, job: Any) -> None:
+    how, count, out, statistics = job
+    if how == codes.NORMALIZE_WIDE:
+        _normalize(values, read, np.float64, count, out, statistics)
+    elif how == codes.TO_FLOAT32:
+        _cast(values, read, np.float32, count, out)
+    elif how == codes.TO_FLOAT64:
+        _cast(values, read, np.float64, count, out)
+    else:
+        _cast(values, read, np.int64, count, out)
+
+
+@helper
+def _cast(values: Any, read: Any, kind: Any, count: int, out: int) -> None:
+    results = pointer(out, kind)
+    for place in range(count):
+        results[place] = kind(read(values[place]))
+
+
+@helper
+def _normalize(values: Any, read: Any, kind: Any, count: int, out: int, statistics: Any) -> None:
+    means, scales, period, run = statistics
+    mean, scale, results = pointer(means, kind), pointer(scales, kind), pointer(out, np.float32)
+    if run == 1:
+        for start in range(0, count, period):
+            for at in range(min(period, count - start)):
+                results[start + at] = (kind(read(values[start + at])) - mean[at]) * scale[at]
+        return
+    for start in range(0, count, run):
+        own_mean, own_scale = mean[start // run % period], scale[start // run % period]
+        for at in range(start, min(start + run, count)):
+            results[at] = (kind(read(values[at])) - own_mean) * own_scale
+
+
+@helper
+def _itself(value: Any) -> Any:
+    return value
+
+
+@helper
+def _truth(byte: Any) -> Any:
+    return np.uint8(byte != 0)
+
+
+@helper
+def _half(bits: Any) -> Any:
+    """A float16 as a float32, in integers, since not every processor has an instruction for it."""
+    rebias = (127 - 15) << 23
+    magnitude = (np.int32(bits) & 0x7FFF) << 13
+    exponent = magnitude >> 23
+    widened = magnitude + (2 * rebias if exponent == 31 else rebias) + (exponent == 0) * (1 << 23)
+    value = reinterpret(np.uint32(widened), np.float32)
+    value -= np.float32(2.0**-14 if exponent == 0 else 0)  # a subnormal has no leading one
+    signed = reinterpret(value, np.uint32) | (np.uint32(bits & 0x8000) << 16)
+    return reinterpret(np.uint32(signed), np.float32)

@@ -1,0 +1,167 @@
+"""Moving values, whatever they mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .codes import DONE
+from .memory import byte_swapped, export, helper, memcpy, pointer, prefetch
+
+_BYTES_WORTH_MEMCPY = 128
+_PREFETCHED_BYTES = 1024  # from there on the processor follows a row by itself
+_CACHE_LINE_BYTES = 64
+
+
+@helper
+def copy(target: int, source: int, size: int) -> None:
+    """Short runs go as two copies of a fixed size, which may overlap, and need no call."""
+    if size > _BYTES_WORTH_MEMCPY:
+        memcpy(target, source, size)
+    elif size >= 64:
+        _copy_ends(target, source, size, 64)
+    elif size >= 32:
+        _copy_ends(target, source, size, 32)
+    elif size >= 16:
+        _copy_ends(target, source, size, 16)
+    elif size >= 8:
+        _copy_ends(target, source, size, 8)
+    elif size >= 4:
+        _copy_ends(target, source, size, 4)
+    elif size >= 2:
+        _copy_ends(target, source, size, 2)
+    elif size == 1:
+        memcpy(target, source, 1)
+
+
+@helper
+def _copy_ends(target: int, source: int, size: int, part: int) -> None:
+    memcpy(target, source, part)
+    memcpy(target + size - part, source + size - part, part)
+
+
+@helper
+def prefetch_run(start: int, size: int) -> None:
+    first = start - start % _CACHE_LINE_BYTES
+    for address in range(first, start + min(size, _PREFETCHED_BYTES), _CACHE_LINE_BYTES):
+        prefetch(address)
+
+
+@helper
+def copy_box(target: int, source: int, axes: int, axis_count: int, item_bytes: int) -> None:
+    """``axes`` has two or more lines of a size, the source's stride and the target's stride."""
+    table, last = pointer(axes, np.int64), 3 * (axis_count - 1)
+    planes = 1
+    for axis in range(axis_count - 2):
+        planes *= table[3 * axis]
+    lines, line_from, line_to = table[last - 3], table[last - 2], table[last - 1]
+    count, step_from, step_to = table[last], table[last + 1], table[last + 2]
+    for plane in range(planes):
+        to, start, rest = target, source, plane
+        for axis in range(axis_count - 3, -1, -1):
+            rest, place = divmod(rest, table[3 * axis])
+            start += place * table[3 * axis + 1]
+            to += place * table[3 * axis + 2]
+        for _ in range(lines):
+            if step_from == item_bytes and step_to == item_bytes:
+                copy(to, start, count * item_bytes)
+            elif step_from == -1 and step_to == 1 and count >= 8:
+                _copy_bytes_backwards(to, start, count)
+            else:
+                _copy_strided(to, start, count, step_to, step_from, item_bytes)
+            to += line_to
+            start += line_from
+
+
+@helper
+def _copy_bytes_backwards(target: int, source: int, count: int) -> None:
+    for done in range(0, count, 8):
+        at = min(done, count - 8)
+        pointer(target + at, np.uint64)[0] = byte_swapped(pointer(source - at - 7, np.uint64)[0])
+
+
+@helper
+def _copy_strided(to: int, start: int, count: int, step_to: int, step_from: int, size: int) -> None:
+    if size == 1:
+        _copy_items(to, start, count, step_to, step_from, 1)
+    elif size == 2:
+        _copy_items(to, start, count, step_to, step_from, 2)
+    elif size == 4:
+        _copy_items(to, start, count, step_to, step_from, 4)
+    elif size == 8:
+        _copy_items(to, start, count, step_to, step_from, 8)
+    else:
+        _copy_items(to, start, count, step_to, step_from, size)
+
+
+@helper
+def _copy_items(to: int, start: int, count: int, step_to: int, step_from: int, size: int) -> None:
+    for place in range(count):
+        memcpy(to + place * step_to, start + place * step_from, size)
+
+
+@helper
+def swap_bytes(start: int, size: int, item_bytes: int) -> None:
+    if item_bytes == 2:
+        _swap_each(pointer(start, np.uint16), size // 2)
+    elif item_bytes == 4:
+        _swap_each(pointer(start, np.uint32), size // 4)
+    elif item_bytes == 8:
+        _swap_each(pointer(start, np.uint64), size // 8)
+
+
+@helper
+def _swap_each(values: Any, count: int) -> None:
+    for place in range(count):
+        values[place] = byte_swapped(values[place])
+
+
+@helper
+def fill(target: int, size: int, filler: int, item_bytes: int) -> None:
+    """With the item at ``filler``, which has 1, 2, 4 or 8 bytes."""
+    word = np.uint64(0)
+    for at in range(8):
+        word |= np.uint64(pointer(filler, np.uint8)[at & (item_bytes - 1)]) << np.uint64(8 * at)
+    words = pointer(target, np.uint64)
+    for place in range(size // 8):
+        words[place] = word
+    for at in range(size - size % 8, size):
+        pointer(target, np.uint8)[at] = word >> np.uint64(8 * (at % 8))
+
+
+@helper
+def first_outside(numbers: int, count: int, limit: int) -> int:
+    """The place of the first number that is not from 0 up to ``limit``."""
+    each, highest = pointer(numbers, np.uint64), np.uint64(0)
+    for place in range(count):
+        highest = max(highest, each[place])
+    for place in range(count if highest >= np.uint64(limit) else 0):
+        if each[place] >= np.uint64(limit):
+            return place
+    return DONE
+
+
+@export
+def join_runs(
+    source: int,
+    source_bytes: int,
+    starts: int,
+    sizes: int,
+    count: int,
+    gap: int,
+    out: int,
+    room: int,
+) -> int:
+    """Runs of bytes, end to end, with ``gap`` bytes left as they are after each."""
+    start, size = pointer(starts, np.int64), pointer(sizes, np.int64)
+    for place in range(count):
+        if not (0 <= size[place] <= room - gap and 0 <= start[place] <= source_bytes - size[place]):
+            return place
+        room -= size[place] + gap
+    for place in range(count):
+        if place + 4 < count:
+            prefetch_run(source + start[place + 4], size[place + 4])
+        copy(out, source + start[place], size[place])
+        out += size[place] + gap
+    return DONE

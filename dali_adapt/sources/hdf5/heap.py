@@ -1,0 +1,128 @@
+"""Variable-length text and rows, read from the file's global heap outside h5py's lock.
+
+Such a dataset holds a reference for each value, and is stored like any dataset of numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import h5py
+import numpy as np
+
+from ...errors import DataError
+from ...kernels.library import Library, compiled
+from ...kernels.loops.codes import DONE
+from ...kernels.runs import join_runs
+from ...rows.dense import OBJECT_OVERHEAD_BYTES
+from ...rows.dtypes import objects
+from ...rows.ragged import RaggedRows
+from ...runtime.allowance import allowance, reserve
+from ...runtime.buffers import fresh_pages
+from ...storage.readahead import storage_is_cold
+from .dataset import Route, StoredRows
+from .via_h5py import H5pyRows
+
+REFERENCE = np.dtype([("length", "<u4"), ("collection", "<i8"), ("index", "<u4")])
+
+_SMALLEST_COLLECTION_BYTES = 4096
+
+
+def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
+    """Of the characters or numbers, where the heap holds them just as h5py gives them."""
+    stored = dataset.id.get_type()
+    if dataset.file.id.get_create_plist().get_sizes() != (8, 8) or dataset.dtype != object:
+        return None
+    if stored.get_class() == h5py.h5t.STRING:
+        return np.dtype(np.uint8) if stored.is_variable_str() else None
+    if (
+        stored.get_class() != h5py.h5t.VLEN
+        or (element := h5py.check_vlen_dtype(dataset.dtype)) is None
+    ):
+        return None
+    item = np.dtype(element)
+    plain = item.kind in "iuf" and item.isnative and item.itemsize <= 8 and item.metadata is None
+    return item if plain and stored.get_super() == h5py.h5t.py_create(item) else None
+
+
+class HeapRows(StoredRows):
+    """h5py gives the same values, and serves until the kernels have loaded."""
+
+    route = Route.HEAP
+    why = "its references and the heap are plain, so threads work outside h5py's lock"
+    worth_caching = True
+
+    def __init__(
+        self, via_h5py: H5pyRows, references: StoredRows, item: np.dtype[np.generic], base: int
+    ) -> None:
+        """``base`` is the size of the user block, from whose end addresses count."""
+        super().__init__(via_h5py.info)
+        self._via_h5py, self._references, self._item, self._base = via_h5py, references, item, base
+        self._is_text = h5py.check_string_dtype(self.info.dtype) is not None
+        self.rows_per_chunk, self.scratch_bytes = via_h5py.rows_per_chunk, via_h5py.scratch_bytes
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        values, lengths = self._joined(rows)
+        if values is not None and not self._is_text:
+            out[...] = RaggedRows.end_to_end(values, lengths[..., None]).gather()
+        elif values is not None and len(texts := values.tobytes().split(b"\0")) == out.size + 1:
+            out[...] = objects(texts[:-1]).reshape(out.shape)
+        else:  # also for text with a zero in it, where h5py knows what becomes of that
+            with allowance(math.inf):  # it has been reserved
+                self._via_h5py.read(rows, out)
+
+    def read_ragged(self, rows: np.ndarray) -> RaggedRows | None:
+        """With no object for each row. None until that can be done."""
+        values, lengths = self._joined(rows) if compiled() else (None, rows)
+        return None if values is None else RaggedRows.end_to_end(values, lengths[..., None])
+
+    def _joined(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The values end to end, each text with a zero after it, and the length of each."""
+        info, library = self.info, compiled()
+        references = np.empty((len(rows), *info.row_shape), REFERENCE)
+        self._references.read(rows, references)
+        lengths = references["length"].astype(np.int64)
+        sizes = lengths.ravel() * self._item.itemsize
+        if (too_long := sizes > info.file.stamp.size).any():
+            raise self._damaged(rows, int(too_long.argmax()))
+        makes_objects = self._is_text or library is None
+        reserve(int(sizes.sum()) + makes_objects * OBJECT_OVERHEAD_BYTES * len(sizes))
+        if library is None or (file := info.file.mapped(info.label)) is None:
+            return None, lengths
+        if storage_is_cold():
+            starts = np.sort(references["collection"].ravel().clip(0, len(file))) + self._base
+            reach = max(_SMALLEST_COLLECTION_BYTES, int(sizes.mean()))
+            info.file.bytes.will_need(starts, starts + reach, info.label, None)
+        heap = file[self._base :]
+        starts = self._located(library, heap, rows, references)
+        return join_runs(library, heap, starts, sizes, gap=self._is_text).view(self._item), lengths
+
+    def _located(
+        self, library: Library, heap: np.ndarray, rows: np.ndarray, references: np.ndarray
+    ) -> np.ndarray:
+        per_row, known = math.prod(self.info.row_shape), self._known
+        slots = (rows.astype(np.int64)[:, None] * per_row + np.arange(per_row)).ravel()
+        starts = np.empty(len(slots), np.int64)
+        refused = library.attempt(
+            "locate_objects",
+            len(slots) * _SMALLEST_COLLECTION_BYTES,
+            *(heap, len(heap), references, slots, len(slots), self._item.itemsize),
+            *(known, len(known), starts),
+        )
+        if refused != DONE:
+            raise self._damaged(rows, refused)
+        return starts
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        """Eight bytes a value, which spare all but the first walk through each collection."""
+        return fresh_pages(8 * math.prod(self.info.shape)).view(np.int64)
+
+    def _damaged(self, rows: np.ndarray, place: int) -> DataError:
+        row = rows[place // math.prod(self.info.row_shape)]
+        return DataError(
+            f"Cannot read row {row} of {self.info.label}: the file's heap of variable-length "
+            "values is damaged, and has no such value. Restore the file from a good copy, or leave "
+            "the row out with a Subset."
+        )

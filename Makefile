@@ -6,6 +6,7 @@ READY := .venv/ready
 .PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench
 
 demo: $(READY)
+	$(BIN)/python -c "from dali_adapt.kernels.library import wait_for_kernels; wait_for_kernels()"
 	$(BIN)/python examples/scans.py
 	$(BIN)/dali-adapt bench
 

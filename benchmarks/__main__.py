@@ -11,14 +11,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import growth, hdf5, images, ordinary, report, sql
-from .measure import Measurement, behave_as_a_script, measure
+from . import growth, hdf5, images, layouts, ordinary, report, sql
+from .measure import Measurement, behave_as_a_script, compile_kernels, measure
 from .reber import Reber
 from .videos import Videos
 from .workload import Contender, Workload, is_installed
 
 _ALL = [
     *hdf5.WORKLOADS,
+    *layouts.WORKLOADS,
     *images.WORKLOADS,
     Videos(),
     *sql.WORKLOADS,
@@ -65,7 +66,7 @@ def run(workload: Workload, arguments: argparse.Namespace) -> report.Runs:
 
 def _is_outrun(contender: Contender, measured: list[Measurement], runs: report.Runs) -> bool:
     """One at under half the speed of its best variant, or of its baseline, runs only once."""
-    if not measured or contender.target:
+    if not measured or contender.name.startswith("DaliLoader"):
         return False
     rivals = (contender.name, contender.baseline)
     rates = [m.rows_per_second for c, ms in runs if c.name in rivals for m in ms]
@@ -85,6 +86,7 @@ def main() -> None:
     for folder in (arguments.data, arguments.out):
         folder.mkdir(parents=True, exist_ok=True)
     lines = []
+    in_fresh_process(compile_kernels)
     for name in arguments.workloads or WORKLOADS:
         with WORKLOADS[name].prepared(arguments.data):
             lines += report.results(name, run(WORKLOADS[name], arguments))

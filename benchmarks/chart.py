@@ -16,19 +16,24 @@ _SHOWN = {
     "tabular": "HDF5, 28 floats a row",
     "scans-gzip": "HDF5, gzip, a row a chunk",
     "scans-auto": "HDF5, gzip, h5py's own chunks",
+    "small-chunks": "HDF5, gzip, 3 kB chunks",
+    "tokens": "HDF5, variable-length tokens",
     "augment": "32 x 32 images, augmented",
     "jpeg": "JPEG photos, augmented",
     "genomics": "a PostgreSQL join",
     "sqlite": "a SQLite table",
     "reber": "a small CSV file, cached",
 }
-_BACKENDS = {"dali": ("DALI backend", "#0072b2", -0.2), "torch": ("torch backend", "#e69f00", 0.2)}
+_BACKENDS = {
+    "auto": ("the default backend", "#0072b2", -0.2),
+    "dali": ('backend="dali", in its CPU mode', "#e69f00", 0.2),
+}
 
 
 def draw(results: Path, out: Path) -> None:
     lines = json.loads(results.read_text())["results"]
     ratios = {(line["workload"], line["contender"]): line["ratio"] for line in lines}
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
     axes = figure.subplots()
     for backend, (label, colour, offset) in _BACKENDS.items():
         own = [ratios[workload, f"DaliLoader, {backend}"] for workload in _SHOWN]
@@ -36,8 +41,8 @@ def draw(results: Path, out: Path) -> None:
         bars = axes.barh(places, [r - 1 for r in own], 0.38, left=1, color=colour, label=label)
         texts = [f"{ratio:.{1 if ratio < 10 else 0}f}x" for ratio in own]
         axes.bar_label(bars, texts, padding=3, fontsize=8)
-    axes.set(xscale="log", xlim=(1, 250), yticks=range(len(_SHOWN)), yticklabels=_SHOWN.values())
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
+    axes.set(xscale="log", xlim=(1, 500), yticks=range(len(_SHOWN)), yticklabels=_SHOWN.values())
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100, 200], [f"{tick}x" for tick in ticks])
     axes.set_xlabel("rows a second, over the best DataLoader (two CPU cores, no GPU; log scale)")
     axes.set_ylim(len(_SHOWN) - 0.4, -0.6)
     axes.minorticks_off()

@@ -39,7 +39,7 @@ class Grown(HDF5Workload):
             self.path.unlink(missing_ok=True)
 
     def contenders(self) -> list[Contender]:
-        return [Contender("DaliLoader", "", partial(self.ours, "auto", True))]
+        return [Contender("DaliLoader", "", partial(self.ours, "auto"))]
 
 
 def _write(path: Path, data: Data) -> None:
@@ -70,6 +70,6 @@ WORKLOADS: list[Workload] = [
         usual.memory_limit,
     )
     for usual in HDF5_WORKLOADS
-    if not usual.cold
+    if not usual.cold and usual.name != "small-chunks"
     for times in (1, 10)
 ]

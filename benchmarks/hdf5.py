@@ -16,7 +16,7 @@ from dali_adapt import transforms as T
 
 from . import baselines, datasets, peers
 from .limit import Limit
-from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload, is_installed
+from .workload import WORKER_COUNTS, Contender, Workload, is_installed, on_backends
 
 _RAW = ", no transform"
 
@@ -56,11 +56,9 @@ class HDF5Workload(Workload):
             for threads in peers.THREAD_COUNTS:
                 build = partial(peers.build, name, *given, threads)
                 found.append(Contender(name, f"{threads} thread(s)", build))
-        for backend in BACKENDS:
-            build = partial(self.ours, backend, True)
-            found.append(Contender(f"DaliLoader, {backend}", "", build, target=self.target))
+        found += on_backends(self.ours, target=self.target)
         if not self.cold:
-            raw = partial(self.ours, "auto", False)
+            raw = partial(self.ours, "auto", normalize=False)
             found.append(Contender("DaliLoader" + _RAW, "", raw, "Tuned" + _RAW))
             found.append(Contender("Limit", "", partial(Limit, *given)))
         return found
@@ -84,11 +82,14 @@ class HDF5Workload(Workload):
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def ours(self, backend: Any, normalize: bool, device: str) -> DaliLoader:
+    def ours(
+        self, backend: Any, device: str, normalize: bool = True, threads: int = 0
+    ) -> DaliLoader:
         return DaliLoader(
             HDF5Source(self.path, ["x", "y"]),
             self.batch_size,
             shuffle=True,
+            num_workers=threads,
             transform=T.Normalize(*self.data.statistics()) if normalize else None,
             device=device,
             backend=backend,
@@ -97,11 +98,12 @@ class HDF5Workload(Workload):
 
 
 WORKLOADS = [
-    HDF5Workload("scans", datasets.SCANS, 64, 5),
-    HDF5Workload("features", datasets.FEATURES, 128, 2),
-    HDF5Workload("thumbnails", datasets.THUMBNAILS, 256, 5),
-    HDF5Workload("tabular", datasets.TABULAR, 1024, 35),
-    HDF5Workload("scans-gzip", datasets.SCANS_GZIP, 64, 3.5, "200MB"),
-    HDF5Workload("scans-auto", datasets.SCANS_AUTO, 64, 30, "200MB"),
+    HDF5Workload("scans", datasets.SCANS, 64, 9),
+    HDF5Workload("features", datasets.FEATURES, 128, 6),
+    HDF5Workload("thumbnails", datasets.THUMBNAILS, 256, 20),
+    HDF5Workload("tabular", datasets.TABULAR, 1024, 150),
+    HDF5Workload("scans-gzip", datasets.SCANS_GZIP, 64, 3, "200MB"),
+    HDF5Workload("scans-auto", datasets.SCANS_AUTO, 64, 40, "200MB"),
+    HDF5Workload("small-chunks", datasets.SMALL_CHUNKS, 256, 4, "50MB"),
     HDF5Workload("cold", datasets.FEATURES, 128, 3, cold=True),
 ]

@@ -23,7 +23,7 @@ from dali_adapt import transforms as T
 
 from . import datasets
 from .baselines import LazyFile, OnDevice
-from .workload import BACKENDS, WORKER_COUNTS, Contender, Workload, worker_options, written_whole
+from .workload import WORKER_COUNTS, Contender, Workload, on_backends, worker_options, written_whole
 
 MEAN, STD = datasets.THUMBNAILS.statistics()
 _BASELINE = "Per sample"
@@ -46,7 +46,7 @@ class _Augmenting(LazyFile, Dataset[Any]):
 class _Images(Workload):
     rows: int
     batch_size: int
-    targets: dict[str, float | None]
+    target: float
     path: Path
 
     @abstractmethod
@@ -64,11 +64,7 @@ class _Images(Workload):
             Contender(_BASELINE, f"{n} workers", partial(self._theirs, n), _BASELINE)
             for n in WORKER_COUNTS
         ]
-        ours = [
-            Contender(f"DaliLoader, {b}", "", partial(self._ours, b), _BASELINE, self.targets[b])
-            for b in BACKENDS
-        ]
-        return theirs + ours
+        return theirs + on_backends(self._ours, _BASELINE, self.target)
 
     def check(self, contender: Contender, batch: Any) -> None:
         x, y = (field[:_CHECKED_SAMPLES].cpu().numpy() for field in batch)
@@ -93,7 +89,7 @@ class _Images(Workload):
 
 class AugmentedThumbnails(_Images):
     name, rows, batch_size = "augment", datasets.THUMBNAILS.rows, 256
-    targets = dict.fromkeys(BACKENDS, 8)
+    target = 8
 
     def make(self, folder: Path) -> None:
         self.path = datasets.THUMBNAILS.write(folder)
@@ -120,7 +116,7 @@ class Photos(_Images):
     """Red rises downwards and green to the right, so that a crop shows where it was taken."""
 
     name, rows, batch_size = "jpeg", 1024, 64
-    targets = {"dali": 1.5, "torch": None}  # noqa: RUF012
+    target = 1.5
     height, width, side = 375, 500, 224
     ramp = (20, 235)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import re
 import resource
 import time
 import warnings
@@ -15,7 +16,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from dali_adapt import LoaderWarning
+from dali_adapt import DaliLoader, LoaderWarning
+from dali_adapt.kernels.library import loading_problem, wait_for_kernels
 
 from .workload import Contender, Workload
 
@@ -30,6 +32,12 @@ class Measurement(NamedTuple):
     first_batch_seconds: float
     epoch_start_wait: float | None  # the mean wait for an epoch's first batch
     other_wait: float | None
+    transformed_by: str  # as a DaliLoader's explain() says
+
+
+def compile_kernels() -> None:
+    if wait_for_kernels() is None:
+        raise RuntimeError(f"The kernels cannot be loaded: {loading_problem()}")
 
 
 def behave_as_a_script() -> None:
@@ -46,6 +54,10 @@ def measure(workload: Workload, contender: Contender, device: str, seconds: floa
     first_batch_seconds = time.perf_counter() - started
     workload.check(contender, batch)
     del batch
+    executors: list[str] = []
+    if isinstance(loader, DaliLoader):
+        compile_kernels()
+        executors = re.findall(r"^  [A-Z]\w+\(.*\): (.*)", loader.explain(), re.M)
     peak = _warm_up(batches, workload, seconds / 3) - before
     if workload.cold:
         del loader, batches
@@ -56,7 +68,8 @@ def measure(workload: Workload, contender: Contender, device: str, seconds: floa
     rows, elapsed, cpu, waits = _time(batches, workload, device, seconds)
     getattr(loader, "close", lambda: None)()
     means = [sum(kind) / len(kind) if kind else None for kind in (waits[True], waits[False])]
-    return Measurement(rows / elapsed, cpu / rows, peak, first_batch_seconds, *means)
+    who = "; ".join(dict.fromkeys(executors))
+    return Measurement(rows / elapsed, cpu / rows, peak, first_batch_seconds, *means, who)
 
 
 def _endless(loader: Iterable[Any]) -> Iterator[tuple[Any, bool]]:

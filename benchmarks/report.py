@@ -32,7 +32,7 @@ def results(workload: str, runs: Runs) -> list[dict[str, Any]]:
     lines = []
     for name in dict.fromkeys(contender.name for contender, _ in runs):
         contender, measured = best[name]
-        figures = {figure: median(measured, figure) for figure in Measurement._fields}
+        figures = {figure: median(measured, figure) for figure in Measurement._fields[:-1]}
         baseline = best.get(contender.baseline)
         rate = figures["rows_per_second"]
         lines.append(
@@ -41,6 +41,7 @@ def results(workload: str, runs: Runs) -> list[dict[str, Any]]:
                 "contender": name,
                 "variant": contender.variant,
                 **figures,
+                "transformed_by": measured[0].transformed_by,
                 "baseline": contender.baseline,
                 "ratio": baseline and rate / median(baseline[1], "rows_per_second"),
                 "target": contender.target,
@@ -54,6 +55,7 @@ def machine(device: str) -> dict[str, Any]:
     wanted = (
         "torch",
         "numpy",
+        "numba",
         "h5py",
         "nvidia-dali",
         "psycopg",
@@ -73,8 +75,8 @@ def machine(device: str) -> dict[str, Any]:
 def markdown(lines: list[dict[str, Any]]) -> str:
     table = [
         "| Workload | Contender | Rows/s | Ratio | Target "
-        "| CPU µs/row | Peak MB | First batch, ms |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        "| CPU µs/row | Peak MB | First batch, ms | Transforms run by |",
+        "|---|---|--:|--:|--:|--:|--:|--:|---|",
     ]
     for line in lines:
         ratio, target = line["ratio"], line["target"]
@@ -88,6 +90,7 @@ def markdown(lines: list[dict[str, Any]]) -> str:
             three_figures(line["cpu_seconds_per_row"] * 1e6),
             f"{line['peak_bytes'] / 1e6:,.0f}",
             f"{line['first_batch_seconds'] * 1e3:,.0f}",
+            line["transformed_by"],
         )
         table.append(f"| {' | '.join(cells)} |")
     return "\n".join(table) + "\n"

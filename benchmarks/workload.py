@@ -6,10 +6,11 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-BACKENDS = ("dali", "torch")
+BACKENDS = ("auto", "torch", "dali")
 WORKER_COUNTS = (0, 2)
 
 
@@ -22,6 +23,18 @@ class Contender(NamedTuple):
     baseline: str = "Tuned"  # whose speed this one's is divided by
     target: float | None = None
     also_counts_as: str | None = None
+
+
+def on_backends(
+    build: Callable[..., Any], baseline: str = "Tuned", target: float | None = None
+) -> list[Contender]:
+    """``build`` takes the backend and then the device. No target binds DALI's CPU mode."""
+    return [
+        Contender(
+            f"DaliLoader, {b}", "", partial(build, b), baseline, None if b == "dali" else target
+        )
+        for b in BACKENDS
+    ]
 
 
 class Workload(ABC):

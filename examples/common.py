@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import itertools
+import re
 import statistics
 import tempfile
 import time
@@ -42,6 +43,7 @@ def train(
 ) -> Step:
     """Returns the training step."""
     print(f"Training on {loader.device} through the {loader.backend} backend")
+    print_who_transforms(loader)
     optimizer = torch.optim.Adam(model.to(loader.device).parameters(), learning_rate)
 
     def step(batch: Any) -> torch.Tensor:
@@ -54,6 +56,11 @@ def train(
     for epoch in range(epochs):
         print(f"  epoch {epoch}: loss {torch.stack(list(map(step, loader))).mean():.4f}")
     return step
+
+
+def print_who_transforms(loader: Any) -> None:
+    for line in re.findall(r"^  [A-Z]\w+\(.*", loader.explain(), re.M):
+        print(line)
 
 
 def race(loader: Any, others: Mapping[str, Iterable[Any]], step: Step, seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 import torch
-from common import race, run, train, worker_choices
+from common import print_who_transforms, race, run, train, worker_choices
 from torch import nn
 from torch.nn.functional import mse_loss
 
@@ -59,9 +59,10 @@ def main(folder: Path, options: argparse.Namespace) -> None:
     with h5py.File(path) as file:
         mean, std = file["normalization/mean"][()], file["normalization/std"][()]
 
-    def scans(group: str, shuffle: bool) -> DaliLoader:
+    def scans(group: str, shuffle: bool, backend: Any = "auto") -> DaliLoader:
         source = HDF5Source(path, ["inputs", "labels"], group=group)
-        return DaliLoader(source, 64, shuffle, transform={"inputs": T.Normalize(mean, std)})
+        transform = {"inputs": T.Normalize(mean, std)}
+        return DaliLoader(source, 64, shuffle, transform=transform, backend=backend)
 
     model = nn.Sequential(nn.AvgPool2d(40), nn.Flatten(), nn.Linear(110, 2))
 
@@ -69,9 +70,13 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         return mse_loss(model(batch[0]), batch[1])
 
     with scans("training", shuffle=True) as loader:
-        step = train(model, loader, loss_of, learning_rate=1e-2)
+        # Named outright, since without a GPU "auto" leaves this transform to a quicker kernel.
+        with scans("training", shuffle=True, backend=loader.backend) as named:
+            step = train(model, named, loss_of, learning_rate=1e-2)
         with scans("evaluation", shuffle=False) as held_out, torch.no_grad():
             print(f"  on the evaluation group: {sum(map(loss_of, held_out)) / len(held_out):.4f}")
+        print('Racing with backend="auto"')
+        print_who_transforms(loader)
         before = ScanDataset(path, options.rows, mean, std)
         race(loader, worker_choices(before, batch_size=64, shuffle=True), step, options.seconds)
 

@@ -19,6 +19,7 @@ from ..transforms import Cast, Permute
 from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain, types_through
 from .base import Backend
+from .images import places_from
 
 _MOST_WASTED_VALUES = 1 << 20  # in padding a whole slab at once, to the width of its widest batch
 
@@ -75,22 +76,28 @@ def uneven_batches(
         rows = rows.packed()
         trailing, filler = rows.trailing_shape(), pad._filler(rows.dtype)
     lengths = rows.shapes[..., 0].copy()
+    kept_lengths = lengths if pad.return_lengths else None
+    if trailing and len(sizes) > 1 and not all(lengths[a:b].any() for a, b in bounds):
+        # A batch of empty rows must not get its shape from whichever batches share its slab.
+        pieces = []
+        for start, stop in bounds:
+            with places_from(start):
+                one = uneven_batches(rows.take(slice(start, stop)), chain, [stop - start], backend)
+            pieces += one.pieces
+        return UnevenBatches(pieces, kept_lengths)
     if pad.length is None and lengths.ndim == 1 and all(sizes):
         widths = np.maximum.reduceat(lengths, [start for start, _ in bounds]).tolist()
     else:
         widths = [pad._width(lengths[start:stop]) for start, stop in bounds]
-    kept_lengths = lengths if pad.return_lengths else None
     if rows.on_device:
         return UnevenBatches(_padded_views(rows, bounds, widths, filler, trailing), kept_lengths)
-    between, step = lengths.shape[1:], math.prod(trailing)
+    between, step, dtype = lengths.shape[1:], math.prod(trailing), rows.dtype
     row_widths = np.repeat(np.multiply(widths, step), np.multiply(sizes, math.prod(between)))
-    reserve((total := int(row_widths.sum())) * rows.dtype.itemsize)
-    memory, used, pieces = backend.allocate((total,), rows.dtype), 0, []
+    reserve((total := int(row_widths.sum())) * dtype.itemsize)
+    memory, used, pieces = backend.allocate((total,), dtype), 0, []
     for size, width in zip(sizes, widths, strict=True):
-        pieces.append(
-            piece := np.ndarray((size, *between, width, *trailing), rows.dtype, memory, used)
-        )
-        used += piece.nbytes
+        pieces.append(np.ndarray((size, *between, width, *trailing), dtype, memory, used))
+        used += pieces[-1].nbytes
     if not pad_compiled(rows.values, rows.starts, lengths * step, row_widths, filler, memory):
         views = _padded_views(rows, bounds, widths, filler, trailing)
         for piece, view in zip(pieces, views, strict=True):

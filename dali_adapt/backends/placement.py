@@ -20,9 +20,7 @@ from ..transforms import (
     CodePoints,
     Dali,
     DecodeImage,
-    Labels,
     Normalize,
-    OneHot,
     Permute,
     RandomResizedCrop,
     Resize,
@@ -91,7 +89,7 @@ def make_plan(
     elif kind.ragged:  # the batches' shapes vary, so no DALI graph would fit for long
         stages += [Stage("batches", ()), Stage("dense", steps)]
     elif not kind.dtype.hasobject:
-        needed = _needed_steps(steps, kind.tensor_dtype)
+        needed = _needed_steps(steps, kind)
         stages += _dense_stages(_ONLY_TORCH if on_device else placement, needed, kind)
         row_bytes = sum(one.nbytes for one in itertools.accumulate(steps, _after, initial=kind))
     working = [s for s in stages if s.steps or s.work == "batches" or s.executor == DALI]
@@ -166,18 +164,16 @@ def _kernel_stages(steps: Sequence[Any], kind: RowType) -> list[Stage]:
     return stages
 
 
-def _needed_steps(steps: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+def _needed_steps(steps: Sequence[Any], kind: RowType) -> list[Any]:
     """Without the casts that change no result, so that what follows them can be fused."""
     needed = []
     for step, following in zip(steps, [*steps[1:], None], strict=False):
         if isinstance(step, Cast):
-            absorbed = isinstance(following, Normalize) and dtype in FLOAT32_HOLDS
-            if step.dtype == dtype or (step.dtype == torch.float32 and absorbed):
+            absorbed = isinstance(following, Normalize) and kind.tensor_dtype in FLOAT32_HOLDS
+            if step.dtype == kind.tensor_dtype or (step.dtype == torch.float32 and absorbed):
                 continue
-            dtype = step.dtype
-        elif isinstance(step, (Labels, Normalize, OneHot)):
-            dtype = torch.int64 if isinstance(step, Labels) else torch.float32
         needed.append(step)
+        kind = _after(kind, step)
     return needed
 
 
@@ -250,7 +246,7 @@ class _SamplePlanner:
         return stages
 
     def _needed(self, steps: Sequence[Any]) -> list[Any]:
-        return _needed_steps(steps, self.kind.tensor_dtype) if self.is_known else list(steps)
+        return _needed_steps(steps, self.kind) if self.is_known else list(steps)
 
     def _steps_for_a_kernel(self, steps: Sequence[Any]) -> list[Any]:
         """With crops or flips among them. Before a resize, a view is all that those take."""

@@ -105,8 +105,8 @@ class _Run(NamedTuple):
             elif stage.work == "batches":
                 value = uneven_batches(as_ragged(value), self.chain, self.sizes, self.backend)
             else:
-                value = self._prepared(value, stage)
                 with self.chain.naming_the_field():
+                    value = self._prepared(value, stage)
                     done = _EXECUTORS[stage.executor](self, value, stage, randomness)
                 value = self.through(value, stage.fallback, randomness) if done is None else done
         return value

@@ -17,11 +17,22 @@ from rich.text import Text
 from .. import __version__
 from ..backends.dali import dali_is_installed
 from ..errors import LoaderWarning
+from ..kernels.library import loading_problem, wait_for_kernels
 from ..runtime.machine import usable_cores
 from .doctor_checks import CHECKS, Setting
 from .terminal import console, one_line, print_table
 
-_PACKAGES = ("torch", "numpy", "h5py", "pillow", "hdf5plugin", "imagecodecs", "psycopg", "pyarrow")
+_PACKAGES = (
+    "torch",
+    "numpy",
+    "numba",
+    "h5py",
+    "pillow",
+    "hdf5plugin",
+    "imagecodecs",
+    "psycopg",
+    "pyarrow",
+)
 _DALI_BUILDS = {12: "nvidia-dali-cuda120", 13: "nvidia-dali-cuda130"}
 _EXTRAS = {12: "dali", 13: "dali-cu13"}
 
@@ -67,6 +78,7 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     yield "cores", str(usable_cores())
     yield from ((name, _version(name) or "not installed") for name in _PACKAGES)
+    yield "kernels", "loaded" if wait_for_kernels() else f"NOT LOADED: {loading_problem()}"
     yield "HDF5", h5py.version.hdf5_version
     yield "torch's CUDA", torch.version.cuda or "none: this is a CPU build"
     cuda = _driver_cuda()

@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..backends.placement import KERNEL
+from ..kernels.library import wait_for_kernels
+from ..loader.explain import executors
 from ..loader.loader import DaliLoader
 from ..runtime.formatting import Report, factor, three_figures
 from ..runtime.machine import usable_cores
@@ -76,6 +79,8 @@ class Benchmark(contextlib.ExitStack):
             self.enter_context(undone_afterwards([loader, baseline]))
             self.device = loader.device if isinstance(loader, DaliLoader) else torch.device("cpu")
             self.ours, self._name = self._runner(loader, True)
+            progress("Loading the kernels", 0)
+            wait_for_kernels()
             progress("Warming up", 0)
             self.ours.turn(seconds / 10, step)
             if baseline is None:
@@ -118,7 +123,9 @@ class Benchmark(contextlib.ExitStack):
             self._twins.append(twin)
             processes = twin.num_workers if twin._snapshot().reader is None else 0
             runner = Runner(twin, given.device, processes=processes, paused=twin._paused)
-            name = f"DaliLoader ({given.backend} on {given.device})"
+            who = executors(twin._snapshot(), twin._settings, twin._choice)
+            runs = " and ".join(one for one in who if one != "a view") if KERNEL in who else ""
+            name = f"DaliLoader ({runs or given.backend} on {given.device})"
         else:
             workers = getattr(given, "num_workers", 0)
             # A copy has persistent workers of its own, and leaves the user's where they are.

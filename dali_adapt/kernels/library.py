@@ -105,6 +105,10 @@ def warn_of_loading_problem() -> None:
         )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dali_adapt").absolute()
+
+
 def _load() -> None:
     _Loading.is_awaited.wait(_DELAY_SECONDS)
     try:
@@ -135,8 +139,7 @@ def _file_name() -> str:
 
 def _cached_or_compiled(name: str) -> bytes:
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dali_adapt")
-        return _body_of(folder.absolute() / name)
+        return _body_of(cache_folder() / name)
     except (OSError, RuntimeError):  # such as a home folder that is read-only, full or unknown
         with tempfile.TemporaryDirectory(prefix="dali_adapt-") as temporary:
             return _body_of(Path(temporary, name))

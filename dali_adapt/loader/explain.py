@@ -3,11 +3,17 @@ beyond the few that sizes are judged from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..backends.choice import BackendChoice
-from ..backends.placement import ROW_BYTES_SHUFFLED_ON_DEVICE, assumed_type, executors_of, make_plan
+from ..backends.placement import (
+    ROW_BYTES_SHUFFLED_ON_DEVICE,
+    Stage,
+    assumed_type,
+    executors_of,
+    make_plan,
+)
 from ..cache.filling import known_bytes, suits_the_device
 from ..cache.reader import stored_part
 from ..engines.budget import Budget
@@ -46,6 +52,16 @@ def explanation(
         ranks = f"rank {shard.rank} of {shard.world_size}, with remainder={shard.remainder!r}"
         lines.append(f"Shard: {ranks}")
     return "\n".join(map(printable, lines))
+
+
+def executors(snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoice) -> list[str]:
+    """Who runs the transforms of a source's fields ahead of the loop."""
+    found: list[str] = []
+    if (reader := snapshot.reader) is not None:
+        for chain, kind in zip(checked_chains(reader, settings), reader.types, strict=True):
+            stages = _stages(chain, kind, reader.has_clips, settings, choice)
+            found += executors_of(chain.in_reader, stages)
+    return list(dict.fromkeys(found))
 
 
 def _ordinary(dataset: Any, settings: Settings, choice: BackendChoice) -> Iterator[str]:
@@ -95,10 +111,7 @@ def _steps(
     settings: Settings,
     choice: BackendChoice,
 ) -> Iterator[str]:
-    """The plan that the backend follows."""
-    kind = kind or assumed_type(chain)
-    there = caches_on_device(settings, choice) and suits_the_device(chain, kind, clips)
-    stages = make_plan(choice.placement, chain, kind, there).stages
+    stages = _stages(chain, kind, clips, settings, choice)
     for step, executor in zip(chain.in_reader, executors_of(chain.in_reader, stages), strict=True):
         yield f"  {step!r}: {executor}"
     if any(stage.work == "images" and stage.fallback for stage in stages):
@@ -106,6 +119,19 @@ def _steps(
         yield f"  {others} any images that do not suit DALI"
     for step in chain.in_caller:
         yield f"  {getattr(step, '__name__', None) or repr(step)[:80]}: on the loop's thread"
+
+
+def _stages(
+    chain: TransformChain,
+    kind: RowType | None,
+    clips: bool,
+    settings: Settings,
+    choice: BackendChoice,
+) -> Sequence[Stage]:
+    """The plan that the backend will make for such rows."""
+    kind = kind or assumed_type(chain)
+    there = caches_on_device(settings, choice) and suits_the_device(chain, kind, clips)
+    return make_plan(choice.placement, chain, kind, there).stages
 
 
 def _order(snapshot: DatasetSnapshot, settings: Settings) -> str:

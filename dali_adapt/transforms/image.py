@@ -46,7 +46,7 @@ class ImageTransform(SampleTransform):
     def _result(self, sample: RowType) -> RowType:
         """What a sample becomes. No random number changes that."""
         operations = draw_operations(
-            [self], [sample], SampleRandomness(EpochSeed(), 0, np.zeros(1, np.int64), {})
+            self._parts(), [sample], SampleRandomness(EpochSeed(), 0, np.zeros(1, np.int64), {})
         )
         return sample._replace(shape=(*sample.shape[:-2], *operations[-1].sizes[0].tolist()))
 

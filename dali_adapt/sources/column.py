@@ -129,9 +129,11 @@ class MemoryColumn(Column):
         return [f"gathered from {'a memory map' if self._files else 'memory'}"]
 
     def in_place(self, rows: np.ndarray) -> Rows | None:
+        self.check_files(rows)  # beforehand too, since a mapping of the user's has no guard
         return self._rows.take(rows) if self._is_delivered_as_stored else None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.check_files(rows)
         convert(self._rows.take(rows).gather(), out, self.label, rows)
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:

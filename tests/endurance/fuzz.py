@@ -24,11 +24,13 @@ import psutil
 
 from dali_adapt import ArraySource, DataError, HDF5Source, TableSource
 from dali_adapt import transforms as T
+from dali_adapt.kernels.library import wait_for_kernels
 from dali_adapt.loader.arguments import byte_count
 from dali_adapt.sources.hdf5.codecs import Decoder
 from dali_adapt.sources.hdf5.layout import _filters
 
 from ..helpers import ids, load, write
+from ..internals import without_kernels
 from ..transforms.images.pictures import encoded, noise
 
 MEMORY_CAP, SECONDS_FOR_A_CASE = 2 << 30, 20
@@ -39,6 +41,7 @@ FILTERS = [
     {"compression": "gzip", "shuffle": True, "fletcher32": True},
     {"compression": "lzf"},
     *map(dict, (hdf5plugin.LZ4(), hdf5plugin.Zstd(), hdf5plugin.Blosc())),
+    *(dict(hdf5plugin.Bitshuffle(cname=name)) for name in ("none", "lz4", "zstd")),
 ]
 CSV_PIECES = [
     *",;\t|\"'\n\r\0 .-+eE:/%#",
@@ -115,6 +118,46 @@ def filters(chance, folder):
     assert len(decoded) == 80
 
 
+def chunks(chance, folder):
+    """The kernel delivers what the NumPy path delivers, and refuses what that refuses."""
+    whole, _, chunk = hdf5_file(folder, chance.randrange(1, len(FILTERS)), False)
+    (path := folder / "damaged.h5").unlink(missing_ok=True)
+    start = whole.index(chunk)
+    path.write_bytes(mutated(whole, chance, start, start + len(chunk)))
+    outcomes = []
+    for way in (contextlib.nullcontext, without_kernels):
+        try:
+            with way():
+                outcomes.append(HDF5Source(path, "x")[:5].tolist())
+        except DataError as error:
+            outcomes.append("rows 0 to 4" in str(error) or error)
+    assert outcomes[0] == outcomes[1]
+
+
+@cache
+def heap_file(folder):
+    """Rows of distinct lengths, so that no reference can pass for another's. Returns the file, and
+    where its references and its headers lie."""
+    rows = np.fromiter((np.full(n, n, "i2") for n in range(1, 80)), h5py.vlen_dtype("i2"))
+    with h5py.File(write(folder / "heap.h5", x=rows)) as file:
+        start = file["x"].id.get_offset()
+    whole = (folder / "heap.h5").read_bytes()
+    signs = [b"GCOL", *((2 * len(row)).to_bytes(8, "little") + row.tobytes() for row in rows)]
+    headers = [(whole.index(sign) - 8 * (sign != b"GCOL"), 16) for sign in signs]
+    return whole, [(start, 16 * len(rows))] * 40 + headers + headers[:1] * 20
+
+
+def heap(chance, folder):
+    whole, places = heap_file(folder)
+    start, size = chance.choice(places)
+    (path := folder / "damaged.h5").unlink(missing_ok=True)
+    path.write_bytes(mutated(whole, chance, start, start + size))
+    source = HDF5Source(path, "x")
+    for row in chance.sample(range(len(source)), len(source)):
+        with contextlib.suppress(DataError):
+            assert source[row].tolist() in ([row + 1] * (row + 1), [])  # a length may now be 0
+
+
 def csv(chance, folder):
     pieces = ["a", ",", "b", "\n", *["1", ",", "2.5", "\n"] * chance.randrange(4)]
     for _ in range(chance.randrange(12)):
@@ -173,7 +216,7 @@ def images(chance, _):
         assert step([reshaped(file, chance)]).ndim == 4
 
 
-TARGETS = {f.__name__: f for f in (chunk_index, filters, csv, sizes, states, images)}
+TARGETS = {f.__name__: f for f in (chunk_index, filters, chunks, heap, csv, sizes, states, images)}
 _seed, _started, _in_libhdf5 = (multiprocessing.RawValue(kind) for kind in "qdb")
 
 
@@ -188,6 +231,7 @@ def blaming(whom):
 
 def run_cases(name, deadline, last_seed):
     warnings.simplefilter("ignore")
+    assert wait_for_kernels()
     cap = psutil.Process().memory_info().data + MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     with tempfile.TemporaryDirectory() as folder:

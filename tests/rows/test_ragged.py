@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from dali_adapt import DataError, TableSource
+from dali_adapt import ArraySource, DataError, TableSource
 from dali_adapt import transforms as T
 from dali_adapt.rows.dense import DenseRows
 from dali_adapt.rows.dtypes import objects
@@ -86,3 +86,9 @@ def test_no_object_is_made_for_a_row_from_a_table_to_a_batch(cache, on_device, m
     for steps in ([T.Pad(4)], [T.Normalize(0, 1), T.Pad(4)]):
         got = torch.cat(list(load(source, 8, transform=steps, cache=cache)))
         assert got.tolist() == [[*row, *[0] * (4 - len(row))] for row in lists]
+
+
+def test_a_batch_of_empty_rows_has_one_shape_whatever_shares_its_slab():
+    rows = np.fromiter([np.ones(0), np.ones((2, 3))] * 50, object)
+    shapes = {batch.shape for batch in load(ArraySource(rows), 1, transform=T.Pad())}
+    assert shapes == {(1, 0), (1, 2, 3)}

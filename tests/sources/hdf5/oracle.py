@@ -7,7 +7,7 @@ import torch
 from dali_adapt import HDF5Source
 
 from ...helpers import assert_same, joined, load
-from ...internals import Route, routes
+from ...internals import Route, routes, without_kernels
 
 DIRECT, MAPPED, H5PY = Route.DIRECT, Route.MAPPED, Route.H5PY
 
@@ -45,6 +45,8 @@ def route_if_equal(path, name="x", because="", **options):
             rows = list(loader.sampler)
             got = joined(loader)
         assert_rows(got if isinstance(got, list) else torch.from_numpy(got), stored[rows])
+    with without_kernels():
+        assert_rows(source.column(name), stored)
     assert because in loader.explain()
     (route,) = routes(source)
     return route

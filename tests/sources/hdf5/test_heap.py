@@ -92,7 +92,7 @@ def test_an_epoch_needs_no_h5py(tmp_path, monkeypatch, options, limit):
 def test_values_that_were_never_written_are_empty(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", 5, h5py.string_dtype())[2] = "two"
-        file.create_dataset("y", 5, h5py.string_dtype(), chunks=(2,), fillvalue="none")[2] = "two"
+        file.create_dataset("y", 5, h5py.string_dtype(), chunks=(2,))[2] = "two"
     assert route_if_equal(tmp_path / "a.h5") == Route.HEAP
     assert route_if_equal(tmp_path / "a.h5", "y") == H5PY
 

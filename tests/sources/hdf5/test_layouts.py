@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dali_adapt import HDF5Source
 
 from ...helpers import assert_same, joined, load, require, write
-from ...internals import routes
+from ...internals import routes, without_kernels
 from .oracle import DIRECT, H5PY, MAPPED, route_if_equal
 
 TYPES = ["?", "u1", "i2", ">u2", "f2", "f4", ">f4", "i8", ">f8", "c8"]
@@ -41,6 +41,8 @@ def test_any_shape_chunking_filter_type_and_selection(tmp_path_factory, data):
     source = HDF5Source(path, "x", axis=axis)
     assert routes(source)[0] != H5PY
     assert_same(source[rows].numpy(), stored[rows])
+    with without_kernels():
+        assert_same(source[rows].numpy(), stored[rows])
     limit = data.draw(st.sampled_from([1, 3 * stored.nbytes // 4 + 1, "1GB"]))
     assert_same(joined(load(source, 4, sampler=rows, memory_limit=limit)), stored[rows])
 
@@ -78,6 +80,39 @@ def test_plugin_filters(tmp_path, plugin, direct):
     options = {"chunks": (5, 20, 16), **getattr(require("hdf5plugin"), plugin)()}
     route = route_if_equal(write(tmp_path / "a.h5", x=VALUES, options=options))
     assert (route == DIRECT) == direct
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+@pytest.mark.parametrize(
+    ("plugin", "settings"),
+    [
+        *((None, {"compression": one, "shuffle": True, "fletcher32": True}) for one in (1, "lzf")),
+        *((name, {}) for name in ("LZ4", "Zstd", "Blosc")),
+        *(
+            ("Bitshuffle", {"cname": c, "nelems": n})
+            for c in ("none", "lz4", "zstd")
+            for n in (0, 64)
+        ),
+    ],
+)
+def test_the_kernel_decodes_every_chunk_by_itself(tmp_path, monkeypatch, plugin, settings, dtype):
+    options = getattr(require("hdf5plugin"), plugin)(**settings) if plugin else settings
+    path = write(
+        tmp_path / "a.h5", x=VALUES.astype(dtype), options={"chunks": (5, 7, 29), **options}
+    )
+    assert route_if_equal(path) == DIRECT
+    if settings.get("cname") != "none":  # whose chunks at the edges look as if they had no filter
+        monkeypatch.delattr("dali_adapt.sources.hdf5.codecs.Decoder.decode")
+        assert_same(HDF5Source(path, "x")[:].numpy(), VALUES.astype(dtype))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"chunks": (5, 20, 30)}, {"compression": 1}])
+def test_a_file_that_can_no_longer_be_mapped_is_still_read(tmp_path, monkeypatch, options, axis):
+    source = HDF5Source(write(tmp_path / "a.h5", x=VALUES, options=options), "x", axis=axis)
+    load(source).close()
+    monkeypatch.setattr("dali_adapt.storage.mapping._MOST_MAPPINGS", 0)
+    assert_same(source[[9, 2, 9]].numpy(), np.moveaxis(VALUES, axis, 0)[[9, 2, 9]])
 
 
 def test_lz4_blocks_that_are_stored_as_they_are(tmp_path):

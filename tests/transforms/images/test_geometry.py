@@ -287,3 +287,20 @@ def test_a_forgotten_mask_and_an_unbatched_image_are_pointed_out():
 def test_a_sliver_is_not_resized_beyond_the_pixel_limit():
     with pytest.raises(DataError, match=r"Row 0 .*80,000,000 pixels.* 1 high and 6000 wide"):
         through([noise(1, 1, 6000)], [T.Resize(256), T.CenterCrop(224)], "torch")
+
+
+@pytest.mark.parametrize("after", [T.RandomCrop(20), T.Normalize(np.zeros((3, 24, 24)), 1)])
+def test_a_step_after_a_random_resized_crop_sees_the_resized_image(after, way):
+    source, steps = ArraySource(np.zeros((4, 3, 32, 32), "u1")), [T.RandomResizedCrop(24), after]
+    side = 24 if isinstance(after, T.Normalize) else 20
+    assert next(iter(load(source, 2, transform=steps, backend=way))).shape == (2, 3, side, side)
+    with pytest.raises(ValueError, match="24 high and 24 wide"):
+        load(source, 2, transform=[steps[0], T.CenterCrop(25)], backend=way)
+
+
+def test_a_cast_is_not_dropped_on_a_guess_at_the_type_of_images(way):
+    images = np.fromiter((np.ones((3, 9, n), "f4") for n in (9, 10)), object)
+    steps = [T.CenterCrop(8), T.Cast(torch.uint8)]
+    assert (
+        next(iter(load(ArraySource(images), 2, transform=steps, backend=way))).dtype == torch.uint8
+    )

@@ -17,9 +17,10 @@ from ..rows.fields import Fields
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import consecutive, edges_of, range_of
 from ..rows.slab import Rows, as_ragged, concatenate
-from .column import MemoryColumn
+from .column import Column, MemoryColumn
 from .readers.base import Reader
 from .readers.columns import whole_columns
+from .readers.stacks import Layer, StackReader, stacked
 
 Where = Callable[[int], str]  # from a place among some cells to words for its row
 
@@ -33,6 +34,11 @@ class Kind(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...] | None = ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether only reading tells how large a value is."""
+        return self.shape is None or self.dtype == OBJECT
 
 
 INTEGER = Kind("integer", np.dtype(np.int64))
@@ -49,6 +55,12 @@ class Cells(NamedTuple):
     missing: np.ndarray | None = None  # marks values
     shapes: np.ndarray | None = None  # a line for each row; all zeros for an empty array
     absent: np.ndarray | None = None  # marks rows whose whole array is missing
+
+    def value_bytes(self) -> int:
+        """Counted, not sampled. A character counts as a byte."""
+        if self.values.dtype != OBJECT:
+            return self.values.nbytes
+        return sum(map(len, filter(None, self.values.tolist())))
 
     def take(self, places: np.ndarray) -> Cells:
         at = places
@@ -188,21 +200,30 @@ def microseconds(moment: Any) -> int:
     return int(moment // _MICROSECOND)
 
 
-def column_place(name: str, names: Sequence[str], holder: str, argument: str = "fields") -> int:
-    """Which of ``names`` is meant. Letter case and outer spaces count only to tell two apart."""
-    places = [place for place, other in enumerate(names) if other == name]
-    places = places or [p for p, other in enumerate(names) if plain_name(other) == plain_name(name)]
-    if not places:
-        raise DataError(
-            f"{argument} names {name!r}, but {holder} has no such column. "
-            f"It has {nearest_first(name, names)}."
-        )
-    if len(places) > 1:
-        raise DataError(
-            f"{argument} names {name!r}, but {holder} has {len(places)} columns of that name. "
-            "Give them names of their own."
-        )
-    return places[0]
+class ColumnNames:
+    """Finds columns by name. Letter case and outer spaces count only to tell two apart."""
+
+    def __init__(self, names: Sequence[str], holder: str) -> None:
+        self._names, self._holder = names, holder
+        self._exact: dict[str, list[int]] = {}
+        self._plain: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._exact.setdefault(name, []).append(place)
+            self._plain.setdefault(plain_name(name), []).append(place)
+
+    def place(self, name: str, argument: str) -> int:
+        places = self._exact.get(name) or self._plain.get(plain_name(name))
+        if not places:
+            raise DataError(
+                f"{argument} names {name!r}, but {self._holder} has no such column. "
+                f"It has {nearest_first(name, self._names)}."
+            )
+        if len(places) > 1:
+            raise DataError(
+                f"{argument} names {name!r}, but {self._holder} has {len(places)} columns of that "
+                "name. Give them names of their own."
+            )
+        return places[0]
 
 
 def plain_name(name: str) -> str:
@@ -216,10 +237,8 @@ def by_field(argument: str, given: Any, names: Iterable[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a dict from a column to its value, not {given!r:.80}")
     names = list(names)
-    return {
-        names[column_place(str(name), names, "the source", argument)]: value
-        for name, value in given.items()
-    }
+    known = ColumnNames(names, "the source")
+    return {names[known.place(str(name), argument)]: value for name, value in given.items()}
 
 
 def series_edges(cells: Cells) -> np.ndarray:
@@ -244,8 +263,27 @@ def kept_rows(
 
 
 def kept_reader(fields: Fields, kept: Mapping[str, Any]) -> Reader:
-    columns = {
-        name: MemoryColumn(RaggedRows(*rows) if isinstance(rows, tuple) else rows, label)
-        for name, (label, rows) in kept["columns"].items()
-    }
-    return whole_columns(fields, columns, kept["edges"])
+    """Stacked columns move into their stacks, also in ``kept``, so that they are held once."""
+    held = kept["columns"]
+    edges = whole_columns(fields, _columns(held), kept["edges"]).edges  # it checks the stacks
+    stacks = {}
+    for index, entry in enumerate(fields.entries):
+        if isinstance(entry, str):
+            continue
+        arrays = [held[name][1] for name in entry]
+        arrays = [array.array() if isinstance(array, Layer) else array for array in arrays]
+        stacks[index] = stacked(arrays)
+        for place, (name, array) in enumerate(zip(entry, arrays, strict=True)):
+            layer = Layer(stacks[index], place, array.dtype, held[name][0])
+            if layer.equals(array):
+                held[name] = layer.label, layer
+    return StackReader(fields, _columns(held), edges, stacks)
+
+
+def _columns(held: Mapping[str, tuple[str, Any]]) -> dict[str, Column]:
+    def column(label: str, rows: Any) -> Column:
+        if isinstance(rows, Layer):
+            return rows
+        return MemoryColumn(RaggedRows(*rows) if isinstance(rows, tuple) else rows, label)
+
+    return {name: column(*pair) for name, pair in held.items()}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from ...errors import DataError, without_passwords
+from ...runtime.allowance import OverAllowance
 from ...runtime.process import on_fork
 from ...runtime.threads import asked_to_stop
 from .query import Query
@@ -51,6 +52,9 @@ class Database(ABC):
     @abstractmethod
     def _connect(self) -> Any: ...
 
+    def _perform(self, work: Callable[[Any], Value], connection: Any) -> Value:
+        return work(connection)
+
     def _was_dropped(self, error: Exception, connection: Any) -> bool:
         """Whether another connection may succeed. It is None where connecting failed."""
         return False
@@ -67,8 +71,8 @@ class Database(ABC):
             try:
                 with self._gate(), self._lent() as connection:
                     self._down_since = None
-                    return work(connection)
-            except (DataError, FileNotFoundError, MemoryError, Warning):
+                    return self._perform(work, connection)
+            except (DataError, FileNotFoundError, MemoryError, OverAllowance, Warning):
                 raise
             except Exception as error:
                 if connection is not None and type(error) in (TypeError, ValueError):
@@ -118,6 +122,9 @@ class Database(ABC):
         try:
             yield connection
             sound = True
+        except OverAllowance:
+            sound = True
+            raise
         finally:
             if sound:
                 self._idle.setdefault(self._borrower(), []).append(connection)

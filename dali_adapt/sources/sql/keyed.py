@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from ...rows.fields import Fields
 from ...rows.ranges import storage_order
 from ...rows.slab import Rows, concatenate
 from ...runtime import meter
+from ...runtime.allowance import bytes_left, reserve
 from ..readers.base import ReadContext
 from ..readers.columns import NamedReader, field_type
 from ..tabular import CellError, ColumnRule
@@ -95,9 +97,11 @@ class KeyedReader(NamedReader):
             return "a new row" if place < 0 else self._keys.describe(int(rows[place]))
 
         delivered = []
-        for cells, rule in zip(found.columns, rules, strict=True):
+        for cells, column, rule in zip(found.columns, columns, rules, strict=True):
             if isinstance(cells, CellError):
                 raise cells.located(rule.label, lambda place: where(found.ids[place]))
+            if bytes_left() < math.inf and self._query.kinds[column].varies:
+                reserve(cells.value_bytes())
             delivered.append(rule.deliver(cells if order is None else cells.take(order), where))
         return delivered
 

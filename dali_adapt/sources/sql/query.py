@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ...errors import DataError, describe_bytes, nearest_first
+from ...runtime.allowance import bytes_left
 from ..tabular import CellError, Cells, Kind
 from .syntax import has_order
 
@@ -26,12 +28,16 @@ class Found(NamedTuple):
 class Query(ABC):
     """Columns go by their position, and methods get a connection.
 
+    Lookups raise OverAllowance before they take in much more than ``bytes_left()``. They reserve
+    nothing, since they may be tried again.
+
     Its attributes are part of the format of pickles. Codecs are made from them.
     """
 
     names: list[str]
     table: str | None = None
     _sql: str
+    _derived: ClassVar[tuple[str, ...]] = ("_codecs",)
 
     def __init__(self) -> None:
         self.key: Sequence[int] = ()
@@ -39,7 +45,7 @@ class Query(ABC):
 
     def saved(self) -> dict[str, Any]:
         kinds = {column: tuple(kind) for column, kind in self.kinds.items()}
-        return {**{k: v for k, v in vars(self).items() if k != "_codecs"}, "kinds": kinds}
+        return {**{k: v for k, v in vars(self).items() if k not in self._derived}, "kinds": kinds}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Query:
@@ -90,6 +96,10 @@ class Query(ABC):
     @property
     def label(self) -> str:
         return "the query" if self.table is None else f"table {self.table!r}"
+
+    def _varying(self, columns: Sequence[int]) -> list[int]:
+        """Those to hold against the allowance, if there is one."""
+        return [c for c in columns if self.kinds[c].varies] if bytes_left() < math.inf else []
 
     def too_large_error(self) -> DataError:
         return DataError(

@@ -17,9 +17,9 @@ from ..readers.base import Reader
 from ..tabular import (
     CellError,
     Cells,
+    ColumnNames,
     ColumnRule,
     by_field,
-    column_place,
     kept_reader,
     kept_rows,
     series_edges,
@@ -100,12 +100,13 @@ class SQLSource(BuiltInSource):
         """The keys, or with no key the rows themselves, as plain data."""
         query = database.query(connection, sql, params)
         self._holder = f"{query.label} in {database.label}"
-        columns = {name: self._place(query, name, "fields") for name in self._fields().names()}
-        series = [self._place(query, self._segment_by, "segment_by")] if self._segment_by else []
+        place = ColumnNames(query.names, self._holder).place
+        columns = {name: place(name, "fields") for name in self._fields().names()}
+        series = [place(self._segment_by, "segment_by")] if self._segment_by else []
         key = self._key or (query.default_key(connection) if query.table else [])
         if not key:
             return self._read_once(connection, query, columns, series)
-        query.key = [self._place(query, name, "key") for name in key]
+        query.key = [place(name, "key") for name in key]
         query.find_kinds(connection, list(dict.fromkeys(columns.values())))
         for name, column in columns.items():
             rule = self._rule(query, name, column)
@@ -147,9 +148,6 @@ class SQLSource(BuiltInSource):
             kept[name] = rule.label, rule.deliver(cells(column), "row {}".format)
         edges = series_edges(cells(series[0])) if series else None
         return kept_rows(kept, edges)
-
-    def _place(self, query: Query, name: str, argument: str) -> int:
-        return column_place(name, query.names, self._holder, argument)
 
     def _rule(self, query: Query, name: str, column: int) -> ColumnRule:
         label = f"column {name!r} of {self._holder}"

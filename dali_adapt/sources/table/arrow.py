@@ -15,8 +15,10 @@ from ...rows.dtypes import OBJECT, objects
 from ..tabular import FLOAT, TEXT, TIME, CellError, Cells, Kind
 from .base import ColumnPosition, Table, Wanted, number_kind
 from .parsing import DecimalClues, parse_cells
+from .texts import repeats_itself, shared_texts
 
 _MICROSECONDS_IN = {"s": 10**6, "ms": 1000, "us": 1}
+_BYTES_WORTH_RETURNING = 1 << 20
 
 
 class ArrowTable(Table):
@@ -34,9 +36,14 @@ class ArrowTable(Table):
 
     def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
         try:
-            column = _plain(self._column_at(place))
+            column = self._column_at(place)
             as_text = isinstance(wanted, np.dtype) and wanted == OBJECT
             asks_to_parse = wanted is not None or self.names[place] in self._untyped
+            if _is_coded_text(column.type) and (as_text or not asks_to_parse):
+                return TEXT, shared_texts(column)
+            column = _plain(column)
+            if column.nbytes > _BYTES_WORTH_RETURNING:
+                return_memory()  # of the pieces that it was joined from
             has_digits = isinstance(wanted, str) and types.is_integer(column.type)  # 20240131
             if has_digits or (asks_to_parse and not as_text and _is_text(column.type)):
                 texts = column.cast(pa.large_string()).fill_null("")
@@ -55,10 +62,11 @@ class FrameTable(ArrowTable):
     def __init__(self, frame: Any) -> None:
         super().__init__("the DataFrame", list(map(str, frame.columns)), self._converted)
         self._frame = frame
+        self._labels = set(frame.columns)
 
     def place(self, name: str, argument: str) -> int:
         """An integer that is a column's label means that column."""
-        if isinstance(name, ColumnPosition) and int(name) in list(self._frame.columns):
+        if isinstance(name, ColumnPosition) and int(name) in self._labels:
             name = str(int(name))
         return super().place(name, argument)
 
@@ -74,6 +82,11 @@ class FrameTable(ArrowTable):
         ):
             column = column.map(_nested, na_action="ignore")
         return pa.array(column, from_pandas=True)
+
+
+def return_memory() -> None:
+    """pyarrow keeps what it has freed, and NumPy cannot use that."""
+    pa.default_memory_pool().release_unused()
 
 
 def _nested(array: Any) -> Any:
@@ -94,6 +107,10 @@ def _is_text(kind: Any) -> bool:
     return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
 
 
+def _is_coded_text(kind: Any) -> bool:
+    return bool(types.is_dictionary(kind)) and _is_text(kind.value_type)
+
+
 def _is_binary(kind: Any) -> bool:
     tests = (
         types.is_binary,
@@ -110,7 +127,12 @@ def _is_list(kind: Any) -> bool:
 
 def _scalars(column: Any) -> tuple[Kind, Cells]:
     kind = column.type
+    if types.is_floating(kind):
+        values = column.to_numpy(zero_copy_only=False)  # with NaN for null
+        return number_kind(values.dtype), Cells(values, np.isnan(values))
     missing = column.is_null().to_numpy(zero_copy_only=False)
+    if _is_text(kind) and not types.is_string_view(kind) and repeats_itself(column):
+        return TEXT, shared_texts(column.dictionary_encode())
     if _is_text(kind) or _is_binary(kind):
         return TEXT, Cells(objects(column.to_pylist()), missing)
     if types.is_date(kind):
@@ -124,10 +146,7 @@ def _scalars(column: Any) -> tuple[Kind, Cells]:
     if types.is_decimal(kind) or types.is_null(kind):
         # Through text, which rounds correctly.
         return FLOAT, Cells(column.cast(pa.string()).cast(pa.float64()).to_numpy(False), missing)
-    if types.is_floating(kind):
-        values = column.to_numpy(zero_copy_only=False)
-        missing = missing | np.isnan(values)
-    elif types.is_integer(kind) or types.is_boolean(kind):
+    if types.is_integer(kind) or types.is_boolean(kind):
         values = column.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
     else:
         raise CellError(f"torch has no tensor for its type, {kind}. Convert it first", None)

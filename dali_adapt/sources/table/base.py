@@ -6,13 +6,14 @@ import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import DataError
 from ...rows.conversion import delivered_type
-from ..tabular import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, Kind, column_place
+from ..tabular import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, ColumnNames, Kind
 
 Wanted = np.dtype[Any] | str | None  # a type, a date format, or whatever the cells say
 
@@ -57,12 +58,16 @@ class Table(ABC):
     def place(self, name: str, argument: str) -> int:
         width = len(self.names)
         if not isinstance(name, ColumnPosition):
-            return column_place(name, self.names, self.label, argument)
+            return self._by_name.place(name, argument)
         if not is_position(name, width):
             raise DataError(
                 f"{argument} names column {name}, but {self.label} has {width} column(s)."
             )
         return int(name) % width
+
+    @cached_property
+    def _by_name(self) -> ColumnNames:
+        return ColumnNames(self.names, self.label)
 
 
 def is_position(name: str, width: int) -> bool:

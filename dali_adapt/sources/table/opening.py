@@ -10,11 +10,10 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.dataset
 
 from ...errors import DataError, describe_bytes, missing_file
 from ...storage.base import format_of
@@ -22,6 +21,7 @@ from .arrow import ArrowTable, FrameTable
 from .base import CsvOptions, Table
 from .csv.records import decoded_text
 from .csv.table import CsvTable
+from .parquet import parquet_table
 
 MOST_TEXT_BYTES = 2_000_000_000
 _PIECE_BYTES = 1 << 20
@@ -35,9 +35,9 @@ _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa
 
 
 def open_table(table: Any, fields: list[str], series: list[str], options: CsvOptions) -> Table:
-    names = dict.fromkeys(series, "segment_by") | dict.fromkeys(fields, "fields")
+    asked = [(name, "segment_by") for name in series] + [(name, "fields") for name in fields]
     if isinstance(table, (str, os.PathLike)):
-        opened = _open_file(os.path.abspath(os.path.expanduser(table)), names, options)
+        opened = _open_file(os.path.abspath(os.path.expanduser(table)), asked, options)
     elif isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         opened = FrameTable(table)
     elif hasattr(table, "__arrow_c_stream__"):
@@ -53,16 +53,16 @@ def open_table(table: Any, fields: list[str], series: list[str], options: CsvOpt
     return opened
 
 
-def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Table:
+def _open_file(path: str, asked: Sequence[tuple[str, str]], options: CsvOptions) -> Table:
     if not os.path.exists(path):
         raise missing_file(path)
     try:
         if os.path.isdir(path):
-            return _parquet(path, names)
+            return parquet_table(path, asked)
         with open(path, "rb") as file:
             start = file.peek(32)
             if start.startswith(b"PAR1") and b"\0" in start[:64]:
-                return _parquet(path, names)
+                return parquet_table(path, asked)
             text = _unpacked(file, start, path)
             size = os.fstat(file.fileno()).st_size if text is file else 0
             data = _up_to_the_limit(text) if size <= MOST_TEXT_BYTES else b""
@@ -78,7 +78,9 @@ def _open_file(path: str, names: Mapping[str, str], options: CsvOptions) -> Tabl
             f"{path!r} holds more than {describe_bytes(MOST_TEXT_BYTES)} of text. Split it and "
             "join the parts with ConcatDataset, or pass a table that pyarrow has read."
         )
-    return CsvTable(repr(path), decoded_text(data, options.encoding, repr(path)), names, options)
+    return CsvTable(
+        repr(path), decoded_text(data, options.encoding, repr(path)), dict(asked), options
+    )
 
 
 def _up_to_the_limit(text: Any) -> bytes:
@@ -87,22 +89,6 @@ def _up_to_the_limit(text: Any) -> bytes:
     while whole.tell() <= MOST_TEXT_BYTES and (piece := text.read(_PIECE_BYTES)):
         whole.write(piece)
     return whole.getvalue()
-
-
-def _parquet(path: str, names: Mapping[str, str]) -> Table:
-    dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-    stored = pyarrow.dataset.dataset(path, format="parquet").schema.names
-    # These are in the names of folders, where zip=007 would be taken for a number.
-    written = [name for name in dataset.schema.names if name not in stored]
-    if written:
-        as_text = pyarrow.dataset.partitioning(
-            pa.schema(dict.fromkeys(written, pa.string())), flavor="hive"
-        )
-        dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning=as_text)
-    columns = dataset.schema.names
-    table = ArrowTable(repr(path), columns, lambda place: read[columns[place]], written)
-    read = dataset.to_table(list({columns[table.place(*asked)] for asked in names.items()}))
-    return table
 
 
 def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:

@@ -16,6 +16,7 @@ from ...rows.dtypes import OBJECT
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
 from .base import Wanted, is_for_dates
 from .dates import DATE, parse_dates
+from .texts import repeats_itself, shared_texts
 
 _MISSING = {"", "-", "--", ".", "?", "#n/a", "#na", "<na>", "n/a", "n.a.", "na", "-nan", "nan"}
 _MISSING |= {"nat", "nil", "none", "null", "\\n", "\u2013", "\u2014"}
@@ -47,6 +48,9 @@ _TYPED = re.compile("|".join([*_NUMBER.values(), DATE, f"(?i:{_WORDS})"]))
 _CODE = "[+-]?0[0-9].*|[+][0-9]{9,}|[0-9]{6,}[eE][0-9]+"
 _ADDRESS = "[12]?[0-9]{1,2}([.][0-2][0-9]{2}){3}"
 _PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
+# As programs write them, and never a code.
+_PLAIN_FLOAT = "-?(?:0|[1-9][0-9]*)(?:[.][0-9]+(?:[eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?"
+_ROWS_SAMPLED_FOR_A_POINT = 16
 
 
 def is_typed(cell: str) -> bool:
@@ -85,12 +89,17 @@ class DecimalClues:
 
 
 def text_cells(column: Any) -> Cells:
-    return Cells(column.to_numpy(zero_copy_only=False), _marks(pc.equal(column, "")))
+    missing = _marks(pc.equal(column, ""))
+    if repeats_itself(column):
+        return shared_texts(column.dictionary_encode())._replace(missing=missing)
+    return Cells(column.to_numpy(zero_copy_only=False), missing)
 
 
 def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> tuple[Kind, Cells]:
     if isinstance(wanted, np.dtype) and wanted == OBJECT:
         return TEXT, text_cells(column)
+    if (floats := _plain_floats(column, wanted, clues)) is not None:
+        return FLOAT, floats
     if wanted is None and len(column) and _matches(column, _PLAIN_INTEGER).all():
         return INTEGER, Cells(column.cast(pa.int64()).to_numpy())
     present, missing = _present(column)
@@ -118,6 +127,22 @@ def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> 
     spread = np.zeros(len(column), kind.dtype)
     spread[~missing] = values
     return kind, Cells(spread, missing)
+
+
+def _plain_floats(column: Any, wanted: Wanted, clues: DecimalClues) -> Cells | None:
+    """The usual column of floats, with one pattern where the general way tries a dozen."""
+    if clues.given == "," or isinstance(wanted, str) or (wanted is not None and wanted.kind != "f"):
+        return None
+    first = column[:_ROWS_SAMPLED_FOR_A_POINT].to_pylist()
+    if not any("." in cell and not re.fullmatch(_NUMBER[","], cell) for cell in first):
+        return None  # the point may set off thousands
+    if not _matches(column, f"(?:{_PLAIN_FLOAT})?").all():
+        return None
+    empty = pc.equal(column, "")
+    missing = _marks(empty)
+    values = (pc.if_else(empty, "0", column) if missing.any() else column).cast(pa.float64())
+    values = values.to_numpy()
+    return None if np.isinf(values).any() else Cells(values, missing)
 
 
 def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.ndarray] | None:

@@ -55,6 +55,7 @@ class TableSource(BuiltInSource):
         }
         options = CsvOptions.checked(header, delimiter, decimal, encoding)
         require_extra()
+        from .arrow import return_memory
         from .opening import open_table
 
         opened = open_table(table, names, series, options)
@@ -66,7 +67,9 @@ class TableSource(BuiltInSource):
             kept[str(name)] = rule.label, rule.deliver(cells, opened.where)
         edges = series_edges(opened.series(series[0])) if series else None
         self._rows = kept_rows(kept, edges)
+        del opened, kept, cells  # so that stacking frees each column that it takes in
         self._own_reader()
+        return_memory()
 
     def column(self, name: str | int) -> Any:
         """One whole field. An integer is a column's position, where ``fields`` has that."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import DataError
+from ....runtime.allowance import OverAllowance, bytes_left
 from ....runtime.process import Owner
 from ...tabular import CellError, Cells
 from .. import query as limits
@@ -22,6 +23,8 @@ from .dbapi_values import cells_of, kind_of
 _ROWS_SAMPLED_FOR_TYPES = 1000
 _MOST_BOUND_KEYS = 250  # within every database's limits on parameters and on nesting
 _NUMBER_BYTES = 8
+_ROWS_BETWEEN_COUNTS = 16  # of bytes: the next row may be far larger than all before it
+_POSTGRES_DRIVERS = {"psycopg", "psycopg2", "pg8000"}
 _PRIMARY_KEY_IN_SQLITE = "SELECT name FROM pragma_table_info({table}) WHERE pk ORDER BY pk"
 _PRIMARY_KEY = """
        SELECT k.column_name FROM information_schema.table_constraints c
@@ -118,6 +121,18 @@ class Bound:
         )
 
 
+class Room:
+    """What is left of the allowance, over the queries of one lookup."""
+
+    def __init__(self) -> None:
+        self.left = bytes_left()
+
+    def take(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise OverAllowance
+
+
 class CursorQuery(Query):
     def __init__(self, query: str, params: Params, style: str, mark: str = '"') -> None:
         super().__init__()
@@ -178,10 +193,43 @@ class CursorQuery(Query):
                 yield rows
 
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
+        rows, room = [], Room()
+        for condition, bound in self._conditions(keys):
+            rows += self._matching(connection, columns, f"WHERE {condition}", bound, room)
+        places = places_of(keys)
+        return self._found(
+            [places.get(tuple(row[len(columns) :]), -1) for row in rows], rows, columns
+        )
+
+    def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
+        condition = f"WHERE {self._listed(self.key)} BETWEEN {first} AND {last}"
+        rows = self._matching(connection, columns, condition, self._bound(), Room())
+        rows = [row for row in rows if row[-1] == int(row[-1])]
+        return self._found([row[-1] for row in rows], rows, columns)
+
+    def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
+        sql = self._sql
+        if not self.is_ordered:
+            sql = self._select("*", f"ORDER BY {self._listed(range(len(self.names)))}")
+        kept: list[list[Any]] = [[] for _ in columns]
+        size = 0
+        with self._cursor(connection, sql, self._bound()) as cursor:
+            while rows := cursor.fetchmany(_ROWS_BETWEEN_COUNTS):
+                for column, values in zip(columns, kept, strict=True):
+                    values += (some := [row[column] for row in rows])
+                    size += sum(map(_value_bytes, some))
+                if size > limits.MOST_KEYLESS_BYTES:
+                    raise self.too_large_error()
+        for column, values in zip(columns, kept, strict=True):
+            self._set_kind(column, values)
+        return [cells_of(values, self.kinds[c]) for c, values in zip(columns, kept, strict=True)]
+
+    def _conditions(self, keys: list[np.ndarray]) -> Iterator[tuple[str, Bound]]:
+        """Each is for some of the keys."""
         wanted = list(zip(*(part.tolist() for part in keys), strict=True))
         literal = len(keys) == 1 and keys[0].dtype.kind == "i"
         step = len(wanted) if literal else _MOST_BOUND_KEYS // len(keys)
-        names, rows = list(map(self._column, self.key)), []
+        names = list(map(self._column, self.key))
         for start in range(0, len(wanted), step):
             bound, some = self._bound(), wanted[start : start + step]
             if len(keys) == 1:
@@ -192,37 +240,32 @@ class CursorQuery(Query):
                     " AND ".join(f"{n} = {bound.add(v)}" for n, v in zip(names, key, strict=True))
                     for key in some
                 )
-            sql = self._select(self._listed([*columns, *self.key]), f"WHERE {condition}")
-            rows += self._rows(connection, sql, bound)
-        places = {key: place for place, key in enumerate(wanted)}
-        return self._found(
-            [places.get(tuple(row[len(columns) :]), -1) for row in rows], rows, columns
-        )
+            yield condition, bound
 
-    def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
-        condition = f"WHERE {self._listed(self.key)} BETWEEN {first} AND {last}"
-        sql = self._select(self._listed([*columns, *self.key]), condition)
-        rows = [
-            row for row in self._rows(connection, sql, self._bound()) if row[-1] == int(row[-1])
-        ]
-        return self._found([row[-1] for row in rows], rows, columns)
-
-    def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
-        sql = self._sql
-        if not self.is_ordered:
-            sql = self._select("*", f"ORDER BY {self._listed(range(len(self.names)))}")
-        kept: list[list[Any]] = [[] for _ in columns]
-        size = 0
-        with self._cursor(connection, sql, self._bound()) as cursor:
-            while rows := cursor.fetchmany(min(ROWS_AT_ONCE, 16 + len(kept[0]) // 8)):
-                for column, values in zip(columns, kept, strict=True):
-                    values += (some := [row[column] for row in rows])
-                    size += sum(map(_value_bytes, some))
-                if size > limits.MOST_KEYLESS_BYTES:
-                    raise self.too_large_error()
-        for column, values in zip(columns, kept, strict=True):
-            self._set_kind(column, values)
-        return [cells_of(values, self.kinds[c]) for c, values in zip(columns, kept, strict=True)]
+    def _matching(
+        self, connection: Any, columns: Sequence[int], where: str, bound: Bound, room: Room
+    ) -> list[Any]:
+        """Rows of these columns, and then of the key."""
+        listed = self._listed([*columns, *self.key])
+        sql = self._select(listed, where)
+        if not (varying := self._varying(columns)):
+            return self._rows(connection, sql, bound)
+        if may_hold_back := _POSTGRES_DRIVERS.intersection(_packages(connection)):
+            # They take in a whole result at once, so the server has to hold back a large one.
+            size = " + ".join(
+                f"coalesce(octet_length({self._column(c)}::text), 0)" for c in varying
+            )
+            sized = self._select(f"r.*, sum(0::int8 + {size}) OVER () AS dali_size", where)
+            sql = f"SELECT {listed} FROM ({sized}) r WHERE dali_size <= {int(room.left)}"
+        places = [place for place, column in enumerate(columns) if self.kinds[column].varies]
+        rows: list[Any] = []
+        with self._cursor(connection, sql, bound) as cursor:
+            while some := cursor.fetchmany(_ROWS_BETWEEN_COUNTS):
+                room.take(sum([_value_bytes(row[place]) for row in some for place in places]))
+                rows += some
+        if may_hold_back and not rows:  # or they are gone, which a read with no allowance reports
+            raise OverAllowance
+        return rows
 
     def _set_kind(self, column: int, values: Sequence[Any]) -> None:
         try:
@@ -273,7 +316,15 @@ class CursorQuery(Query):
                     own.rollback()
 
 
+def places_of(keys: list[np.ndarray]) -> dict[tuple[Any, ...], int]:
+    wanted = zip(*(part.tolist() for part in keys), strict=True)
+    return {key: place for place, key in enumerate(wanted)}
+
+
 def _value_bytes(value: Any) -> int:
+    if isinstance(value, (str, bytes, bytearray, memoryview)):
+        return _NUMBER_BYTES + len(value)
     if isinstance(value, (list, tuple)):
-        return sum(map(_value_bytes, value))
-    return _NUMBER_BYTES + (len(value) if isinstance(value, (str, bytes)) else 0)
+        is_flat = bool(value) and isinstance(value[0], (int, float))
+        return _NUMBER_BYTES * len(value) if is_flat else sum(map(_value_bytes, value))
+    return value.nbytes if isinstance(value, np.ndarray) else _NUMBER_BYTES

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import DataError, MissingExtraError
+from ....runtime.allowance import OverAllowance, bytes_left
 from ...tabular import INTEGER, CellError, Cells
 from .. import query as limits
 from ..database import Database
@@ -39,7 +40,6 @@ _PASSING_STATES = ("08", "57P", "53300", "40001")  # the last: a standby has can
 _LASTING_WORDS = re.compile(r"authentication failed|does not exist|no password|pg_hba\.conf")
 _MOST_RESULT_COLUMNS = 1600
 _MOST_COST_OF_A_LOOKUP = 100  # in the planner's units; one through an index costs about 8
-_ROWS_SAMPLED_FOR_SIZE = 64
 _INT8, _INT8_ARRAY = 20, 1016
 
 _TYPES = """
@@ -184,24 +184,19 @@ class PostgresQuery(Query):
         matching = f"{self._by_name()} WHERE {' AND '.join(equal)}"
         if self._key_by_key:  # the LIMIT keeps the planner from scanning, and still shows a repeat
             matching = f"LATERAL (SELECT * FROM {matching} LIMIT 2) r"
-        return self._aggregated(
-            connection, "dali_place - 1", columns, f"{wanted}, {matching}", params
-        )
+        return self._allowed(connection, "dali_place - 1", columns, f"{wanted}, {matching}", params)
 
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
         key = f"r.c{self.key[0]}"
         rows = f"{self._by_name()} WHERE {key} BETWEEN {first} AND {last}"
-        return self._aggregated(connection, key, columns, rows, self._params)
+        return self._allowed(connection, key, columns, rows, self._params)
 
     def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
         self.find_kinds(connection, columns)
-        sent = [part for c in columns for part in self._codec(c).aggregates(f"r.c{c}")]
-        some = f"(SELECT * FROM {self._rows} LIMIT {_ROWS_SAMPLED_FOR_SIZE}) r"
-        sample = _one(connection, f"SELECT ARRAY[{', '.join(sent)}] FROM {some}", self._params)[0]
-        row_bytes = 8 + sum(len(part or b"") for part in sample) // _ROWS_SAMPLED_FOR_SIZE
-        most = limits.MOST_KEYLESS_BYTES // row_bytes
-        counted = f"SELECT count(*) FROM (SELECT FROM {self._rows} LIMIT {most + 1}) r"
-        if _one(connection, counted, self._params)[0] > most:
+        # A running total, so that the server stops at the row that passes the limit.
+        total = f"sum({self._size(columns)}) OVER (ROWS UNBOUNDED PRECEDING) AS total"
+        past = f"(SELECT {total} FROM {self._rows}) r WHERE total > {limits.MOST_KEYLESS_BYTES}"
+        if _one(connection, f"SELECT EXISTS (SELECT FROM {past})", self._params)[0]:
             raise self.too_large_error()
         order = "" if self.is_ordered else f"ORDER BY {self._canonical_order()}"
         ordered = f"(SELECT * FROM {self._rows} {order}) r"
@@ -217,6 +212,27 @@ class PostgresQuery(Query):
             for c, codec in enumerate(self._codecs)
         )
 
+    def _size(self, columns: Sequence[int]) -> str:
+        """About the bytes that a row is sent as."""
+        sizes = [self._codec(column).size(f"r.c{column}") for column in columns]
+        fixed = 8 + sum(size for size in sizes if isinstance(size, int))
+        varying = [f"coalesce({size}, 0)" for size in sizes if isinstance(size, str)]
+        return " + ".join([f"{fixed}::int8", *varying])
+
+    def _allowed(
+        self, connection: Any, id: str, columns: Sequence[int], rows: str, params: list[Any]
+    ) -> Found:
+        """The server holds back a result that passes the allowance. It joins each column once."""
+        if not (varying := self._varying(columns)):
+            return self._aggregated(connection, id, columns, rows, params)
+        parts = [part for c in varying for part in self._codec(c).aggregates(f"r.c{c}")]
+        size = " + ".join(f"coalesce(octet_length({part}), 0)::int8" for part in parts)
+        rows = f"{rows} HAVING {size} <= {int(bytes_left())}"
+        try:
+            return self._aggregated(connection, id, columns, rows, params)
+        except psycopg.errors.ProgramLimitExceeded:
+            raise OverAllowance from None
+
     def _aggregated(
         self, connection: Any, id: str, columns: Sequence[int], rows: str, params: list[Any]
     ) -> Found:
@@ -226,11 +242,13 @@ class PostgresQuery(Query):
             for c in columns
         ]
         listed = [ids, *(part for group in groups for part in group)]
-        if len(listed) > _MOST_RESULT_COLUMNS:
-            (row,) = _one(connection, f"SELECT ARRAY[{', '.join(listed)}] FROM {rows}", params)
-        else:
-            row = _one(connection, f"SELECT {', '.join(listed)} FROM {rows}", params)
-        parts = (part or b"" for part in row)
+        what, as_array = ", ".join(listed), len(listed) > _MOST_RESULT_COLUMNS
+        row = _one(
+            connection, f"SELECT {f'ARRAY[{what}]' if as_array else what} FROM {rows}", params
+        )
+        if row is None:
+            raise OverAllowance
+        parts = (part or b"" for part in (row[0] if as_array else row))
         found = Found(np.frombuffer(next(parts), ">i8").astype(np.int64), [])
         for column, group in zip(columns, groups, strict=True):
             null_ids, *sent = (next(parts) for _ in group)

@@ -37,6 +37,10 @@ class ColumnCodec(ABC):
         """They pass over NULLs."""
 
     @abstractmethod
+    def size(self, column: str) -> int | str:
+        """About the bytes that one value is sent as, or an expression for them."""
+
+    @abstractmethod
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         """The ``count`` values that are not NULL."""
 
@@ -69,6 +73,9 @@ class _Number(ColumnCodec):
     def aggregates(self, column: str) -> list[str]:
         send = f"{self.sent_as}{'_' * (self.kind == TIME and self.sent_as != 'int8')}send"
         return [f"string_agg({send}({self.cast.format(column)}), '')"]
+
+    def size(self, column: str) -> int:
+        return np.dtype(self.stored).itemsize
 
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         return Cells(self.native(np.frombuffer(parts[0], self.stored, count)))
@@ -111,6 +118,9 @@ class _Text(ColumnCodec):
     def aggregates(self, column: str) -> list[str]:
         return [f"string_agg({self.send.format(column)}, decode('00', 'hex'))"]  # no text has a NUL
 
+    def size(self, column: str) -> str:
+        return f"1 + octet_length({self.send.format(column)})"
+
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         return Cells(objects(parts[0].decode().split("\0")[:count]))
 
@@ -120,6 +130,9 @@ class _Bytes(ColumnCodec):
 
     def aggregates(self, column: str) -> list[str]:
         return [f"string_agg(int4send(octet_length({column})), '')", f"string_agg({column}, '')"]
+
+    def size(self, column: str) -> str:
+        return f"4 + octet_length({column})"
 
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         edges = edges_of(np.frombuffer(parts[0], ">i4", count)).tolist()
@@ -135,6 +148,9 @@ class _Vector(ColumnCodec):
 
     def aggregates(self, column: str) -> list[str]:
         return [f"string_agg({self.send}({column}), '')"]
+
+    def size(self, column: str) -> str:
+        return f"octet_length({self.send}({column}))"
 
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         (data,), dtype = parts, self.kind.dtype
@@ -160,6 +176,9 @@ class _Array(ColumnCodec):
 
     def aggregates(self, column: str) -> list[str]:
         return [f"string_agg(array_send({column}::{self.element.sent_as}[]), '')"]
+
+    def size(self, column: str) -> str:
+        return f"20 + cardinality({column})::int8 * {4 + self.element.size(column)}"
 
     def unpack(self, parts: list[bytes], count: int) -> Cells:
         (data,) = parts

@@ -5,12 +5,13 @@ A second copy of SQLite in the process, such as ADBC's, would break the file loc
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +19,27 @@ import numpy as np
 
 from ....errors import DataError
 from ....rows.conversion import decode_leniently
+from ....runtime.allowance import bytes_left
 from ....storage.files import Stamp
 from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
-from ..database import Database
+from ..database import Database, Value
 from ..query import Found, Query, no_table_error
 from ..syntax import Params, is_one_word, one_query, quoted
-from .dbapi import Bound, CursorQuery
+from .dbapi import Bound, CursorQuery, Room, places_of
 from .dbapi_values import cells_of
-from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, integers
+from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, integers, within
+from .sqlite_file import Connection, SQLiteFile, snapshot
 
 _BUSY_SECONDS = 30.0
-_MAPPED_BYTES = 1 << 31
+_PAGE_CACHE_KIB = 8 << 10  # for each connection
 _STEPS_BETWEEN_SIGNALS = 1 << 20
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
 _TABLES = "SELECT name, type = 'view' FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY 1"
 _HAS_ROWID = """
     SELECT type = 'table' AND sql NOT LIKE '%)%WITHOUT%ROWID%' FROM sqlite_master WHERE name = ?"""
 _FEWEST_TO_AGGREGATE = 8
-_MOST_AGGREGATED_COLUMNS = 900  # a result has at most 2,000
+_MOST_RESULT_COLUMNS = 2000
+_MOST_AGGREGATED_COLUMNS = 900  # each may take two of the result's
 
 
 class SQLiteDatabase(Database):
@@ -43,7 +47,11 @@ class SQLiteDatabase(Database):
 
     def __init__(self, stamp: tuple[Any, ...]) -> None:
         super().__init__()
-        self._file, self.address, self.query_class = Stamp(*stamp), (stamp,), SQLiteQuery
+        self._file, self.address, self.query_class = (
+            SQLiteFile(Stamp(*stamp)),
+            (stamp,),
+            SQLiteQuery,
+        )
         self.label = repr(self._file.path)
 
     def tables(self, connection: Any) -> list[tuple[str, bool]]:
@@ -58,8 +66,11 @@ class SQLiteDatabase(Database):
         return SQLiteQuery(connection, named[0] if named else None, query, params)
 
     def _gate(self) -> Any:
-        self._file.check("the database")
+        self._file.check()
         return super()._gate()
+
+    def _perform(self, work: Callable[[Any], Value], connection: Any) -> Value:
+        return self._file.read(work, connection)
 
     def _connect(self) -> sqlite3.Connection:
         try:
@@ -75,11 +86,17 @@ class SQLiteDatabase(Database):
     def _open(self, options: str) -> sqlite3.Connection:
         uri = f"{Path(self._file.path).as_uri()}?{options}"
         connection = sqlite3.connect(
-            uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            uri,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=Connection,
+            uri=True,
         )
         try:
             connection.text_factory = decode_leniently
-            connection.execute(f"PRAGMA mmap_size = {_MAPPED_BYTES}")
+            connection.execute("PRAGMA mmap_size = 0")  # a mapped file that shrinks gives SIGBUS
+            connection.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
             connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
         except BaseException:
             connection.close()
@@ -87,12 +104,20 @@ class SQLiteDatabase(Database):
         return connection
 
     def _problem(self, error: Exception, doing: str) -> BaseException:
-        return (
-            KeyboardInterrupt() if str(error) == "interrupted" else super()._problem(error, doing)
-        )
+        if str(error) == "interrupted":
+            return KeyboardInterrupt()
+        if type(error) is sqlite3.DatabaseError:  # its subclasses are for everything but damage
+            return DataError(
+                f"Cannot {doing} {self.label}: {error}. The file is damaged, cut short or being "
+                "written over. Make the source again from a whole database."
+            )
+        return super()._problem(error, doing)
 
 
 class SQLiteQuery(CursorQuery):
+    _derived = ("_codecs", "_has_index")
+    _has_index: bool | None = None
+
     def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:
         self.table = table
         self._primary_key: list[str] = []
@@ -104,6 +129,7 @@ class SQLiteQuery(CursorQuery):
         if threading.current_thread() is threading.main_thread():  # or Ctrl-C would have to wait
             connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         self.describe(connection)
+        self.names += [self._rowid] if self._rowid else []
         # SQLite tells a second "id" from the first by calling it "id:1".
         self._written = list(self.names)
         again = [re.fullmatch(r"(.*):\d+", name, re.S) for name in self.names]
@@ -150,10 +176,14 @@ class SQLiteQuery(CursorQuery):
 
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
         self._check_rowids(connection)
+        if self._has_index is None:
+            self._has_index = self.is_indexed(connection)
         if not self._aggregates(len(keys[0]), columns) or not all(map(_fits_json, keys)):
             return super().by_keys(connection, keys, columns)
+        if not self._has_index:
+            return self._by_scanning(connection, keys, columns)
         bound = self._bound()
-        what, codecs = self._aggregated("k.key", columns, bound)
+        what, codecs = self._aggregated("group_concat(k.key)", len(keys[0]), columns, bound)
         (row,) = self._rows(connection, self._lookup(what, keys, bound), bound)
         ids = integers(row[0])
         return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, codecs)
@@ -163,11 +193,43 @@ class SQLiteQuery(CursorQuery):
         if not self._aggregates(last - first, columns):
             return super().by_range(connection, first, last, columns)
         bound, key = self._bound(), self._listed(self.key)
-        what, codecs = self._aggregated(key, columns, bound)
+        what, codecs = self._aggregated(f"group_concat({key})", last - first + 1, columns, bound)
         rest = f"WHERE {key} BETWEEN {first} AND {last} AND typeof({key}) = 'integer'"
         (row,) = self._rows(connection, self._select(what, rest), bound)
         ids = integers(row[0])
         return self._unpacked(connection, ids, [ids], row, columns, codecs)
+
+    def _by_scanning(
+        self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]
+    ) -> Found:
+        """With no index, a join would scan once for each key. IN scans once for them all."""
+        ((condition, bound),) = self._conditions(keys)
+        arrivals = f"json_group_array(json_array({self._listed(self.key)}))"
+        what, codecs = self._aggregated(arrivals, len(keys[0]), columns, bound)
+        (row,) = self._rows(connection, self._select(what, f"WHERE {condition}"), bound)
+        places = places_of(keys)
+        ids = np.array([places.get(tuple(one), -1) for one in json.loads(row[0])], np.int64)
+        if (ids < 0).any():  # keys that only SQLite takes for equal, as under COLLATE NOCASE
+            return super().by_keys(connection, keys, columns)
+        return self._unpacked(connection, ids, [part[ids] for part in keys], row, columns, codecs)
+
+    def _conditions(self, keys: list[np.ndarray]) -> Iterator[tuple[str, Bound]]:
+        if self._has_index is not False or not all(map(_fits_json, keys)):
+            yield from super()._conditions(keys)
+            return
+        table, values = _key_table(keys, bound := self._bound())
+        yield f"({self._listed(self.key)}) IN (SELECT {', '.join(values)} FROM {table})", bound
+
+    def _matching(
+        self, connection: Any, columns: Sequence[int], where: str, bound: Bound, room: Room
+    ) -> list[Any]:
+        if len(columns) + len(self.key) <= _MOST_RESULT_COLUMNS:
+            return super()._matching(connection, columns, where, bound, room)
+        half, where = len(columns) // 2, f"{where} ORDER BY {self._listed(self.key)}"
+        with snapshot(connection):
+            left = super()._matching(connection, columns[:half], where, bound, room)
+            right = super()._matching(connection, columns[half:], where, bound, room)
+        return [start[:half] + end for start, end in zip(left, right, strict=True)]
 
     def _rowids(self, connection: Any, up_to: int | None) -> tuple[Any, ...]:
         """The schema's version, and the highest rowid and their count."""
@@ -193,10 +255,11 @@ class SQLiteQuery(CursorQuery):
         return not few and all(column in self._codecs for column in columns)
 
     def _aggregated(
-        self, id: str, columns: Sequence[int], bound: Bound
+        self, ids: str, rows: int, columns: Sequence[int], bound: Bound
     ) -> tuple[str, list[ColumnCodec]]:
-        codecs = [self._codecs[column] for column in columns]
-        parts = [f"group_concat({id})"]
+        """A value past its share of the allowance is fetched apart, where bytes are counted."""
+        codecs = within(bytes_left() / rows, [self._codecs[column] for column in columns])
+        parts = [ids]
         for column, codec in zip(columns, codecs, strict=True):
             parts += codec.aggregates(self._column(column), bound.add)
         return ", ".join(parts), codecs
@@ -229,21 +292,21 @@ class SQLiteQuery(CursorQuery):
         return Found(ids, mended)
 
     def _lookup(self, what: str, keys: list[np.ndarray], bound: Bound) -> str:
-        listed: Any = keys[0].tolist()
-        taken = ["k.value"]
-        if len(keys) > 1:
-            listed = list(zip(*(part.tolist() for part in keys), strict=True))
-            taken = [f"json_extract(k.value, '$[{number}]')" for number in range(len(keys))]
+        table, values = _key_table(keys, bound)
         condition = " AND ".join(
-            f"{self._column(c)} = +{v}" for c, v in zip(self.key, taken, strict=True)
+            f"{self._column(c)} = {v}" for c, v in zip(self.key, values, strict=True)
         )
-        wanted = bound.add(json.dumps(listed, ensure_ascii=False))
-        joined = f"json_each({wanted}) k CROSS JOIN dali_rows r ON {condition}"
-        return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM {joined}"
+        return self._select(what, f"ON {condition}", f"{table} CROSS JOIN ")
 
-    def _select(self, what: str, rest: str) -> str:
-        """The query comes first, so that its bare ? marks keep their numbers."""
-        return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM dali_rows r {rest}"
+    def _select(self, what: str, rest: str, join: str = "") -> str:
+        if self._rowid and self.table:  # a subquery may have no room for one column more
+            return f"SELECT {what} FROM {join}{quoted(self.table)} r {rest}"
+        # The query comes first, so that its bare ? marks keep their numbers.
+        return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM {join}dali_rows r {rest}"
+
+    def _cursor(self, connection: Any, sql: str, bound: Bound) -> Any:
+        """It leaves a snapshot open."""
+        return contextlib.closing(connection.execute(sql, bound.values))
 
     def _column(self, column: int) -> str:
         return f"r.{quoted(self._written[column])}"
@@ -279,6 +342,16 @@ class SQLiteQuery(CursorQuery):
         sql = "SELECT type FROM pragma_table_xinfo(?) WHERE name = ?"
         declared = connection.execute(sql, [self.table, self.names[column]]).fetchall()
         return any(re.search("CHAR|CLOB|TEXT|BLOB", name, re.I) for (name,) in declared)
+
+
+def _key_table(keys: list[np.ndarray], bound: Bound) -> tuple[str, list[str]]:
+    """A table ``k`` with a row for each key, and the expressions for a key's columns."""
+    listed: Any = keys[0].tolist()
+    values = ["+k.value"]
+    if len(keys) > 1:
+        listed = list(zip(*(part.tolist() for part in keys), strict=True))
+        values = [f"+json_extract(k.value, '$[{number}]')" for number in range(len(keys))]
+    return f"json_each({bound.add(json.dumps(listed, ensure_ascii=False))}) k", values
 
 
 def _fits_json(keys: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -94,12 +94,16 @@ class FloatCodec(ColumnCodec):
 @dataclass(frozen=True)
 class TextCodec(ColumnCodec):
     is_blob: bool
+    weight: float = 1.0  # its claim on an allowance, beside other columns
+    longest: int | None = None  # a longer value is not carried
 
     def aggregates(self, column: str, bind: Callable[[Any], str]) -> list[str]:
         fits = f"typeof({column}) = '{'blob' if self.is_blob else 'text'}'"
-        length = f"WHEN {fits} THEN length(CAST({column} AS BLOB))"
+        length = f"length({column})" if self.is_blob else f"length(CAST({column} AS BLOB))"
+        if self.longest is not None:
+            fits += f" AND {length} <= {bind(self.longest)}"
         return [
-            f"group_concat(CASE {length} {_marks(column)} END)",
+            f"group_concat(CASE WHEN {fits} THEN {length} {_marks(column)} END)",
             f"CAST(group_concat(CASE WHEN {fits} THEN {column} END, '') AS BLOB)",
         ]
 
@@ -110,6 +114,20 @@ class TextCodec(ColumnCodec):
         cut_short = len(joined) != edges[-1]  # old versions stop at a NUL
         cells = Cells(values if self.is_blob else decode_texts(values), lengths == _NULL)
         return cells, (lengths == _NOT_CARRIED) | cut_short
+
+    def adapted(self, values: np.ndarray, not_carried: np.ndarray) -> ColumnCodec:
+        return TextCodec(self.is_blob, 1 + Cells(values).value_bytes() / len(values))
+
+
+def within(row_bytes: float, codecs: list[ColumnCodec]) -> list[ColumnCodec]:
+    """Codecs that together carry at most so many bytes of text and blobs for one row."""
+    if row_bytes == math.inf:
+        return codecs
+    total = sum(codec.weight for codec in codecs if isinstance(codec, TextCodec))
+    return [
+        replace(c, longest=int(row_bytes * c.weight / total)) if isinstance(c, TextCodec) else c
+        for c in codecs
+    ]
 
 
 def _marks(column: str) -> str:

@@ -14,6 +14,9 @@ from ..errors import SampleError, nearest_first, whole_number
 from ..rows.dtypes import RowType, objects
 from .base import SlabTransform
 
+_FEWEST_TO_SIFT = 1024
+_SLOTS = 4093  # a prime, since addresses are evenly spaced
+
 
 class Labels(SlabTransform):
     """Map texts or numbers to their int64 positions in ``classes``. Any other value is an error."""
@@ -46,8 +49,9 @@ class Labels(SlabTransform):
         return torch.from_numpy(self._encode(objects(values)))
 
     def _encode(self, values: np.ndarray) -> np.ndarray:
-        found = map(self._positions.get, values.ravel().tolist(), itertools.repeat(-1))
-        positions = np.fromiter(found, np.int64, values.size).reshape(values.shape)
+        few, places = _without_repeats(values.ravel())
+        found = map(self._positions.get, few.tolist(), itertools.repeat(-1))
+        positions = np.fromiter(found, np.int64, len(few))[places].reshape(values.shape)
         if (unknown := positions < 0).any():
             raise self._unknown(values[unknown][0], unknown)
         return positions
@@ -85,6 +89,23 @@ class Labels(SlabTransform):
             "or leave such rows out.",
             where,
         )
+
+
+def _without_repeats(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
+    """Fewer objects, and each value's place among them. A table's equal texts are one object, so
+    their addresses tell them apart with no Python for each."""
+    if len(values) < _FEWEST_TO_SIFT or values.dtype != object:
+        return values, slice(None)
+    addresses = np.frombuffer(values.tobytes(), np.uintp)
+    slots = (addresses % _SLOTS).view(np.intp)
+    holders = np.full(_SLOTS, -1)
+    holders[slots] = np.arange(len(values))
+    used = holders >= 0
+    places = (used.cumsum() - 1)[slots]
+    others = np.flatnonzero(addresses[holders][slots] != addresses)  # their slot was taken
+    kept = np.concatenate([holders[used], others])
+    places[others] = np.arange(len(kept) - len(others), len(kept))
+    return values[kept], places
 
 
 class OneHot(SlabTransform):

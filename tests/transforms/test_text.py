@@ -111,3 +111,26 @@ def test_a_value_that_does_not_fit_is_named_with_its_row(values, steps, words, c
 def test_what_cannot_work_is_refused_at_once(values, make, error, words):
     with pytest.raises(error, match=words):
         load(ArraySource([values]), transform=make())
+
+
+def test_labels_looks_up_each_repeated_object_once():
+    lookups = []
+
+    class Counted(str):
+        def __hash__(self):
+            lookups.append(self)
+            return super().__hash__()
+
+    classes = [Counted(n) for n in range(5)]
+    labels, numbers = T.Labels(classes), np.random.default_rng(0).integers(5, size=5000)
+    lookups.clear()
+    assert labels([classes[n] for n in numbers]).tolist() == numbers.tolist()
+    assert len(lookups) < 2500  # two may share a slot
+
+
+def test_labels_of_more_objects_than_it_can_tell_apart_at_once():
+    numbers = np.random.default_rng(0).integers(9000, size=30_000)
+    classes = list(map(str, range(9000)))
+    assert T.Labels(classes)([classes[n] for n in numbers]).tolist() == numbers.tolist()
+    with pytest.raises(DataError, match="'other'"):
+        T.Labels(classes)([*classes, "other"])

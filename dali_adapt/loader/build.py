@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import psutil
 import torch
 
 from ..backends.choice import BackendChoice
-from ..cache.filling import known_bytes
 from ..cache.media import Device, Disk, Host, Medium
 from ..cache.reader import CachedReader, RowNumbers, stored_part
 from ..engines.assemble import Assembler
@@ -22,7 +19,6 @@ from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import DatasetEngine
 from ..engines.prefetch import Prefetcher
 from ..engines.settings import Settings
-from ..errors import describe_bytes
 from ..order.sharding import current_shard
 from ..rows.fields import Fields
 from ..runtime.machine import ranks_on_this_machine, usable_cores
@@ -43,20 +39,6 @@ def checked_chains(reader: Reader, settings: Settings) -> list[TransformChain]:
         if kind is not None:
             chain.check(kind)
     return chains
-
-
-def check_batch_fits(reader: Reader, settings: Settings) -> None:
-    sampler = settings.sampler
-    listed = (
-        len(sampler) if isinstance(sampler, (list, tuple, range, np.ndarray)) else reader.length
-    )
-    rows = min(settings.step_size, listed)
-    size = known_bytes(reader) // max(1, reader.length) * rows
-    if size > psutil.virtual_memory().total:
-        raise ValueError(
-            f"A batch of {rows:,} rows takes {describe_bytes(size)}, which is more than all of "
-            "this machine's memory. Lower batch_size, or read fewer fields."
-        )
 
 
 def source_engine(

@@ -30,7 +30,8 @@ from ..runtime.meter import Meter
 from ..transforms.binding import needs_dali, steps_by_key
 from . import arguments
 from .arguments import checked_shard, ranks_problem
-from .build import check_batch_fits, checked_chains, medium_for
+from .batch_size import check_batch_fits
+from .build import checked_chains, medium_for
 from .explain import explanation
 from .facades import BatchSamplerFacade, SamplerFacade
 from .iterator import BatchIterator
@@ -148,8 +149,7 @@ class DaliLoader(Pickled):
         if (reader := self._snapshot().reader) is None:
             arguments.check_as_data_loader(dataset, settings)
         else:
-            checked_chains(reader, settings)
-            check_batch_fits(reader, settings)
+            check_batch_fits(reader, checked_chains(reader, settings), settings, self._choice)
             if cache in ("host", "disk"):
                 medium_for(settings, self._choice).require_room(known_bytes(stored_part(reader)))
         self._seed = arguments.checked_seed(seed, generator, bool(shard), shuffle)
@@ -214,18 +214,17 @@ class DaliLoader(Pickled):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as a little JSON data. It is the same on every rank."""
-        position, (snapshot, sampler_epoch) = (
-            self._tracker.now(),
-            (self._snapshot(), self._sampler_driver.epoch),
-        )
+        position = self._tracker.now()
         if position.splits and self._tracker.latest and self._begun is not None:
-            snapshot, sampler_epoch = (
-                self._begun
-            )  # as they were, whatever has happened to them since
+            snapshot, sampler_epoch = self._begun  # as they were, whatever has happened since
+            identity = snapshot.identity() if position.finished else snapshot.epoch_identity()
+        else:
+            snapshot, sampler_epoch = self._snapshot(), self._sampler_driver.epoch
+            identity = snapshot.identity()
         order = self._order_name(snapshot) if position.splits else ""
         if position.splits and not self._tracker.latest and self._restored is not None:
             order = self._restored.order
-        return State(self._seed, position, *snapshot.identity(), order, sampler_epoch).as_dict()
+        return State(self._seed, position, *identity, order, sampler_epoch).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on where ``state`` was saved."""
@@ -340,7 +339,7 @@ class DaliLoader(Pickled):
 
     def _items_per_epoch(self) -> int:
         sampler: Any = self._settings.user_sampler
-        return self._shard().count(self._snapshot().length if sampler is None else len(sampler))
+        return self._shard().count(len(self._dataset if sampler is None else sampler))
 
     def _begin_epoch(self) -> tuple[EpochStream, Progress, Tracker]:
         snapshot, settings = self._snapshot(), self._settings
@@ -358,6 +357,7 @@ class DaliLoader(Pickled):
         sampler_epoch = self._sampler_driver.epoch  # before the sampler is iterated
         stream = engine.begin(epoch, sampled)
         self._tracker.begin(progress)
+        snapshot.begin_epoch()
         self._begun = snapshot, sampler_epoch
         return stream, progress, self._tracker
 

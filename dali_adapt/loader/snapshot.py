@@ -32,6 +32,7 @@ class DatasetSnapshot:
         self.has_own_order = settings.user_sampler is None and not self.is_stream
         self.keeps_position = not self.is_stream and (settings.in_order or bool(self.reader))
         self._cached_length = self.length if settings.cache else None
+        self._epoch_identity: tuple[int | None, str] | None = None
 
     def is_current(self) -> bool:
         if self.reader is not None:
@@ -59,6 +60,14 @@ class DatasetSnapshot:
             return self.length, self._reader_digest
         sized = not self.is_stream and hasattr(type(self._dataset), "__len__")
         return self.length if sized else None, digest(_subset_indices(self._dataset))
+
+    def begin_epoch(self) -> None:
+        self._epoch_identity = None
+
+    def epoch_identity(self) -> tuple[int | None, str]:
+        """The identity, found once an epoch, since a state may be saved at every step."""
+        self._epoch_identity = self._epoch_identity or self.identity()
+        return self._epoch_identity
 
     def order_name(self, world_size: int) -> str:
         settings = self._settings

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from pathlib import Path
 
 import psutil
 import torch
 
+from .cgroups import core_limits, memory_limits
+
 if sys.platform != "win32":
     import resource
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return cores or 1
-    return min(cores or 1, -(-quota // period))
+    return min([cores or 1, *core_limits()])
+
+
+def machine_memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def container_memory() -> int | None:
+    """The tightest limit on this process's container or job, if there is any."""
+    return min((limit for limit, _ in memory_limits()), default=None)
 
 
 def free_memory() -> int:
     """Bytes that can be taken without swapping. The page cache counts as free."""
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
-    return free
+    left = (max(0, limit - used) for limit, used in memory_limits())
+    return min([int(psutil.virtual_memory().available), *left])
 
 
 def major_faults() -> int:

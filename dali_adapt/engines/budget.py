@@ -18,7 +18,7 @@ from ..rows.ranges import RowSet
 from ..sources.chunks import Chunking, aligned
 from ..sources.column import Column
 from ..sources.readers.base import Reader
-from ..sources.scan import find_blocks, rows_in_use
+from ..sources.scan import columns_in_use, find_blocks, rows_in_use
 
 FEWEST_BLOCKS_TO_MIX = 64  # fewer can leave a batch with only some of the classes
 _SHARE_FOR_SMALL_COLUMNS = 0.1
@@ -47,7 +47,9 @@ def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
     costly = {column for column in reader.columns if column.worth_caching}
     used = rows_in_use(reader, range(reader.length), None, costly) if costly else {}
     size = {column: len(rows) * column.row_bytes + rows.nbytes for column, rows in used.items()}
-    smallest_first = sorted(used, key=size.__getitem__)
+    # Of two columns of one size, the one that is met first is kept.
+    met = columns_in_use(reader, reader.all_fields) if reader.has_clips and used else used
+    smallest_first = sorted((column for column in met if column in used), key=size.__getitem__)
 
     def keep(columns: list[Column], most_in_use: float) -> None:
         for column in columns:

@@ -22,6 +22,7 @@ from .sharding import rank_edges
 
 # Independent random streams.
 _ROWS, _BLOCKS, _WINDOW, _SAMPLES, SAMPLER, WORKERS, TRANSFORMS = range(7)
+_KEYS_AT_ONCE = 1 << 16
 
 
 class EpochSeed(NamedTuple):
@@ -53,8 +54,19 @@ class Blocks:
     def from_keys(cls, keys: np.ndarray) -> Blocks:
         if (keys[1:] >= keys[:-1]).all():
             return cls(run_edges(keys))
-        members = np.argsort(keys, kind="stable").astype(compact_type(len(keys)))
-        return cls(run_edges(keys[members]), members)
+        # A stable counting sort, by pieces: one argsort of all keys would take 12 bytes a row.
+        distinct = np.sort(keys)
+        edges = run_edges(distinct)
+        distinct = distinct[edges[:-1]]
+        members, free = np.empty(len(keys), compact_type(len(keys))), edges[:-1].copy()
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            piece = keys[start : start + _KEYS_AT_ONCE]
+            by_key = np.argsort(piece, kind="stable")
+            runs = run_edges(piece[by_key])
+            blocks, counts = np.searchsorted(distinct, piece[by_key[runs[:-1]]]), np.diff(runs)
+            members[consecutive(free[blocks], counts)] = by_key + start
+            free[blocks] += counts
+        return cls(edges, members)
 
     def __len__(self) -> int:
         return len(self.edges) - 1

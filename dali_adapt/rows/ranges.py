@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,22 +13,43 @@ import torch
 
 from ..errors import RowError
 
+_INDICES_AT_ONCE = 1 << 16
+
 
 class RowSet:
     """Distinct rows in ascending order. A run of rows takes no memory."""
 
     def __init__(self, rows: np.ndarray | range) -> None:
-        self._first = int(rows[0])
-        self._count = len(rows)
-        is_run = int(rows[-1]) - self._first + 1 == self._count
-        self._rows = None if is_run else np.asarray(rows)
+        self._first, self._last, self._count = int(rows[0]), int(rows[-1]), len(rows)
+        self._given = np.empty(0, np.int64) if self._is_run else np.asarray(rows)
+        self._packed = False
+
+    @classmethod
+    def marked(cls, marks: np.ndarray) -> RowSet:
+        """It keeps a bit for each mark until its rows are needed: many sets are only counted."""
+        found = cls(range(int(marks.argmax()), len(marks) - int(marks[::-1].argmax())))
+        found._count = int(np.count_nonzero(marks))
+        if not found._is_run:
+            found._given, found._packed = np.packbits(marks), True
+        return found
 
     def __len__(self) -> int:
         return self._count
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._rows is None else self._rows.nbytes
+        """Once it is in use. Orders depend on this figure."""
+        return 8 * self._count if self._packed else self._given.nbytes
+
+    @property
+    def _is_run(self) -> bool:
+        return self._last - self._first + 1 == self._count
+
+    @cached_property
+    def _rows(self) -> np.ndarray | None:
+        if self._packed:
+            return np.flatnonzero(np.unpackbits(self._given).view(bool))
+        return None if self._is_run else self._given
 
     def at(self, places: np.ndarray) -> np.ndarray:
         return np.asarray(places + self._first if self._rows is None else self._rows[places])
@@ -95,6 +117,14 @@ def checked_rows(indices: Any, length: int, origin: str) -> np.ndarray:
         if lowest < 0:
             return np.where(rows < 0, rows.astype(np.int64) + length, rows).astype(np.int64)
     return rows.astype(np.int64)
+
+
+def checked_pieces(indices: Any, length: int, origin: str) -> Iterator[np.ndarray]:
+    """The same a piece at a time, so that many indices are never all held as int64."""
+    if not isinstance(indices, (list, tuple, range, np.ndarray, torch.Tensor)):
+        indices = _integers(indices, origin)
+    for start in range(0, len(indices), _INDICES_AT_ONCE):
+        yield checked_rows(indices[start : start + _INDICES_AT_ONCE], length, origin)
 
 
 def _integers(indices: Any, origin: str) -> np.ndarray:

@@ -10,18 +10,16 @@ import numpy as np
 from ..errors import DataError, whole_number
 from ..order.shuffle import EpochSeed, uniform_per_sample
 from ..rows.dense import DenseRows
-from ..rows.ranges import edges_of, range_of
+from ..rows.ranges import edges_of, range_of, runs_of
 from ..rows.slab import Rows
 from .base import BuiltInSource
 from .column import Column
+from .frames import FRAMES_AT_ONCE, Offsets, all_frames, clips_at_once, even_runs, merged_frames
 from .readers.base import ChooseBlocks, ReadContext, Reader
 from .readers.views import ReaderView
 from .wrappers import require_reader
 
-Offsets = int | tuple[int, ...]  # an integer drops the time axis
-
 _SPANS_PER_BLOCK = 4  # so that few clips reach into the next block, which is then decoded twice
-_FRAMES_AT_ONCE = 1 << 17  # their row numbers can outweigh the frames themselves
 _ROTATION, _JITTER = range(2)
 
 
@@ -83,19 +81,12 @@ def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any]) -> list[Of
     return [chosen[index] for index in inner.all_fields]
 
 
-def _frames(anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
-    """The rows of these clips, a bounded number at a time."""
-    added = np.asarray(offsets)
-    step = max(1, _FRAMES_AT_ONCE // added.size)
-    for start in range(0, len(anchors), step):
-        yield np.add.outer(anchors[start : start + step], added).ravel()
-
-
 class _ClipReader(ReaderView):
     def __init__(
         self, inner: Reader, offsets: list[Offsets], step: int, per_segment: int | None
     ) -> None:
         self._offsets = offsets
+        self._runs = {own: even_runs(own) for own in set(offsets)}
         self._step = step
         self._per_segment = per_segment
         reach = np.hstack([0, *offsets])
@@ -134,11 +125,11 @@ class _ClipReader(ReaderView):
     ) -> list[Rows]:
         count, (inner,) = len(anchors) * np.size(offsets), self.parts
         kinds = [kind for index in wanted if (kind := inner.types[index]) and not kind.ragged]
-        if count <= _FRAMES_AT_ONCE or len(kinds) < len(wanted):
+        if count <= FRAMES_AT_ONCE or len(kinds) < len(wanted):
             return inner.fetch(np.add.outer(anchors, offsets).ravel(), wanted, context)
         read = [context.allocate((count, *kind.shape), kind.dtype) for kind in kinds]
         filled = 0
-        for frames in _frames(anchors, offsets):
+        for frames in all_frames(anchors, offsets):
             for out, piece in zip(read, inner.fetch(frames, wanted, context), strict=True):
                 cast(DenseRows, piece).gather_into(out[filled : filled + len(frames)])
             filled += len(frames)
@@ -149,8 +140,25 @@ class _ClipReader(ReaderView):
     ) -> Iterator[tuple[Column, np.ndarray]]:
         for anchors in self._possible_anchors(rows, seed):
             for offsets, sharing in self._by_offsets(wanted).items():
-                for frames in _frames(anchors, offsets):
-                    yield from super().stored_rows(frames, sharing, seed)
+                for run in self._runs[offsets]:
+                    for frames in merged_frames(anchors, run):
+                        yield from super().stored_rows(frames, sharing, seed)
+
+    def clip_columns(self, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
+        for anchors in self._possible_anchors(rows, None):
+            for offsets, sharing in self._by_offsets(wanted).items():
+                for frames in self._telling_frames(anchors, offsets):
+                    yield from super().clip_columns(frames, sharing)
+
+    def _telling_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
+        """Few frames that come to the columns in the order in which ``all_frames`` does."""
+        if self.parts[0].has_clips:
+            yield from all_frames(anchors, offsets)
+            return
+        # A segment's rows all have the same columns, so its first clip stands for the others.
+        firsts = np.sort(np.unique(range_of(self._first_anchors, anchors), return_index=True)[1])
+        for start, stop in runs_of(firsts // clips_at_once(offsets)):
+            yield anchors[firsts[start:stop]]
 
     def block_keys(self, rows: np.ndarray, choose: ChooseBlocks, least: int = 1) -> np.ndarray:
         if self._per_segment is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -14,16 +16,18 @@ from .chunks import Chunking, aligned
 from .column import Column
 from .readers.base import ChooseBlocks, ReadContext, Reader
 from .readers.columns import ColumnReader
+from .readers.views import columns_of
 
 _PIECE_BYTES = 16 << 20
 _MOST_BLOCK_BYTES = 256 << 20
 _ROWS_AT_ONCE = 1 << 15
 _MARKS_PER_LISTED_ROW = 16
+_MOST_PIECES_OF_CLIPS = 16
 
 
-def _pieces(rows: np.ndarray | range) -> Iterator[np.ndarray]:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        piece = rows[start : start + _ROWS_AT_ONCE]
+def _pieces(rows: np.ndarray | range, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
+    for start in range(0, len(rows), size):
+        piece = rows[start : start + size]
         yield (
             np.arange(piece.start, piece.stop)
             if isinstance(piece, range)
@@ -49,12 +53,19 @@ class _Used:
             while self._listed:
                 self._marks[self._listed.pop()] = True
 
+    def add_all(self, other: _Used) -> None:
+        for rows in other._listed:
+            self.add(rows)
+        if other._marks is not None:
+            for rows in _pieces(range(other._length)):
+                self.add(rows[other._marks[rows]])
+
     def rows(self) -> RowSet:
         if self._marks is None:
             rows = np.concatenate(self._listed)
             rows.sort()
             return RowSet(rows[run_edges(rows)[:-1]])
-        return RowSet(range(self._length) if self._marks.all() else np.flatnonzero(self._marks))
+        return RowSet.marked(self._marks)
 
 
 def rows_in_use(
@@ -63,12 +74,40 @@ def rows_in_use(
     """Which stored rows of ``columns`` these rows of the reader are made of."""
     if isinstance(reader, ColumnReader) and isinstance(rows, range) and len(rows) == reader.length:
         return {c: RowSet(range(c.length)) for c in reader.columns if c in columns and rows}
-    used: dict[Column, _Used] = {}
-    for piece in _pieces(rows):
-        for column, at in reader.stored_rows(piece, reader.all_fields, seed):
-            if column in columns and len(at):
-                used.setdefault(column, _Used(column.length)).add(at)
-    return {column: found.rows() for column, found in used.items()}
+    # Clips that overlap are merged within a piece, and scattered ones only meet in a large one.
+    size = max(_ROWS_AT_ONCE, len(rows) // _MOST_PIECES_OF_CLIPS * reader.has_clips)
+    shared: dict[tuple[Column, ...], _Used] = {}  # fields of one source mostly have the same rows
+    for piece in _pieces(rows, size):
+        stored = reader.stored_rows(piece, reader.all_fields, seed)
+        for _, alike in groupby(stored, lambda entry: id(entry[1])):
+            sharing, (at, *_) = zip(*alike, strict=True)
+            if len(at) and (key := tuple(column for column in sharing if column in columns)):
+                shared.setdefault(key, _Used(max(column.length for column in key))).add(at)
+    by_column: dict[Column, tuple[_Used, ...]] = defaultdict(tuple)
+    for key, used in shared.items():
+        for column in key:
+            by_column[column] += (used,)
+    found = {several: _union(several) for several in set(by_column.values())}
+    return {column: found[several] for column, several in by_column.items()}
+
+
+def _union(several: Sequence[_Used]) -> RowSet:
+    if len(several) == 1:
+        return several[0].rows()
+    union = _Used(max(used._length for used in several))
+    for used in several:
+        union.add_all(used)
+    return union.rows()
+
+
+def columns_in_use(reader: Reader, wanted: Sequence[int]) -> list[Column]:
+    """Those that any epoch may read, in the order in which the rows first come to them."""
+    found: dict[Column, None] = {}
+    for rows in _pieces(range(reader.length)):
+        found.update(dict.fromkeys(columns_of(reader, rows, wanted)))
+        if len(found) == len(reader.columns):
+            break
+    return list(found)
 
 
 def find_blocks(reader: Reader, choose: ChooseBlocks) -> Blocks:
@@ -103,8 +142,7 @@ def scan_rows(
 
 
 def _storage_pieces(reader: Reader, wanted: Sequence[int], row_bytes: int) -> Iterator[np.ndarray]:
-    everything = _pieces(range(reader.length))
-    used = {column for rows in everything for column, _ in reader.stored_rows(rows, wanted, None)}
+    used = set(columns_in_use(reader, wanted))
     row_bytes = max([row_bytes, 64, *(column.row_bytes for column in used)])
 
     def choose(columns: Sequence[Column], least: int) -> Chunking | None:

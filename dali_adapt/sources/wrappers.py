@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -10,12 +11,22 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..errors import DataError, warn
+from ..rows.dense import DenseRows
 from ..rows.fields import Fields
-from ..rows.ranges import checked_rows, compact_type, range_of
+from ..rows.ranges import checked_pieces, compact_type, range_of
+from ..rows.slab import Rows
+from ..runtime.meter import BYTES_READ, count
+from ..runtime.threads import Once
 from .arrays import array_reader
 from .base import Source
-from .readers.base import Reader
+from .column import MemoryColumn
+from .readers.base import ReadContext, Reader
+from .readers.columns import ColumnReader
 from .readers.views import ReaderView
+
+_MOST_INDICES_COPIED = 1 << 20  # a copy of a list takes 8 bytes a row
+_FEW_PARTS = 16
+_SMALL_ROW_BYTES = 64 << 10
 
 
 def reader_of(dataset: Any) -> Reader | None:
@@ -53,16 +64,18 @@ def _is_plain(dataset: Any, kind: type, *methods: str) -> bool:
 class _TensorReader(ReaderView):
     def __init__(self, dataset: TensorDataset) -> None:
         self._dataset = dataset
-        self._tensors = [tensor.detach() for tensor in dataset.tensors]
+        self._tensors = [tensor.detach() for tensor in dataset.tensors]  # so no address is reused
+        self._layout = _layout_of(self._tensors)
         arrays = {str(place): tensor for place, tensor in enumerate(self._tensors)}
         super().__init__([array_reader(Fields.parse(list(arrays)), arrays)])
         self.reads_ahead = False
 
     def is_current(self) -> bool:
-        def identity(tensors: Sequence[torch.Tensor]) -> list[object]:
-            return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
+        return _layout_of(self._dataset.tensors) == self._layout
 
-        return identity(self._dataset.tensors) == identity(self._tensors)
+
+def _layout_of(tensors: Sequence[torch.Tensor]) -> list[object]:
+    return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
 
 
 class _SubsetReader(ReaderView):
@@ -70,10 +83,14 @@ class _SubsetReader(ReaderView):
         self._subset = subset
         self._dataset = subset.dataset
         # Comparing lists of the same objects is many times faster than converting one again.
-        self._listed = subset.indices[:] if isinstance(subset.indices, (list, range)) else None
-        rows = checked_rows(subset.indices, inner.length, "The Subset")
-        self._rows = rows.astype(compact_type(inner.length))
-        super().__init__([inner], np.array([0, len(rows)]))
+        indices = subset.indices
+        short = isinstance(indices, list) and len(indices) <= _MOST_INDICES_COPIED
+        self._listed = indices[:] if short or isinstance(indices, range) else None
+        self._rows, filled = np.empty(len(indices), compact_type(inner.length)), 0
+        for rows in checked_pieces(indices, inner.length, "The Subset"):
+            self._rows[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        super().__init__([inner], np.array([0, filled]))
 
     def segment_edges(self) -> np.ndarray:
         if self.length == 0:
@@ -86,7 +103,7 @@ class _SubsetReader(ReaderView):
         return np.asarray(self._rows[rows], np.int64)
 
     def identity(self) -> Iterator[bytes]:
-        yield self._rows.astype("<i8").tobytes()
+        yield cast(bytes, self._rows.astype("<i8").view(np.uint8).data)  # with no second copy
         yield from super().identity()
 
     def is_current(self) -> bool:
@@ -95,7 +112,12 @@ class _SubsetReader(ReaderView):
         indices = self._subset.indices
         if self._listed is not None:
             return type(indices) is type(self._listed) and indices == self._listed
-        return np.array_equal(checked_rows(indices, self.parts[0].length, "The Subset"), self._rows)
+        compared = 0
+        for rows in checked_pieces(indices, self.parts[0].length, "The Subset"):
+            if not np.array_equal(rows, self._rows[compared : compared + len(rows)]):
+                return False
+            compared += len(rows)
+        return compared == self.length
 
 
 class _FirstRows(ReaderView):
@@ -117,6 +139,26 @@ def _as_counted(part: Reader, counted: int, number: int) -> Reader:
     return _FirstRows([part], np.array([0, counted]))
 
 
+def _in_memory(reader: Reader, index: int) -> DenseRows | None:
+    """All rows of a field, where they are an array that needs neither checks nor converting."""
+    if isinstance(reader, (_TensorReader, _SubsetReader)):
+        inner = _in_memory(reader.parts[0], index)
+        return inner.take(reader._rows) if inner and isinstance(reader, _SubsetReader) else inner
+    plain = type(reader) is ColumnReader and isinstance(reader.fields.entries[index], str)
+    if not plain or index in reader.constant_fields:
+        return None
+    ((column, none),) = reader.stored_rows(np.empty(0, np.int64), [index], None)
+    if type(column) is not MemoryColumn or column.files() or column.row_type != reader.types[index]:
+        return None
+    found = column.in_place(none)
+    return found._replace(indices=None) if isinstance(found, DenseRows) else None
+
+
+def _arrays_of(parts: list[Reader], own: list[list[int]]) -> list[list[DenseRows | None]]:
+    """For each part, each of its fields."""
+    return [[_in_memory(part, i) for i in fields] for part, fields in zip(parts, own, strict=True)]
+
+
 class _ConcatReader(ReaderView):
     def __init__(self, dataset: ConcatDataset[Any], parts: list[Reader]) -> None:
         self._dataset = dataset
@@ -126,6 +168,27 @@ class _ConcatReader(ReaderView):
         if len(counted) != len(parts):
             raise DataError("The ConcatDataset has gained or lost datasets. Make it again.")
         super().__init__(list(map(_as_counted, parts, counted, range(len(parts)))))
+        self._arrays = Once(partial(_arrays_of, self.parts, self._own))
+
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        """Asking each of many parts for its few rows costs far more than copying them."""
+        if min(len(self.parts), len(rows)) <= _FEW_PARTS:
+            return super().fetch(rows, wanted, context)
+        places, own, runs = self._by_owner(rows)
+        arrays, restore = self._arrays(), np.argsort(places)
+        found: dict[int, Rows] = {}
+        for index in wanted:
+            kind, held = self.types[index], [arrays[number][index] for number, _ in runs]
+            if kind is None or kind.nbytes > _SMALL_ROW_BYTES or not all(held):
+                continue
+            out = context.allocate((len(rows), *kind.shape), kind.dtype)
+            for (_, run), (base, at, _) in zip(runs, cast("list[DenseRows]", held), strict=True):
+                out[run] = base[own[run] if at is None else at[own[run]]]
+            found[index] = DenseRows(out).take(restore)
+            count(BYTES_READ, found[index].nbytes)
+        if others := [index for index in wanted if index not in found]:
+            found.update(zip(others, super().fetch(rows, others, context), strict=True))
+        return [found[index] for index in wanted]
 
     def is_current(self) -> bool:
         same = list(map(id, self._dataset.datasets)) == list(map(id, self._datasets))

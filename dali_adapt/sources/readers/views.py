@@ -12,7 +12,7 @@ from ...errors import DataError
 from ...order.shuffle import EpochSeed
 from ...rows.dtypes import RowType
 from ...rows.fields import Fields
-from ...rows.ranges import edges_of, range_of, runs_of
+from ...rows.ranges import edges_of, range_of, run_edges
 from ...rows.slab import Rows, concatenate
 from ..column import Column
 from .base import ChooseBlocks, ReadContext, Reader
@@ -73,6 +73,12 @@ class ReaderView(Reader):
             indices = [self._own[number][index] for index in wanted]
             yield from self.parts[number].stored_rows(own, indices, seed)
 
+    def clip_columns(self, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
+        """``columns_of`` for a view that has clips, which need not list their frames for it."""
+        for number, _, own in self._route(rows):
+            indices = [self._own[number][index] for index in wanted]
+            yield from columns_of(self.parts[number], own, indices)
+
     def block_keys(self, rows: np.ndarray, choose: ChooseBlocks, least: int = 1) -> np.ndarray:
         keys = np.empty(len(rows), np.int64)
         for number, places, own in self._route(rows):
@@ -111,11 +117,18 @@ class ReaderView(Reader):
         rows = self.inner_rows(rows)
         if len(self.parts) == 1 or not len(rows):
             return [(0, slice(None), rows)]
+        by_owner, own, runs = self._by_owner(rows)
+        return [(number, by_owner[run], own[run]) for number, run in runs]
+
+    def _by_owner(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, slice]]]:
+        """The rows sorted by part: their places, their numbers there, and each part's run."""
         owners = range_of(self._part_edges, rows)
-        by_owner = np.argsort(owners, kind="stable")
-        rows = rows - self._part_edges[owners]
-        each = (by_owner[start:stop] for start, stop in runs_of(owners[by_owner]))
-        return [(int(owners[places[0]]), places, rows[places]) for places in each]
+        places = np.argsort(owners, kind="stable")
+        owners = owners[places]
+        edges = run_edges(owners)
+        runs = map(slice, edges[:-1].tolist(), edges[1:].tolist())
+        own = rows[places] - self._part_edges[owners]
+        return places, own, list(zip(owners[edges[:-1]].tolist(), runs, strict=True))
 
     def _common_type(self, index: int, types: dict[int, RowType | None]) -> RowType | None:
         holders = {kind: number for number, kind in types.items() if kind is not None}
@@ -130,6 +143,13 @@ class ReaderView(Reader):
                 "Join only data of one type and shape."
             )
         return next(iter(holders), None)
+
+
+def columns_of(reader: Reader, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
+    """The columns that these rows may read, some more than once. Orders depend on the sequence."""
+    if isinstance(reader, ReaderView) and reader.has_clips:
+        return reader.clip_columns(rows, wanted)
+    return (column for column, at in reader.stored_rows(rows, wanted, None) if len(at))
 
 
 def map_stored(reader: Reader, replace: Callable[[Reader], Reader]) -> Reader:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import itertools
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -83,10 +85,24 @@ def _subgroups(parent: h5py.Group, level: str, path: str) -> list[str]:
     return [name for name in matches if isinstance(_follow(parent, name, path), h5py.Group)]
 
 
+class _Dataset(h5py.Dataset):  # type: ignore[misc]
+    """Kept only while a source is opened. h5py builds a type anew each time, member by member."""
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return self.id.dtype  # type: ignore[no-any-return]
+
+
 def _follow(group: h5py.Group, name: str, path: str) -> Any:
     try:
-        return group[name]
+        # As group[name], which takes twice as long, since it makes a File for each dataset.
+        found = h5py.h5o.open(group.id, name.encode())
+        if isinstance(found, h5py.h5d.DatasetID):
+            return _Dataset(found, readonly=True)
+        return h5py.Group(found) if isinstance(found, h5py.h5g.GroupID) else h5py.Datatype(found)
     except (KeyError, OSError, RuntimeError) as error:
+        if name not in group:
+            return None
         link = group.get(name, getlink=True)
         target = f"{link.path!r} in {link.filename!r}" if hasattr(link, "filename") else None
         cause = f"it links to {target}, which cannot be opened" if target else "it cannot be opened"
@@ -100,38 +116,50 @@ def _listing(group: h5py.Group) -> list[str]:
     return [*map(str, group), *(f"@{name}" for name in group.attrs)]
 
 
-def find_dataset(group: h5py.Group, field: str, path: str) -> tuple[h5py.Dataset, Member]:
-    """The dataset that a field names, and the member of it."""
-    node = group.file if field.startswith("/") else group
+def find_dataset(
+    group: h5py.Group, field: str, path: str, met: dict[str, Any]
+) -> tuple[h5py.Dataset, Member]:
+    """The dataset that a field names, and the member of it.
+
+    ``met`` keeps what the group's other fields have led to, so that each is opened once.
+    """
+    node, way = (group.file, "/") if field.startswith("/") else (group, "")
     levels = [level for level in field.split("/") if level]
-    place = f"group {group.name!r} of {path!r}"
+
+    def place() -> str:
+        return f"group {group.name!r} of {path!r}"
+
     while isinstance(node, h5py.Group):
         if not levels:
             listed = nearest_first("", [posixpath.join(field, str(name)) for name in node])
-            raise DataError(f"Field {field!r} in {place} is a group. Name a dataset: {listed}.")
+            raise DataError(f"Field {field!r} in {place()} is a group. Name a dataset: {listed}.")
         level = levels.pop(0)
-        if level not in node:
+        if (way := f"{way}{level}/") not in met:
+            met[way] = _follow(node, level, path)
+        if met[way] is None:
             raise DataError(
-                f"There is no field {field!r} in {place}. Group {node.name!r} has "
+                f"There is no field {field!r} in {place()}. Group {node.name!r} has "
                 f"{nearest_first(level, _listing(node))}."
             )
-        node = _follow(node, level, path)
+        node = met[way]
     if not isinstance(node, h5py.Dataset):
-        raise DataError(f"Field {field!r} in {place} is a named type. Name a dataset.")
+        raise DataError(f"Field {field!r} in {place()} is a named type. Name a dataset.")
     try:
         dtype: np.dtype[Any] = node.dtype.base
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"Field {field!r} in {place} has a type that h5py cannot read ({error}). Leave it out."
+            f"Field {field!r} in {place()} has a type that h5py cannot read ({error}). "
+            "Leave it out."
         ) from error
     member: list[str] = []
     rest = "/".join(levels)
     while rest:
         # A member's own name may hold a slash.
-        fitting = [name for name in dtype.names or () if f"{rest}/".startswith(f"{name}/")]
+        starts = itertools.accumulate(rest.split("/"), "{}/{}".format)
+        fitting = [name for name in starts if name in (dtype.fields or ())]
         if not fitting:
             raise DataError(
-                f"There is no field {field!r} in {place}. The members there are "
+                f"There is no field {field!r} in {place()}. The members there are "
                 f"{nearest_first(rest, dtype.names or ())}."
             )
         member.append(max(fitting, key=len))
@@ -139,7 +167,7 @@ def find_dataset(group: h5py.Group, field: str, path: str) -> tuple[h5py.Dataset
     if dtype.names:
         listed = ", ".join(repr(f"{field}/{name}") for name in dtype.names)
         raise DataError(
-            f"Field {field!r} in {place} has a compound type, for which torch has no tensor. "
+            f"Field {field!r} in {place()} has a compound type, for which torch has no tensor. "
             f"Name its members: {listed}."
         )
     return node, tuple(member)
@@ -147,9 +175,12 @@ def find_dataset(group: h5py.Group, field: str, path: str) -> tuple[h5py.Dataset
 
 def find_attribute(group: h5py.Group, field: str, path: str) -> Any:
     name = field.removeprefix("@")
-    if name not in group.attrs:
-        listed = nearest_first(field, [f"@{other}" for other in group.attrs])
-        raise DataError(
-            f"There is no attribute {field!r} on group {group.name!r} of {path!r}. It has {listed}."
-        )
-    return group.attrs[name]
+    try:
+        return group.attrs[name]
+    except KeyError:
+        if name in group.attrs:
+            raise
+    listed = nearest_first(field, [f"@{other}" for other in group.attrs])
+    raise DataError(
+        f"There is no attribute {field!r} on group {group.name!r} of {path!r}. It has {listed}."
+    )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import h5py
@@ -17,11 +18,13 @@ from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
+from .alike import MappedModel
 from .columns import HDF5Column
 from .dataset import StoredRows
 from .file import HDF5File, OpenFiles
 from .find import Member, find_attribute, find_dataset, find_files, find_groups
 from .layout import describe, stored_rows
+from .progress import OpeningProgress
 
 MOST_SEGMENTS = 2_000_000
 
@@ -47,30 +50,44 @@ def open_segments(
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
     opener = _Opener(arguments)
+    progress = OpeningProgress(" groups" if arguments.group.strip("/") else " files")
     try:
-        if known is not None:
-            return opener.finish([opener.add(segment) for segment in known])
-        segments: list[Segment] = []
-        for path in find_files(arguments.patterns):
-            groups = find_groups(opener.files[path].handle(), arguments.group, path)
-            if len(segments) + len(groups) > MOST_SEGMENTS:
-                raise DataError(
-                    f"With {path!r}, group={arguments.group!r} has {len(segments) + len(groups):,} "
-                    f"matches, and a source takes {MOST_SEGMENTS:,}. Narrow path= or group=, or "
-                    "write the samples into one dataset."
-                )
-            segments += [opener.add(Segment(path, group)) for group in groups]
+        segments = []
+        coming = (
+            _found(arguments, opener.files) if known is None else zip(known, repeat(len(known)))
+        )
+        for segment, total in coming:
+            segments.append(opener.add(segment))
+            progress.show(len(segments), total)
         return opener.finish(segments)
     finally:
+        progress.close()
         opener.files.drop_handles()
+
+
+def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment, int]]:
+    """Each segment, and how many there will be if the files to come are like those so far."""
+    paths, count = list(find_files(arguments.patterns)), 0
+    for seen, path in enumerate(paths, 1):
+        groups = find_groups(files[path].handle(), arguments.group, path)
+        if (count := count + len(groups)) > MOST_SEGMENTS:
+            raise DataError(
+                f"With {path!r}, group={arguments.group!r} has {count:,} matches, and a source "
+                f"takes {MOST_SEGMENTS:,}. Narrow path= or group=, or write the samples into one "
+                "dataset."
+            )
+        for group in groups:
+            yield Segment(path, group), count * len(paths) // seen
 
 
 class _Opener:
     def __init__(self, arguments: HDF5Arguments) -> None:
         self.files = OpenFiles()
         self._arguments = arguments
+        self._names = arguments.fields.names()
         self._parts: dict[str, list[StoredRows]] = defaultdict(list)
         self._members: dict[str, Member] = {}
+        self._models: dict[str, MappedModel | None] = {}
         self._attributes: dict[str, list[Any]] = defaultdict(list)
 
     def add(self, segment: Segment) -> Segment:
@@ -103,25 +120,31 @@ class _Opener:
         arguments = self._arguments
         group = file.handle()[segment.group]
         lengths = {}
+        met: dict[str, Any] = {}
         opened: dict[tuple[object, bool], StoredRows] = {}
-        for name in arguments.fields.names():
+        for name in self._names:
             if name.startswith("@"):
                 self._attributes[name].append(find_attribute(group, name, segment.path))
                 continue
-            dataset, member = find_dataset(group, name, segment.path)
-            if self._members.setdefault(name, member) != member:
-                raise DataError(
-                    f"Field {name!r} is a dataset in some segments and a member of one in others, "
-                    f"such as {segment.group!r} of {segment.path!r}. Narrow path= or group=."
-                )
-            constant = name in arguments.constants
-            key = (dataset.id, constant)
-            if key not in opened:
-                opened[key] = self._open(dataset, file, None if constant else arguments.axis)
-            self._parts[name].append(opened[key])
+            constant, model = name in arguments.constants, self._models.get(name)
+            if (part := model.like_it(group, file) if model else None) is None:
+                dataset, member = find_dataset(group, name, segment.path, met)
+                self._note_member(name, member, segment)
+                if (part := opened.get(key := (dataset.id, constant))) is None:
+                    axis = None if constant else arguments.axis
+                    part = opened[key] = self._open(dataset, file, axis)
+                self._models[name] = MappedModel.of(name, dataset, part)
+            self._parts[name].append(part)
             if not constant:
-                lengths[name] = opened[key].info.length
+                lengths[name] = part.info.length
         return lengths
+
+    def _note_member(self, name: str, member: Member, segment: Segment) -> None:
+        if self._members.setdefault(name, member) != member:
+            raise DataError(
+                f"Field {name!r} is a dataset in some segments and a member of one in others, "
+                f"such as {segment.group!r} of {segment.path!r}. Narrow path= or group=."
+            )
 
     def _open(self, dataset: h5py.Dataset, linking: HDF5File, axis: int | None) -> StoredRows:
         file = linking

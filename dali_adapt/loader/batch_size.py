@@ -66,7 +66,8 @@ def _most_rows(settings: Settings, length: int) -> int:
 
 
 def _count(indices: Any) -> int:
-    return len(indices) if isinstance(indices, Sized) and getattr(indices, "ndim", 1) else 1
+    single = not isinstance(indices, Sized) or getattr(indices, "ndim", None) == 0
+    return 1 if single else len(indices)
 
 
 def _bytes(kind: RowType) -> int:

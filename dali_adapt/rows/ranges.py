@@ -21,7 +21,7 @@ class RowSet:
 
     def __init__(self, rows: np.ndarray | range) -> None:
         self._first, self._last, self._count = int(rows[0]), int(rows[-1]), len(rows)
-        self._given = np.empty(0, np.int64) if self._is_run else np.asarray(rows)
+        self._given: np.ndarray = np.empty(0, np.int64) if self._is_run else np.asarray(rows)
         self._packed = False
 
     @classmethod

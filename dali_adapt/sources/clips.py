@@ -39,7 +39,7 @@ class Clips(BuiltInSource):
         step: int = 1,
         per_segment: int | None = None,
     ) -> None:
-        inner = require_reader(source, "Clips")
+        inner = require_reader(source, "Clips", checked_often=True)
         super().__init__(inner.fields.as_argument())
         self._source = source
         self._offsets = _offsets_by_field(inner, window)
@@ -50,7 +50,7 @@ class Clips(BuiltInSource):
         self._source_reader = _ClipReader(inner, self._offsets, self._step, self._per_segment)
 
     def _new_reader(self) -> Reader:
-        inner = require_reader(self._source, "Clips")
+        inner = require_reader(self._source, "Clips", checked_often=True)
         return _ClipReader(inner, self._offsets, self._step, self._per_segment)
 
     def __repr__(self) -> str:

@@ -24,29 +24,33 @@ from .readers.base import ReadContext, Reader
 from .readers.columns import ColumnReader
 from .readers.views import ReaderView
 
-_MOST_INDICES_COPIED = 1 << 20  # a copy of a list takes 8 bytes a row
+_MOST_COPIED = 1 << 20  # a copy of a list of indices takes 8 bytes a row
 _FEW_PARTS = 16
 _SMALL_ROW_BYTES = 64 << 10
 
 
-def reader_of(dataset: Any) -> Reader | None:
-    """A reader for the dataset, or None if only its own ``__getitem__`` knows its samples."""
+def reader_of(dataset: Any, checked_often: bool = False) -> Reader | None:
+    """A reader for the dataset, or None if only its own ``__getitem__`` knows its samples.
+
+    One that is ``checked_often`` spends memory on making ``is_current`` quick.
+    """
     if _is_plain(dataset, Source, "__getitem__", "__getitems__"):
         return cast(Source, dataset)._reader()
     methods = ("__getitem__", "__getitems__", "__len__")
     if _is_plain(dataset, TensorDataset, *methods):
         return _TensorReader(dataset)
     if _is_plain(dataset, Subset, *methods):
-        inner = reader_of(dataset.dataset)
-        return None if inner is None else _SubsetReader(dataset, inner)
+        inner = reader_of(dataset.dataset, checked_often)
+        return None if inner is None else _SubsetReader(dataset, inner, checked_often)
     if _is_plain(dataset, ConcatDataset, *methods):
-        parts = [part for part in map(reader_of, dataset.datasets) if part is not None]
+        found = (reader_of(part, checked_often) for part in dataset.datasets)
+        parts = [part for part in found if part is not None]
         return _ConcatReader(dataset, parts) if len(parts) == len(dataset.datasets) else None
     return None
 
 
-def require_reader(dataset: Any, user: str) -> Reader:
-    if (reader := reader_of(dataset)) is None:
+def require_reader(dataset: Any, user: str, checked_often: bool = False) -> Reader:
+    if (reader := reader_of(dataset, checked_often)) is None:
         raise TypeError(
             f"{user} takes a Source or a TensorDataset, or a Subset or ConcatDataset of those, "
             f"without a __getitem__ of their own; it got a {type(dataset).__name__}. Use "
@@ -79,13 +83,13 @@ def _layout_of(tensors: Sequence[torch.Tensor]) -> list[object]:
 
 
 class _SubsetReader(ReaderView):
-    def __init__(self, subset: Subset[Any], inner: Reader) -> None:
+    def __init__(self, subset: Subset[Any], inner: Reader, checked_often: bool) -> None:
         self._subset = subset
         self._dataset = subset.dataset
         # Comparing lists of the same objects is many times faster than converting one again.
         indices = subset.indices
-        short = isinstance(indices, list) and len(indices) <= _MOST_INDICES_COPIED
-        self._listed = indices[:] if short or isinstance(indices, range) else None
+        copied = isinstance(indices, list) and (checked_often or len(indices) <= _MOST_COPIED)
+        self._listed = indices[:] if copied or isinstance(indices, range) else None
         self._rows, filled = np.empty(len(indices), compact_type(inner.length)), 0
         for rows in checked_pieces(indices, inner.length, "The Subset"):
             self._rows[filled : filled + len(rows)] = rows

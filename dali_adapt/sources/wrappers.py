@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -178,16 +179,17 @@ class _ConcatReader(ReaderView):
         """Asking each of many parts for its few rows costs far more than copying them."""
         if min(len(self.parts), len(rows)) <= _FEW_PARTS:
             return super().fetch(rows, wanted, context)
-        places, own, runs = self._by_owner(rows)
+        places, own, numbers, edges = self._by_owner(rows)
         arrays, restore = self._arrays(), np.argsort(places)
         found: dict[int, Rows] = {}
         for index in wanted:
-            kind, held = self.types[index], [arrays[number][index] for number, _ in runs]
+            kind, held = self.types[index], [arrays[number][index] for number in numbers]
             if kind is None or kind.nbytes > _SMALL_ROW_BYTES or not all(held):
                 continue
             out = context.allocate((len(rows), *kind.shape), kind.dtype)
-            for (_, run), (base, at, _) in zip(runs, cast("list[DenseRows]", held), strict=True):
-                out[run] = base[own[run] if at is None else at[own[run]]]
+            each = zip(pairwise(edges), cast("list[DenseRows]", held), strict=True)
+            for (start, stop), (base, at, _) in each:
+                out[start:stop] = base[own[start:stop] if at is None else at[own[start:stop]]]
             found[index] = DenseRows(out).take(restore)
             count(BYTES_READ, found[index].nbytes)
         if others := [index for index in wanted if index not in found]:

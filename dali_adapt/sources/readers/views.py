@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -117,18 +118,21 @@ class ReaderView(Reader):
         rows = self.inner_rows(rows)
         if len(self.parts) == 1 or not len(rows):
             return [(0, slice(None), rows)]
-        by_owner, own, runs = self._by_owner(rows)
-        return [(number, by_owner[run], own[run]) for number, run in runs]
+        places, own, numbers, edges = self._by_owner(rows)
+        runs = zip(numbers, pairwise(edges), strict=True)
+        return [(number, places[start:stop], own[start:stop]) for number, (start, stop) in runs]
 
-    def _by_owner(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, slice]]]:
-        """The rows sorted by part: their places, their numbers there, and each part's run."""
+    def _by_owner(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
+        """The rows sorted by part: their places, their numbers there, the parts and their edges.
+
+        An object for each of thousands of parts would keep the garbage collector busy.
+        """
         owners = range_of(self._part_edges, rows)
         places = np.argsort(owners, kind="stable")
         owners = owners[places]
         edges = run_edges(owners)
-        runs = map(slice, edges[:-1].tolist(), edges[1:].tolist())
         own = rows[places] - self._part_edges[owners]
-        return places, own, list(zip(owners[edges[:-1]].tolist(), runs, strict=True))
+        return places, own, owners[edges[:-1]].tolist(), edges.tolist()
 
     def _common_type(self, index: int, types: dict[int, RowType | None]) -> RowType | None:
         holders = {kind: number for number, kind in types.items() if kind is not None}

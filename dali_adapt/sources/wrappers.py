@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -10,32 +12,46 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..errors import DataError, warn
+from ..rows.dense import DenseRows
 from ..rows.fields import Fields
-from ..rows.ranges import checked_rows, compact_type, range_of
+from ..rows.ranges import checked_pieces, compact_type, range_of
+from ..rows.slab import Rows
+from ..runtime.meter import BYTES_READ, count
+from ..runtime.threads import Once
 from .arrays import array_reader
 from .base import Source
-from .readers.base import Reader
+from .column import MemoryColumn
+from .readers.base import ReadContext, Reader
+from .readers.columns import ColumnReader
 from .readers.views import ReaderView
 
+_MOST_COPIED = 1 << 20  # a copy of a list of indices takes 8 bytes a row
+_FEW_PARTS = 16
+_SMALL_ROW_BYTES = 64 << 10
 
-def reader_of(dataset: Any) -> Reader | None:
-    """A reader for the dataset, or None if only its own ``__getitem__`` knows its samples."""
+
+def reader_of(dataset: Any, checked_often: bool = False) -> Reader | None:
+    """A reader for the dataset, or None if only its own ``__getitem__`` knows its samples.
+
+    One that is ``checked_often`` spends memory on making ``is_current`` quick.
+    """
     if _is_plain(dataset, Source, "__getitem__", "__getitems__"):
         return cast(Source, dataset)._reader()
     methods = ("__getitem__", "__getitems__", "__len__")
     if _is_plain(dataset, TensorDataset, *methods):
         return _TensorReader(dataset)
     if _is_plain(dataset, Subset, *methods):
-        inner = reader_of(dataset.dataset)
-        return None if inner is None else _SubsetReader(dataset, inner)
+        inner = reader_of(dataset.dataset, checked_often)
+        return None if inner is None else _SubsetReader(dataset, inner, checked_often)
     if _is_plain(dataset, ConcatDataset, *methods):
-        parts = [part for part in map(reader_of, dataset.datasets) if part is not None]
+        found = (reader_of(part, checked_often) for part in dataset.datasets)
+        parts = [part for part in found if part is not None]
         return _ConcatReader(dataset, parts) if len(parts) == len(dataset.datasets) else None
     return None
 
 
-def require_reader(dataset: Any, user: str) -> Reader:
-    if (reader := reader_of(dataset)) is None:
+def require_reader(dataset: Any, user: str, checked_often: bool = False) -> Reader:
+    if (reader := reader_of(dataset, checked_often)) is None:
         raise TypeError(
             f"{user} takes a Source or a TensorDataset, or a Subset or ConcatDataset of those, "
             f"without a __getitem__ of their own; it got a {type(dataset).__name__}. Use "
@@ -53,27 +69,33 @@ def _is_plain(dataset: Any, kind: type, *methods: str) -> bool:
 class _TensorReader(ReaderView):
     def __init__(self, dataset: TensorDataset) -> None:
         self._dataset = dataset
-        self._tensors = [tensor.detach() for tensor in dataset.tensors]
+        self._tensors = [tensor.detach() for tensor in dataset.tensors]  # so no address is reused
+        self._layout = _layout_of(self._tensors)
         arrays = {str(place): tensor for place, tensor in enumerate(self._tensors)}
         super().__init__([array_reader(Fields.parse(list(arrays)), arrays)])
         self.reads_ahead = False
 
     def is_current(self) -> bool:
-        def identity(tensors: Sequence[torch.Tensor]) -> list[object]:
-            return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
+        return _layout_of(self._dataset.tensors) == self._layout
 
-        return identity(self._dataset.tensors) == identity(self._tensors)
+
+def _layout_of(tensors: Sequence[torch.Tensor]) -> list[object]:
+    return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
 
 
 class _SubsetReader(ReaderView):
-    def __init__(self, subset: Subset[Any], inner: Reader) -> None:
+    def __init__(self, subset: Subset[Any], inner: Reader, checked_often: bool) -> None:
         self._subset = subset
         self._dataset = subset.dataset
         # Comparing lists of the same objects is many times faster than converting one again.
-        self._listed = subset.indices[:] if isinstance(subset.indices, (list, range)) else None
-        rows = checked_rows(subset.indices, inner.length, "The Subset")
-        self._rows = rows.astype(compact_type(inner.length))
-        super().__init__([inner], np.array([0, len(rows)]))
+        indices = subset.indices
+        copied = isinstance(indices, list) and (checked_often or len(indices) <= _MOST_COPIED)
+        self._listed = indices[:] if copied or isinstance(indices, range) else None
+        self._rows, filled = np.empty(len(indices), compact_type(inner.length)), 0
+        for rows in checked_pieces(indices, inner.length, "The Subset"):
+            self._rows[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        super().__init__([inner], np.array([0, filled]))
 
     def segment_edges(self) -> np.ndarray:
         if self.length == 0:
@@ -86,7 +108,7 @@ class _SubsetReader(ReaderView):
         return np.asarray(self._rows[rows], np.int64)
 
     def identity(self) -> Iterator[bytes]:
-        yield self._rows.astype("<i8").tobytes()
+        yield cast(bytes, self._rows.astype("<i8").view(np.uint8).data)  # with no second copy
         yield from super().identity()
 
     def is_current(self) -> bool:
@@ -95,7 +117,12 @@ class _SubsetReader(ReaderView):
         indices = self._subset.indices
         if self._listed is not None:
             return type(indices) is type(self._listed) and indices == self._listed
-        return np.array_equal(checked_rows(indices, self.parts[0].length, "The Subset"), self._rows)
+        compared = 0
+        for rows in checked_pieces(indices, self.parts[0].length, "The Subset"):
+            if not np.array_equal(rows, self._rows[compared : compared + len(rows)]):
+                return False
+            compared += len(rows)
+        return compared == self.length
 
 
 class _FirstRows(ReaderView):
@@ -117,6 +144,26 @@ def _as_counted(part: Reader, counted: int, number: int) -> Reader:
     return _FirstRows([part], np.array([0, counted]))
 
 
+def _in_memory(reader: Reader, index: int) -> DenseRows | None:
+    """All rows of a field, where they are an array that needs neither checks nor converting."""
+    if isinstance(reader, (_TensorReader, _SubsetReader)):
+        inner = _in_memory(reader.parts[0], index)
+        return inner.take(reader._rows) if inner and isinstance(reader, _SubsetReader) else inner
+    plain = type(reader) is ColumnReader and isinstance(reader.fields.entries[index], str)
+    if not plain or index in reader.constant_fields:
+        return None
+    ((column, none),) = reader.stored_rows(np.empty(0, np.int64), [index], None)
+    if type(column) is not MemoryColumn or column.files() or column.row_type != reader.types[index]:
+        return None
+    found = column.in_place(none)
+    return found._replace(indices=None) if isinstance(found, DenseRows) else None
+
+
+def _arrays_of(parts: list[Reader], own: list[list[int]]) -> list[list[DenseRows | None]]:
+    """For each part, each of its fields."""
+    return [[_in_memory(part, i) for i in fields] for part, fields in zip(parts, own, strict=True)]
+
+
 class _ConcatReader(ReaderView):
     def __init__(self, dataset: ConcatDataset[Any], parts: list[Reader]) -> None:
         self._dataset = dataset
@@ -126,6 +173,28 @@ class _ConcatReader(ReaderView):
         if len(counted) != len(parts):
             raise DataError("The ConcatDataset has gained or lost datasets. Make it again.")
         super().__init__(list(map(_as_counted, parts, counted, range(len(parts)))))
+        self._arrays = Once(partial(_arrays_of, self.parts, self._own))
+
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        """Asking each of many parts for its few rows costs far more than copying them."""
+        if min(len(self.parts), len(rows)) <= _FEW_PARTS:
+            return super().fetch(rows, wanted, context)
+        places, own, numbers, edges = self._by_owner(rows)
+        arrays, restore = self._arrays(), np.argsort(places)
+        found: dict[int, Rows] = {}
+        for index in wanted:
+            kind, held = self.types[index], [arrays[number][index] for number in numbers]
+            if kind is None or kind.nbytes > _SMALL_ROW_BYTES or not all(held):
+                continue
+            out = context.allocate((len(rows), *kind.shape), kind.dtype)
+            each = zip(pairwise(edges), cast("list[DenseRows]", held), strict=True)
+            for (start, stop), (base, at, _) in each:
+                out[start:stop] = base[own[start:stop] if at is None else at[own[start:stop]]]
+            found[index] = DenseRows(out).take(restore)
+            count(BYTES_READ, found[index].nbytes)
+        if others := [index for index in wanted if index not in found]:
+            found.update(zip(others, super().fetch(rows, others, context), strict=True))
+        return [found[index] for index in wanted]
 
     def is_current(self) -> bool:
         same = list(map(id, self._dataset.datasets)) == list(map(id, self._datasets))

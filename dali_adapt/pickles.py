@@ -18,13 +18,15 @@ _VERSION_KEY = "_pickle_version"
 
 
 class Pickled:
-    """Its attributes are arguments and plain data. Those in ``_derived`` are left out."""
+    """Its attributes are arguments and plain data. Those in ``_not_pickled`` are left out."""
 
-    _derived: ClassVar[tuple[str, ...]] = ()
+    _not_pickled: ClassVar[tuple[str, ...]] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         upgrade(self)  # a subclass's own __setstate__ may have left that undone
-        kept = {name: value for name, value in vars(self).items() if name not in self._derived}
+        kept = {
+            name: value for name, value in vars(self).items() if name not in type(self)._not_pickled
+        }
         return {**kept, **in_slots(self), _VERSION_KEY: VERSION}
 
     def __setstate__(self, state: Any) -> None:

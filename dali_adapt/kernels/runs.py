@@ -6,19 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from .library import Library, compiled
+from .library import compiled
 from .one_pass import TYPE_CODES, cast_between
+
+_VALUES_WORTH_A_SLICE = 64  # below it, an index for each value is quicker than a slice a run
 
 
 def join_runs(
-    library: Library, values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, gap: int = 0
+    values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, gap: int = 0
 ) -> np.ndarray:
     """``values[start : start + size]`` for each, end to end, with ``gap`` zeros after each."""
     values, count = np.ascontiguousarray(values), len(starts)
     out = (np.zeros if gap else np.empty)(int(sizes.sum()) + gap * count, values.dtype)
-    starts, sizes = (_words(one, count) * values.itemsize for one in (starts, sizes))
-    given = (values, values.nbytes, starts, sizes, count, gap * values.itemsize, out, out.nbytes)
-    library.run("join_runs", out.nbytes, *given)
+    if (library := compiled()) is not None:
+        starts, sizes = (_words(one, count) * values.itemsize for one in (starts, sizes))
+        given = (
+            values,
+            values.nbytes,
+            starts,
+            sizes,
+            count,
+            gap * values.itemsize,
+            out,
+            out.nbytes,
+        )
+        library.run("join_runs", out.nbytes, *given)
+        return out
+    places = np.cumsum(sizes + gap) - sizes - gap
+    if len(out) > _VALUES_WORTH_A_SLICE * count:
+        for place, start, size in np.stack([places, starts, sizes], axis=1).tolist():
+            out[place : place + size] = values[start : start + size]
+    else:
+        within = np.arange(len(out) - gap * count) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        out[places.repeat(sizes) + within] = values[starts.repeat(sizes) + within]
     return out
 
 

@@ -67,7 +67,7 @@ class DaliLoader(Pickled):
             equal counts, or ``"keep"`` each row exactly once.
     """
 
-    _derived = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
+    _not_pickled = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
     _seen: DatasetSnapshot | None
     _running: tuple[DatasetSnapshot, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]

@@ -85,7 +85,7 @@ class State(NamedTuple):
             )
 
 
-def digest(pieces: Iterable[bytes]) -> str:
+def digest(pieces: Iterable[bytes | memoryview]) -> str:
     summed = hashlib.blake2b(digest_size=8)
     for piece in pieces:
         summed.update(len(piece).to_bytes(8, "little"))
@@ -97,7 +97,7 @@ def describe_order(order: Order) -> str:
     if not order.shuffle or order.blocks is None:
         return "shuffled" if order.shuffle else "in order"
     arrays = [array for array in (order.blocks.edges, order.blocks.members) if array is not None]
-    layout = digest(array.astype("<i8").tobytes() for array in arrays)
+    layout = digest(array.astype("<i8").view("u1").data for array in arrays)
     return f"{len(order.blocks)} blocks ({layout}) in {order.window_count} windows"
 
 

@@ -11,15 +11,13 @@ import numpy as np
 import torch
 
 from ..errors import DataError
-from ..kernels.library import compiled
 from ..kernels.runs import join_runs
 from ..runtime.buffers import Allocate
 from .dense import DenseRows, select_rows
 from .dtypes import OBJECT, RowType, as_signed, as_tensor, objects
-from .ranges import consecutive, edges_of
+from .ranges import edges_of
 
 _NO_AXIS = -1  # fills up the shape of a row that has fewer axes than another
-_VALUES_WORTH_A_SLICE = 256  # below it, an index for each value is quicker than a slice a row
 
 
 class RaggedRows(NamedTuple):
@@ -106,13 +104,7 @@ class RaggedRows(NamedTuple):
         """Packed, with values that hold just these rows, in their order."""
         if self.shapes is None:
             return self.packed()
-        sizes = sizes_of(self.shapes).ravel()
-        if (library := compiled()) is not None:
-            values = join_runs(library, self.values, self.starts.ravel(), sizes)
-        elif sizes.sum() > _VALUES_WORTH_A_SLICE * len(sizes):
-            values = np.concatenate(self._slices())
-        else:
-            values = self.values[consecutive(self.starts.ravel(), sizes)]
+        values = join_runs(self.values, self.starts.ravel(), sizes_of(self.shapes).ravel())
         return self.end_to_end(values.astype(self.dtype, copy=False), self.shapes)
 
     def stacked(self, label: str) -> Any:

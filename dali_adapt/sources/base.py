@@ -95,7 +95,7 @@ class Source(Pickled, Dataset[Any], ABC):
 class BuiltInSource(Source):
     """A source with a reader of its own, which is used unless a subclass changes what is read."""
 
-    _derived = ("_source_reader",)
+    _not_pickled = ("_source_reader",)
     _source_reader: Reader | None = None
 
     @abstractmethod

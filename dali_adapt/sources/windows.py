@@ -162,6 +162,8 @@ class Window:
     ) -> None:
         self.columns = Once(lambda: {c: DecodedRows(c, r, slack) for c, r in find_rows().items()})
         self._filling = False
+        self._listed: list[DecodedRows] = []
+        self._columns_filled = 0
 
     def fill_when_idle(self, threads: ThreadPool) -> None:
         if self._filling:
@@ -171,10 +173,18 @@ class Window:
 
         def fill_one_part() -> bool:
             window = wanted()
-            return window is not None and any(s.fill_next() for s in window.columns().values())
+            return window is not None and window._fill_next()
 
         for _ in range(threads.count):
             threads.when_idle(fill_one_part)
+
+    def _fill_next(self) -> bool:
+        columns = self._listed = self._listed or list(self.columns().values())
+        while (place := self._columns_filled) < len(columns):
+            if columns[place].fill_next():
+                return True
+            self._columns_filled = place + 1
+        return False
 
 
 def pick_from(

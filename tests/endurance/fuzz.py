@@ -154,7 +154,10 @@ def heap(chance, folder):
     path.write_bytes(mutated(whole, chance, start, start + size))
     source = HDF5Source(path, "x")
     for row in chance.sample(range(len(source)), len(source)):
-        with contextlib.suppress(DataError):
+        with (
+            contextlib.suppress(DataError),
+            chance.choice([contextlib.nullcontext, without_kernels])(),
+        ):
             assert source[row].tolist() in ([row + 1] * (row + 1), [])  # a length may now be 0
 
 

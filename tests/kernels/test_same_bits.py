@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from dali_adapt import ArraySource, HDF5Source
 from dali_adapt import transforms as T
 from dali_adapt.kernels.gather import take_rows
-from dali_adapt.kernels.library import compiled
 from dali_adapt.kernels.runs import join_runs, pad_compiled
 from dali_adapt.order.permutation import MOST_SORTED, Permutation
 
@@ -144,7 +143,7 @@ def test_bounds_are_checked_before_anything_is_written(bad):
     with pytest.raises(IndexError, match="item 1"):
         pad_compiled(values, two, two, np.array([1, bad]), np.array(0), out)
     with pytest.raises(IndexError, match="item 1"):
-        join_runs(compiled(), values.view("u1")[:4], np.array([0, bad]), two)
+        join_runs(values.view("u1")[:4], np.array([0, bad]), two)
     assert out.tolist() == [9, 9]
 
 

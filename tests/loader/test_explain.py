@@ -27,7 +27,7 @@ def test_layouts_paths_and_the_block_shuffle(tmp_path):
     x, y, words = text.split("Field ")[1:]
     assert re.search(r"chunks of \(10, 256\) with gzip; path: .*directly.*window at a time", x)
     assert "contiguous; path: mapped, since" in y
-    assert "path: h5py (variable-length values)" in words
+    assert "path: the heap, read directly" in words
     assert re.search(
         r"block shuffle. 100 blocks of up to 10 rows .* about 10 blocks are mixed", text
     )

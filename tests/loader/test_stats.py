@@ -1,7 +1,6 @@
 """``stats()``. Staged causes sleep, so that a busy machine cannot outweigh them."""
 
 import itertools
-import os
 import pickle
 import time
 
@@ -11,9 +10,10 @@ import torch
 
 from dali_adapt import ArraySource, HDF5Source
 from dali_adapt import transforms as T
-from dali_adapt.backends import cpu as torch_cpu
+from dali_adapt.backends import fused
 from dali_adapt.rows.dense import DenseRows
 from dali_adapt.runtime import meter
+from dali_adapt.sources.hdf5.chunked import ChunkedRows
 
 from ..helpers import Numbers, load, write
 from ..internals import watch_decoding
@@ -53,16 +53,16 @@ def test_the_advice_names_the_right_cause(cause, tmp_path, monkeypatch):
     chunks = {"chunks": (1, 50), "compression": "gzip"} if cause in ("storage", "decoding") else {}
     dataset, options = HDF5Source(write(tmp_path / "a.h5", options=chunks, x=X), "x"), {}
     options["transform"] = [T.Normalize(1, 2)]
+    faults = itertools.count(step=cause in ("storage", "page faults"))
+    monkeypatch.setattr(meter, "major_faults", lambda: next(faults))
     if cause == "storage":
-        monkeypatch.setattr(os, "pread", slowed(os.pread, 0.03))
+        monkeypatch.setattr(ChunkedRows, "_read_compiled", slowed(ChunkedRows._read_compiled, 0.03))
     elif cause == "decoding":
         watch_decoding(monkeypatch, slowed(lambda *_: None))
     elif cause == "callable":
         options["transform"].append(slowed(torch.neg))
     elif cause in ("transform", "page faults"):
-        monkeypatch.setattr(torch_cpu, "normalize_rows", slowed(torch_cpu.normalize_rows, 0.1))
-        faults = itertools.count(step=cause == "page faults")
-        monkeypatch.setattr(meter, "major_faults", lambda: next(faults))
+        monkeypatch.setattr(fused, "gather_compiled", slowed(fused.gather_compiled, 0.1))
     elif cause == "dataset":
         dataset = SlowDataset(X)
     elif cause == "sampler":

@@ -14,7 +14,7 @@ import dali_adapt
 from dali_adapt import pickles
 from dali_adapt import transforms as T
 
-from ..helpers import require, run_python
+from ..helpers import Numbers, require, run_python
 from . import cases
 from .record import DATA, HERE, STORED_DATA, STORED_URL, with_texts_replaced
 
@@ -161,3 +161,10 @@ def test_a_transform_stays_on_a_list_of_torchs_safe_globals(tmp_path):
     assert torch.load(tmp_path / "new.pt", weights_only=True).size == (3, 3)
     for name, (step, _) in cases.transforms().items():
         assert type(step).__module__.encode() in stored("ceceec7", f"transform {name}.pickle")
+
+
+def test_a_subclass_may_have_attributes_of_any_ordinary_name():
+    source = Numbers(5)
+    source._derived = {"length": 1}
+    copied = pickle.loads(pickle.dumps(source))
+    assert (copied.length, copied._derived) == (5, {"length": 1})

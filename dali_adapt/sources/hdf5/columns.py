@@ -17,7 +17,7 @@ from ...rows.dtypes import OBJECT, RowType, objects
 from ...rows.ragged import RaggedRows
 from ...rows.ranges import edges_of, range_of, runs_of
 from ...rows.slab import as_ragged, concatenate
-from ...runtime.meter import DECODE, timed
+from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
 from ..chunks import Chunking
 from ..column import Column
@@ -83,7 +83,7 @@ class HDF5Column(Column):
         for start, stop in runs_of(owners):
             part = self._parts[owners[start]]
             own = rows[start:stop] - self._part_edges[owners[start]]
-            with timed(DECODE) if part.compressed else nullcontext():
+            with touching_pages(DECODE) if part.compressed else nullcontext():
                 if self._is_delivered_as_stored(part.info, "|"):
                     part.read(own, out[start:stop])
                 else:

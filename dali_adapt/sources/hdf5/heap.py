@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from ...errors import DataError
-from ...kernels.library import Library, compiled
+from ...kernels.heap import REFERENCE, SMALLEST_COLLECTION_BYTES, locate_objects
 from ...kernels.loops.codes import DONE
 from ...kernels.runs import join_runs
 from ...rows.dense import OBJECT_OVERHEAD_BYTES
@@ -23,10 +23,6 @@ from ...runtime.buffers import fresh_pages
 from ...storage.readahead import storage_is_cold
 from .dataset import Route, StoredRows
 from .via_h5py import H5pyRows
-
-REFERENCE = np.dtype([("length", "<u4"), ("collection", "<i8"), ("index", "<u4")])
-
-_SMALLEST_COLLECTION_BYTES = 4096
 
 
 def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
@@ -47,7 +43,7 @@ def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
 
 
 class HeapRows(StoredRows):
-    """h5py gives the same values, and serves until the kernels have loaded."""
+    """A damaged heap is refused, and not left to h5py, which may hang or crash on it."""
 
     route = Route.HEAP
     why = "its references and the heap are plain, so threads work outside h5py's lock"
@@ -73,46 +69,32 @@ class HeapRows(StoredRows):
                 self._via_h5py.read(rows, out)
 
     def read_ragged(self, rows: np.ndarray) -> RaggedRows | None:
-        """With no object for each row. None until that can be done."""
-        values, lengths = self._joined(rows) if compiled() else (None, rows)
+        """With no object for each row. None where the file cannot be mapped."""
+        values, lengths = self._joined(rows)
         return None if values is None else RaggedRows.end_to_end(values, lengths[..., None])
 
     def _joined(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         """The values end to end, each text with a zero after it, and the length of each."""
-        info, library = self.info, compiled()
+        info, item_bytes = self.info, self._item.itemsize
         references = np.empty((len(rows), *info.row_shape), REFERENCE)
         self._references.read(rows, references)
         lengths = references["length"].astype(np.int64)
-        sizes = lengths.ravel() * self._item.itemsize
+        sizes = lengths.ravel() * item_bytes
         if (too_long := sizes > info.file.stamp.size).any():
             raise self._damaged(rows, int(too_long.argmax()))
-        makes_objects = self._is_text or library is None
-        reserve(int(sizes.sum()) + makes_objects * OBJECT_OVERHEAD_BYTES * len(sizes))
-        if library is None or (file := info.file.mapped(info.label)) is None:
+        reserve(int(sizes.sum()) + self._is_text * OBJECT_OVERHEAD_BYTES * len(sizes))
+        if (file := info.file.mapped(info.label)) is None:
             return None, lengths
         if storage_is_cold():
             starts = np.sort(references["collection"].ravel().clip(0, len(file))) + self._base
-            reach = max(_SMALLEST_COLLECTION_BYTES, int(sizes.mean()))
+            reach = max(SMALLEST_COLLECTION_BYTES, int(sizes.mean()))
             info.file.bytes.will_need(starts, starts + reach, info.label, None)
-        heap = file[self._base :]
-        starts = self._located(library, heap, rows, references)
-        return join_runs(library, heap, starts, sizes, gap=self._is_text).view(self._item), lengths
-
-    def _located(
-        self, library: Library, heap: np.ndarray, rows: np.ndarray, references: np.ndarray
-    ) -> np.ndarray:
-        per_row, known = math.prod(self.info.row_shape), self._known
+        heap, per_row, starts = file[self._base :], math.prod(info.row_shape), np.empty_like(sizes)
         slots = (rows.astype(np.int64)[:, None] * per_row + np.arange(per_row)).ravel()
-        starts = np.empty(len(slots), np.int64)
-        refused = library.attempt(
-            "locate_objects",
-            len(slots) * _SMALLEST_COLLECTION_BYTES,
-            *(heap, len(heap), references, slots, len(slots), self._item.itemsize),
-            *(known, len(known), starts),
-        )
+        refused = locate_objects(heap, references, slots, item_bytes, self._known, starts)
         if refused != DONE:
             raise self._damaged(rows, refused)
-        return starts
+        return join_runs(heap, starts, sizes, gap=self._is_text).view(self._item), lengths
 
     @cached_property
     def _known(self) -> np.ndarray:

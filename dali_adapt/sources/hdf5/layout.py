@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, describe_bytes
+from ...kernels.heap import REFERENCE
 from ...kernels.loops.codes import GZIP
 from ...storage.base import Watched
 from .chunk_index import ChunkIndex, index_chunks
@@ -19,7 +20,7 @@ from .chunked import ChunkedRows
 from .codecs import Filter, can_decode
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
-from .heap import REFERENCE, HeapRows, heap_item_type
+from .heap import HeapRows, heap_item_type
 from .mapped import MappedRows, TransposedRows
 from .via_h5py import H5pyRows, VirtualRows
 from .virtual import external_files, if_relative, virtual_sources

@@ -30,9 +30,11 @@ class MappedRows(StoredRows):
         super().__init__(info)
         self._row_bytes = info.row_bytes
         self._sweep = Sweep()
-        follows = np.diff(offsets) == np.diff(starts) * self._row_bytes
-        begins_run = np.concatenate([[True], ~follows])
-        self._starts, self._offsets = starts[begins_run], offsets[begins_run]
+        self._starts, self._offsets = starts, offsets
+        if len(starts) > 1:
+            follows = np.diff(offsets) == np.diff(starts) * self._row_bytes
+            begins_run = np.concatenate([[True], ~follows])
+            self._starts, self._offsets = starts[begins_run], offsets[begins_run]
 
     @classmethod
     def join(cls, parts: Sequence[MappedRows], lengths: Sequence[int]) -> MappedRows:

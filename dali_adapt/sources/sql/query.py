@@ -37,7 +37,7 @@ class Query(ABC):
     names: list[str]
     table: str | None = None
     _sql: str
-    _derived: ClassVar[tuple[str, ...]] = ("_codecs",)
+    _not_pickled: ClassVar[tuple[str, ...]] = ("_codecs",)
 
     def __init__(self) -> None:
         self.key: Sequence[int] = ()
@@ -45,7 +45,10 @@ class Query(ABC):
 
     def saved(self) -> dict[str, Any]:
         kinds = {column: tuple(kind) for column, kind in self.kinds.items()}
-        return {**{k: v for k, v in vars(self).items() if k not in self._derived}, "kinds": kinds}
+        return {
+            **{k: v for k, v in vars(self).items() if k not in type(self)._not_pickled},
+            "kinds": kinds,
+        }
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Query:

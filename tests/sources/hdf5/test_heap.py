@@ -1,5 +1,7 @@
 """Variable-length values from the global heap, against h5py."""
 
+import contextlib
+
 import h5py
 import numpy as np
 import pytest
@@ -15,6 +17,12 @@ from .oracle import H5PY, as_text, route_if_equal
 
 ITEMS = ["u1", "i2", "i4", "u8", "f2", "f4", "f8", str]
 LENGTHS = [0, 1, 3, 8, 100, 700, 5000]
+
+
+@pytest.fixture(params=[contextlib.nullcontext, without_kernels])
+def either_way(request):
+    with request.param():
+        yield
 
 
 def some_value(random, item):
@@ -126,7 +134,7 @@ def test_text_with_a_zero_in_it_is_as_h5py_gives_it(tmp_path):
         (12, bytes(4)),
     ],
 )
-def test_a_damaged_reference_names_its_row_and_spares_the_others(tmp_path, at, damage):
+def test_a_damaged_reference_names_its_row_and_spares_the_others(either_way, tmp_path, at, damage):
     rows = tokens(path := tmp_path / "a.h5")
     with h5py.File(path) as file:
         start = file["x"].id.get_offset() + 16 * 123 + at
@@ -143,7 +151,7 @@ def test_a_damaged_reference_names_its_row_and_spares_the_others(tmp_path, at, d
 @pytest.mark.parametrize(
     ("at", "damage"), [(0, b"X"), (8, b"\xff" * 7), (8, bytes(8)), (24, b"\xff" * 8)]
 )
-def test_a_damaged_collection_is_refused(tmp_path, at, damage):
+def test_a_damaged_collection_is_refused(either_way, tmp_path, at, damage):
     tokens(path := tmp_path / "a.h5", 20)
     data = bytearray(path.read_bytes())
     start = data.index(b"GCOL") + at

@@ -344,3 +344,8 @@ def test_windows_1252_is_never_chosen_in_silence(read, word, encoding):
     with pytest.warns(LoaderWarning, match=r"data\.csv.*Windows-1252.*encoding="):
         assert read(content) == [word.encode(encoding).decode("cp1252")]
     assert read(content, encoding=encoding) == [word]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_bom_and_no_last_newline(read, encoding):
+    assert read("id,x\n1,東京".encode(encoding)) == ["東京"]

@@ -115,7 +115,7 @@ class SQLiteDatabase(Database):
 
 
 class SQLiteQuery(CursorQuery):
-    _derived = ("_codecs", "_has_index")
+    _not_pickled = ("_codecs", "_has_index")
     _has_index: bool | None = None
 
     def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:

@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from ....errors import DataError, warn
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 SPACES = " \t\xa0"
 _LINE_END = re.compile(r"\r\n?|\n")
 _BLOCK_BYTES = 8 << 20
@@ -39,10 +39,10 @@ def decoded_text(data: bytes, encoding: str | None, label: str) -> str:
 
 def _detected_encoding(data: bytes) -> str:
     """chardet takes a header such as "BMI" for a bitmap, unless its capital goes. It has no answer
-    for control characters, or for UTF-16 without a BOM, which the last character tells."""
+    for text with control characters."""
     options: dict[str, Any] = {"include_encodings": _ENCODINGS, "compat_names": False}
     guess = chardet.detect(data[:1].lower() + data[1:], max_bytes=len(data) or 1, **options)
-    return guess["encoding"] or json.detect_encoding(data[-2:])
+    return guess["encoding"] or json.detect_encoding(data[:4])
 
 
 class Record(NamedTuple):

@@ -80,7 +80,7 @@ def _metering_share(loader: Any) -> float:
     meter.report_to(own := meter.Meter())
 
     def stage() -> None:
-        with meter.stage(meter.READ):
+        with meter.timed(meter.READ):
             meter.count(meter.BYTES_READ, 1)
 
     def batch() -> None:

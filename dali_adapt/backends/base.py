@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .dali.executor import DaliExecutor
 
 _MOST_PLANS = 256  # the shapes of an ordinary Dataset's batches may keep changing
+_NOTHING = nullcontext()
 
 
 class Backend:
@@ -38,11 +39,11 @@ class Backend:
 
     def on_stream(self) -> AbstractContextManager[Any]:
         """Around work on the device, which a later ``working`` waits for."""
-        return nullcontext()
+        return _NOTHING
 
     def working(self) -> AbstractContextManager[Any]:
         """Around work on the device, whose results are then ready for any stream."""
-        return nullcontext()
+        return _NOTHING
 
     def staged(self, rows: DenseRows) -> DenseRows:
         """Rows of the host in the form from which they reach the device."""

@@ -21,6 +21,7 @@ _CASTS = {
     np.dtype(np.int64): codes.TO_INT64,
 }
 _SHORT_ROW_VALUES = 256
+_BYTES_STREAMED = 2 << 20  # less may still be in the cache when the loop gets to it
 
 
 class Conversion(NamedTuple):
@@ -65,8 +66,10 @@ def gather_compiled(
     library, count = compiled(), len(out)
     if library is None or not out.size:
         return False
-    stored, made = (base.dtype, base.shape[1:], base.strides[1:]), out.shape[1:]
-    layout = _layout(stored, (out.dtype, made, out.strides), conversion.how, windows is not None)
+    stored = (base.dtype, base.shape[1:], base.strides[1:])
+    streams = out.nbytes >= _BYTES_STREAMED and out.flags.c_contiguous
+    made = (out.dtype, out.shape[1:], out.strides, streams)
+    layout = _layout(stored, made, conversion.how, windows is not None)
     if layout is None:
         return False
     axes, axis_count, swap, kind, tile_rows, scratch_bytes = layout
@@ -83,7 +86,8 @@ def gather_compiled(
         *(base, len(base), base.strides[0], numbers, count),
         *(axes, axis_count, base.itemsize, swap, *cut, kind, *conversion),
         *(scratch_bytes and np.empty(scratch_bytes, np.uint8), tile_rows),
-        *(out.size // count, out, out.strides[0]),
+        np.empty(codes.VALUES_IN_A_PIECE + 8) if streams else 0,
+        *(out.size // count, out.itemsize, out, out.strides[0]),
     )
     return True
 
@@ -100,7 +104,10 @@ def merged_axes(axes: Sequence[Sequence[int]]) -> list[list[int]]:
 
 @lru_cache(256)
 def _layout(stored: Any, made: Any, how: int, has_windows: bool) -> tuple[Any, ...] | None:
-    (dtype, shape, strides), (out_dtype, out_shape, (out_stride, *out_strides)) = stored, made
+    (dtype, shape, strides), (out_dtype, out_shape, (out_stride, *out_strides), streams) = (
+        stored,
+        made,
+    )
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     swap = 0 if dtype.isnative else dtype.itemsize // (2 if dtype.kind == "c" else 1)
     whole = slice(-2 if has_windows else None)
@@ -128,9 +135,9 @@ def _layout(stored: Any, made: Any, how: int, has_windows: bool) -> tuple[Any, .
         axes = []
     elif len(axes) == 1:
         axes.insert(0, [1, 0, 0])
-    converts = how != codes.KEEP
-    tile_rows = VALUES_IN_A_TILE // items if converts and items < _SHORT_ROW_VALUES else 1
-    arranges = converts and (axes or swap or tile_rows > 1)
+    in_pieces = how != codes.KEEP or streams
+    tile_rows = VALUES_IN_A_TILE // items if in_pieces and items < _SHORT_ROW_VALUES else 1
+    arranges = in_pieces and (axes or swap or tile_rows > 1)
     scratch_bytes = tile_rows * items * dtype.itemsize if arranges else 0
     table = np.array(axes, np.int64) if axes else 0
     return table, len(axes), swap, TYPE_CODES.get(native, 0), tile_rows, scratch_bytes

@@ -151,8 +151,10 @@ class EpochOrder:
         return lambda first, last, _: mixed()[first - start : last - start].astype(np.int64)
 
     def _uniform_rows(self, start: int, stop: int, device: torch.device | None) -> Any:
-        make = partial(Permutation, self._order.length, self._seed.key(_ROWS), device)
-        return self._uniform.setdefault(device, Once(make))().between(start, stop)
+        if device not in self._uniform:
+            make = partial(Permutation, self._order.length, self._seed.key(_ROWS), device)
+            self._uniform.setdefault(device, Once(make))
+        return self._uniform[device]().between(start, stop)
 
     def _mixed(self, blocks: Blocks, start: int, stop: int) -> np.ndarray:
         first, last = range_of(self._block_edges, np.array([start, stop - 1]))

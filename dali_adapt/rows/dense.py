@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,17 +43,18 @@ class DenseRows(NamedTuple):
 
     @property
     def row_type(self) -> RowType:
-        if self.on_device:
-            return RowType.of(self.base)
-        stored = self.base.dtype
-        return RowType(stored if stored.isnative else stored.newbyteorder("="), self.base.shape[1:])
+        base = self.base
+        if not isinstance(base, np.ndarray):
+            return RowType.of(base)
+        return RowType(
+            base.dtype if base.dtype.isnative else base.dtype.newbyteorder("="), base.shape[1:]
+        )
 
     @property
     def nbytes(self) -> int:
         """Objects are judged from evenly spaced rows."""
-        kind = self.row_type
-        size = self.length * kind.nbytes
-        if not kind.dtype.hasobject or not size:
+        size: int = self.length * math.prod(self.base.shape[1:]) * self.base.dtype.itemsize
+        if not size or self.on_device or not self.base.dtype.hasobject:
             return size
         some = self.take(slice(None, None, self.length // _ROWS_SAMPLED_FOR_SIZE + 1)).gather()
         return size + object_bytes(some) * self.length // len(some)
@@ -62,13 +64,13 @@ class DenseRows(NamedTuple):
         if places is None:
             return self
         if self.indices is not None:
-            return self._replace(indices=self.indices[places])
+            return DenseRows(self.base, self.indices[places], self.borrowed)
         if isinstance(places, slice):
-            return self._replace(base=self.base[places])
-        return self._replace(indices=places)
+            return DenseRows(self.base[places], None, self.borrowed)
+        return DenseRows(self.base, places, self.borrowed)
 
     def lent(self) -> DenseRows:
-        return self._replace(borrowed=True)
+        return self if self.borrowed else DenseRows(self.base, self.indices, True)
 
     def grouped(self, shape: tuple[int, ...], allocate: Allocate) -> DenseRows:
         """With these axes in place of the first, as for the frames of clips."""

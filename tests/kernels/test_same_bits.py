@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dali_adapt import ArraySource, HDF5Source
 from dali_adapt import transforms as T
+from dali_adapt.kernels import one_pass
 from dali_adapt.kernels.gather import take_rows
 from dali_adapt.kernels.runs import join_runs, pad_compiled
 from dali_adapt.order.permutation import MOST_SORTED, Permutation
@@ -27,6 +28,12 @@ def both_ways(source, kernel, *arguments, **options):
     """The batches, once they have come out alike with and without that kernel."""
     with kernel_calls() as calls, load(source, *arguments, seed=1, **options) as loader:
         batches = list(loader)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        load(source, *arguments, seed=1, **options) as loader,
+    ):
+        patch.setattr(one_pass, "_BYTES_STREAMED", 0)  # as for a large slab
+        assert bits(batches) == bits(loader)
     with without_kernels(), load(source, *arguments, seed=1, **options) as loader:
         assert bits(batches) == bits(loader)
     assert kernel in calls
@@ -82,6 +89,12 @@ STEPS = [
 @pytest.mark.parametrize("last", [[], [T.Cast(torch.float32), T.Normalize(3, 7)]])
 def test_crops_and_flips(x, steps, last):
     both_ways(ArraySource(x), "gather_rows", 4, True, transform=[*steps, *last])
+
+
+@given(x=stored_rows())
+def test_a_gather_alone(x):
+    order = [3, 3, 10, 0, 1, 2, 7]
+    assert_same(joined(both_ways(ArraySource(x), "gather_rows", 3, sampler=order)), x[order])
 
 
 def test_a_whole_augmentation_is_one_call_for_each_slab():

@@ -12,6 +12,7 @@ from dali_adapt import transforms as T
 from dali_adapt.kernels import normalize
 
 from ..helpers import assert_same, epoch, joined, load
+from ..internals import without_kernels
 
 REAL_TYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", ">i2", ">f4"]
 
@@ -192,5 +193,6 @@ def test_normalizing_goes_on_in_larger_pieces_when_the_gil_is_scarce(monkeypatch
     monkeypatch.setattr(normalize, "TILE_BYTES", 1)
     monkeypatch.setattr(normalize, "_CROWDED_OUT_SECONDS", -1)
     x, rows = np.arange(5 * width).reshape(5, -1).astype(dtype) % 99, [4, 0, 2, 2, 1]
-    (got,) = load(ArraySource(x.astype(dtype)), 5, sampler=rows, transform=T.Normalize(1, 2))
+    with without_kernels():
+        (got,) = load(ArraySource(x.astype(dtype)), 5, sampler=rows, transform=T.Normalize(1, 2))
     np.testing.assert_array_equal(got, (x[rows].astype("f4") - 1) / 2)

@@ -21,4 +21,6 @@ BITSHUFFLE_ALONE, BITSHUFFLE_LZ4, BITSHUFFLE_ZSTD = 0, 2, 3
 NUMBER, MASK_BIT, ITEM_BYTES, BLOCK_ITEMS, COMPRESSOR, DECODE, PREPARE, FINISH = range(8)
 FILTER_COLUMNS = 8
 
+VALUES_IN_A_PIECE = 512  # which is prefetched, converted and written before the next
+
 DONE = -1  # in place of the first row that a kernel has refused

@@ -15,8 +15,8 @@ from .memory import helper, pointer, reinterpret
 
 @helper
 def convert(kind: int, how: int, source: int, count: int, out: int, statistics: Any) -> None:
-    """``statistics`` are the addresses of means and scales, how many there are of each, and how
-    many values in a row share one."""
+    """``statistics`` are the addresses of means and scales, how many there are of each, how
+    many values in a row share one, and the place of the first value in its row."""
     job = (how, count, out, statistics)
     if kind == codes.BOOL:
         _convert(pointer(source, np.uint8), _truth, job)
@@ -75,17 +75,27 @@ def _cast(values: Any, read: Any, kind: Any, count: int, out: int) -> None:
 
 @helper
 def _normalize(values: Any, read: Any, kind: Any, count: int, out: int, statistics: Any) -> None:
-    means, scales, period, run = statistics
+    means, scales, period, run, first = statistics
     mean, scale, results = pointer(means, kind), pointer(scales, kind), pointer(out, np.float32)
-    if run == 1:
-        for start in range(0, count, period):
-            for at in range(min(period, count - start)):
-                results[start + at] = (kind(read(values[start + at])) - mean[at]) * scale[at]
-        return
-    for start in range(0, count, run):
-        own_mean, own_scale = mean[start // run % period], scale[start // run % period]
-        for at in range(start, min(start + run, count)):
-            results[at] = (kind(read(values[at])) - own_mean) * own_scale
+    which, within = first // run % period, first % run
+    done = 0
+    while done < count:
+        if run == 1:
+            stretch = min(period - which, count - done)
+            for at in range(stretch):
+                centred = kind(read(values[done + at])) - mean[which + at]
+                results[done + at] = centred * scale[which + at]
+            which = 0
+        else:
+            stretch, own_mean, own_scale = (
+                min(run - within, count - done),
+                mean[which],
+                scale[which],
+            )
+            for at in range(done, done + stretch):
+                results[at] = (kind(read(values[at])) - own_mean) * own_scale
+            which, within = which + 1 if which + 1 < period else 0, 0
+        done += stretch
 
 
 @helper

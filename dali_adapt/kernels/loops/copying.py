@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .codes import DONE
-from .memory import byte_swapped, export, helper, memcpy, pointer, prefetch
+from .memory import byte_swapped, export, helper, memcpy, pointer, prefetch, stream_line
 
 _BYTES_WORTH_MEMCPY = 128
-_PREFETCHED_BYTES = 1024  # from there on the processor follows a row by itself
+_MOST_PREFETCHED_BYTES = 4096
 _CACHE_LINE_BYTES = 64
 
 
@@ -42,9 +42,20 @@ def _copy_ends(target: int, source: int, size: int, part: int) -> None:
 
 
 @helper
+def stream(target: int, source: int, size: int) -> None:
+    """A copy that neither reads the target first, nor pushes anything out of the cache."""
+    head = min(size, -target % _CACHE_LINE_BYTES)
+    tail = size - (size - head) % _CACHE_LINE_BYTES
+    copy(target, source, head)
+    for at in range(head, tail, _CACHE_LINE_BYTES):
+        stream_line(target + at, source + at)
+    copy(target + tail, source + tail, size - tail)
+
+
+@helper
 def prefetch_run(start: int, size: int) -> None:
-    first = start - start % _CACHE_LINE_BYTES
-    for address in range(first, start + min(size, _PREFETCHED_BYTES), _CACHE_LINE_BYTES):
+    first = start - start % _CACHE_LINE_BYTES if size > 0 else start
+    for address in range(first, start + min(size, _MOST_PREFETCHED_BYTES), _CACHE_LINE_BYTES):
         prefetch(address)
 
 

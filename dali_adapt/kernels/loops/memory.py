@@ -72,6 +72,26 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def stream_line(_: Any, target: Any, source: Any) -> Any:
+    """Copies 64 bytes to an aligned address, past the cache. A ``fence`` must follow the last."""
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> None:
+        to, start = (builder.inttoptr(a, ir.VectorType(_WORD, 8).as_pointer()) for a in given)
+        store = builder.store(builder.load(start, align=1), to, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
 def call(_: Any, function: Any, arguments: Any) -> Any:
     """A C function with a tuple of integers. Where it returns an int, take the low 32 bits."""
     words = types.UniTuple(types.int64, len(arguments))

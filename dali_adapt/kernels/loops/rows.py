@@ -1,7 +1,7 @@
 """From stored rows to those of batches, in one pass over main memory.
 
-A row is arranged in a scratch buffer that stays in the cache, and converted from there. Either half
-is left out where it has nothing to do.
+A row is arranged in a scratch buffer that stays in the cache. From there it is converted a piece at
+a time, and streamed to the output. Each of the three is left out where it has nothing to do.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .codes import DONE, KEEP
+from .codes import DONE, KEEP, VALUES_IN_A_PIECE
 from .converting import convert
-from .copying import copy, copy_box, fill, first_outside, prefetch_run, swap_bytes
-from .memory import export, helper, pointer
+from .copying import copy, copy_box, fill, first_outside, prefetch_run, stream, swap_bytes
+from .memory import export, fence, helper, pointer
 
 _SHORT_ROW_BYTES, _SHORT_ROWS_AHEAD = 512, 16
+_BYTES_AHEAD, _PIECE_BYTES = 2048, 1024
 
 
 @export
@@ -39,9 +40,11 @@ def gather_rows(
     scales: int,
     period: int,
     run: int,
-    scratch: int,
-    tile_rows: int,  # how many the scratch buffer holds
+    scratch: int,  # 0 where rows need no arranging, or are arranged in their final place
+    tile_rows: int,  # how many it holds
+    staging: int,  # 0, or room for a piece and a cache line; the output is streamed from there
     row_items: int,
+    out_item_bytes: int,
     out: int,
     out_stride: int,
 ) -> int:
@@ -50,17 +53,20 @@ def gather_rows(
         return refused
     numbers, row_bytes = pointer(rows, np.int64), row_items * item_bytes
     ahead = _SHORT_ROWS_AHEAD if row_bytes <= _SHORT_ROW_BYTES else 2
-    arranges = axis_count > 0 or swap > 0 or tile_rows > 1
+    staging += -staging % 64
+    piece_values = max(1, min(VALUES_IN_A_PIECE, _PIECE_BYTES // max(item_bytes, 1)))
+    in_pieces = how != KEEP or staging != 0
+    follows_rows = in_pieces and not scratch and row_bytes >= _BYTES_AHEAD
     for first in range(0, count, tile_rows):
-        taken, tile = min(tile_rows, count - first), scratch
+        taken, tile, following = min(tile_rows, count - first), scratch, 0
         for place in range(first, first + taken):
-            if rows and place + ahead < count:
-                prefetch_run(base + numbers[place + ahead] * row_stride, row_bytes)
+            later = min(place + (1 if follows_rows else ahead), count - 1)
+            following = base + (numbers[later] if rows else later) * row_stride
+            if not follows_rows:
+                prefetch_run(following, row_bytes)
             source = base + (numbers[place] if rows else place) * row_stride
-            target = out + place * out_stride
-            if how != KEEP:
-                target = scratch + (place - first) * row_bytes
-            if how != KEEP and not arranges:
+            target = scratch + (place - first) * row_bytes if scratch else out + place * out_stride
+            if in_pieces and not scratch:
                 tile = source
             elif windows:
                 image = (source, height, width, item_bytes)
@@ -71,9 +77,25 @@ def gather_rows(
                 copy(target, source, row_bytes)
             if swap:
                 swap_bytes(target, row_bytes, swap)
-        if how != KEEP:
-            statistics = (means, scales, period, run)
-            convert(kind, how, tile, taken * row_items, out + first * out_stride, statistics)
+        for done in range(0, taken * row_items if in_pieces else 0, piece_values):
+            values, piece = (
+                min(piece_values, taken * row_items - done),
+                tile + done * item_bytes,
+            )
+            target = out + first * out_stride + done * out_item_bytes
+            if follows_rows:
+                # The processor's own prefetching stops at each page, and starts slowly.
+                start, size = done * item_bytes + _BYTES_AHEAD, values * item_bytes
+                own = max(0, min(size, row_bytes - start))
+                prefetch_run(tile + start, own)
+                prefetch_run(following + start + own - row_bytes, size - own)
+            if how != KEEP:
+                statistics = (means, scales, period, run, done)
+                convert(kind, how, piece, values, staging if staging else target, statistics)
+                piece = staging
+            if staging:
+                stream(target, piece, values * out_item_bytes)
+    fence()
     return DONE
 
 
@@ -134,7 +156,7 @@ def pad_rows(
         if how == KEEP:
             copy(out, source, used)
         else:
-            convert(kind, how, source, size[place], out, (unused, unused, unused, unused))
+            convert(kind, how, source, size[place], out, (unused, unused, unused, unused, unused))
         fill(out + used, width[place] * out_item_bytes - used, filler, out_item_bytes)
         out += width[place] * out_item_bytes
     return DONE

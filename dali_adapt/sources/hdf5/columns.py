@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any, cast
 
 import h5py
@@ -62,6 +63,13 @@ class HDF5Column(Column):
         self.scratch_bytes = max(part.scratch_bytes for part in parts)
         self._all_files = list(dict.fromkeys(file for part in parts for file in part.files))
 
+    @cached_property
+    def _mapped(self) -> Callable[[np.ndarray], DenseRows] | None:
+        part = self._parts[0] if len(self._parts) == 1 else None
+        if not isinstance(part, MappedRows) or not self._is_delivered_as_stored(part.info, "="):
+            return None
+        return partial(part.pick, dtype=self.row_type.dtype.newbyteorder(part.info.dtype.byteorder))
+
     def described(self) -> list[str]:
         return self._described
 
@@ -71,12 +79,7 @@ class HDF5Column(Column):
         return f"row {row - edges[segment]} of {info.label}" if len(self._infos) > 1 else ""
 
     def in_place(self, rows: np.ndarray) -> DenseRows | None:
-        part = self._parts[0] if len(self._parts) == 1 else None
-        if not isinstance(part, MappedRows) or not self._is_delivered_as_stored(part.info, "="):
-            return None
-        dense = part.pick(rows)
-        plain = self.row_type.dtype.newbyteorder(part.info.dtype.byteorder)
-        return dense._replace(base=dense.base.view(plain))
+        return None if self._mapped is None else self._mapped(rows)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         owners = range_of(self._part_edges, rows)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -53,31 +55,37 @@ class MappedRows(StoredRows):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self.pick(rows).gather_into(out)
 
-    def pick(self, rows: np.ndarray) -> DenseRows:
-        info = self.info
-        if (mapping := info.file.mapped(info.label)) is None:
-            return self._without_a_mapping(rows)
+    def pick(self, rows: np.ndarray, dtype: np.dtype[Any] | None = None) -> DenseRows:
+        """``dtype`` is another name for the stored one."""
+        info, dtype = self.info, self.info.dtype if dtype is None else dtype
+        if (mapping := info.file.mapped(self._label)) is None:
+            return self._without_a_mapping(rows, dtype)
         if len(rows) and storage_is_cold():
             addresses = np.sort(self._addresses(rows))
             stops = addresses + self._row_bytes
             info.file.bytes.will_need(addresses, stops, info.label, self._sweep)
         if len(self._starts) == 1:
-            shape = (info.length, *info.row_shape)
-            return DenseRows(np.ndarray(shape, info.dtype, mapping, self._offsets[0]), rows, True)
+            return DenseRows(np.ndarray(self._shape, dtype, mapping, self._offsets[0]), rows, True)
         # A view in which a row starts at every byte, so that one gather serves all runs.
         row = np.ndarray((1, *info.row_shape), info.dtype, mapping)
         shape = (len(mapping) - self._row_bytes + 1, *info.row_shape)
-        anywhere = np.ndarray(shape, info.dtype, mapping, strides=(1, *row.strides[1:]))
+        anywhere = np.ndarray(shape, dtype, mapping, strides=(1, *row.strides[1:]))
         return DenseRows(anywhere, self._addresses(rows), True)
 
-    def _without_a_mapping(self, rows: np.ndarray) -> DenseRows:
+    @cached_property
+    def _label(self) -> str:
+        return self.info.label
+
+    @cached_property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.info.length, *self.info.row_shape)
+
+    def _without_a_mapping(self, rows: np.ndarray, dtype: np.dtype[Any]) -> DenseRows:
         info = self.info
         starts, restore = storage_order(self._addresses(rows))
         stored = info.file.bytes.read_ranges(starts, starts + self._row_bytes, info.label)
         values = bytearray().join(stored).ljust(len(starts) * self._row_bytes)  # checked later
-        return DenseRows(
-            np.ndarray((len(starts), *info.row_shape), info.dtype, values), restore, True
-        )
+        return DenseRows(np.ndarray((len(starts), *info.row_shape), dtype, values), restore, True)
 
     def _addresses(self, rows: np.ndarray) -> np.ndarray:
         run = range_of(self._starts, rows)

@@ -29,6 +29,7 @@ class Assembled(NamedTuple):
     batches: list[Pending]  # each with a list of the fields' values, or a Failure
     bytes_per_batch: int = 0
     read_seconds_per_batch: float = 0.0
+    cpu_seconds_per_batch: float = 0.0
     passing_error: BaseException | None = None  # one that did not come back on a second try
     rest: Callable[[], Assembled] | None = None  # the work on the batches that did not fit
 
@@ -114,7 +115,7 @@ class Assembler:
     def _assemble(self, slab: Slab, numbers: SampleNumbers, windows: Sequence[Window]) -> Assembled:
         backend, sizes = self.backend, slab.sizes
         with ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows) as context:
-            started = time.perf_counter()
+            started, cpu = time.perf_counter(), time.thread_time()
             with touching_pages(GATHER):
                 with backend.on_stream():
                     fetched = self.reader.fetch_slab(context)
@@ -127,7 +128,8 @@ class Assembler:
             by_field.append(list(itertools.starmap(numbers.later, enumerate(each))))
         batches = all_pending(map(list, zip(*by_field, strict=True)), sizes)
         batch_bytes = sum(size for _, size in made) * max(sizes) // max(1, sum(sizes))
-        return Assembled(batches, batch_bytes, read_seconds / len(sizes))
+        cpu = time.thread_time() - cpu
+        return Assembled(batches, batch_bytes, read_seconds / len(sizes), cpu / len(sizes))
 
     def _field(
         self, index: int, rows: Rows, slab: Slab, numbers: SampleNumbers

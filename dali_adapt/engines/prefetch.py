@@ -32,6 +32,7 @@ from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
 _SLAB_BYTES = 32 << 20
 _MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
+_FEWEST_IN_FLIGHT, _LEAST_SLAB_SECONDS = 4, 0.004
 _MOST_WINDOWS = 2
 _MOST_KEPT_SHARE = 0.75  # for kept rows that are larger than their sample said
 _MOST_OVERSHOOT = 1.5  # of a slab whose rows are larger than those before them
@@ -70,7 +71,7 @@ class Prefetcher(Engine):
         # Where kept rows only just fit, slabs of one batch would be dozens of times slower.
         self._memory = max(budget.slab_bytes, min(limit // 8, _SLAB_BYTES))
         self._deepest = max(1, threads) * (settings.prefetch_factor or _SLABS_PER_THREAD)
-        self._slab_bytes = min(_SLAB_BYTES, self._memory // (self._deepest + 2))
+        self._slab_bytes = self._share = min(_SLAB_BYTES, self._memory // (self._deepest + 2))
         self._assembler: Assembler | None = assembler
         self._threads = ThreadPool(threads)
         self._stop = stop_with(self, self._threads, assembler.backend, assembler.reader.release)
@@ -204,7 +205,11 @@ class Prefetcher(Engine):
         if not last.read_seconds_per_batch:
             return
         batch_bytes = max(1, last.bytes_per_batch)
-        count = self._slab_bytes // batch_bytes
+        # Where memory is short, fewer threads with larger slabs beat many that wait for the GIL.
+        worth_a_slab = int(_LEAST_SLAB_SECONDS / max(last.cpu_seconds_per_batch, 1e-6))
+        largest = min(_SLAB_BYTES, self._memory // (min(self._deepest, _FEWEST_IN_FLIGHT) + 2))
+        count = max(self._share // batch_bytes, min(worth_a_slab, largest // batch_bytes))
+        self._slab_bytes = max(self._share, min(largest, count * batch_bytes))
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:
             count = min(count, int(seconds / last.read_seconds_per_batch))

@@ -170,6 +170,8 @@ def _in_order(start: int, stop: int, device: torch.device | None) -> Any:
 
 
 def rows_of(pieces: Sequence[Callable[..., Any]], device: torch.device | None = None) -> Any:
-    """The rows of several parts of stretches, end to end."""
+    """The rows of several parts of stretches, end to end. Not to be written to."""
     rows = [piece(device) for piece in pieces]
+    if len(rows) == 1:
+        return rows[0]
     return np.concatenate(rows) if device is None else torch.cat(rows)

@@ -29,6 +29,7 @@ class Column(ABC):
     """Stateless and thread-safe, so that any number of loaders can share one."""
 
     worth_caching = False  # whether rows, once read, are worth keeping in memory
+    takes_any_order = False  # whether ``read`` does as well with rows as they come, repeats too
     scratch_bytes = 0  # what one thread needs beside its output while it reads
 
     def __init__(self, label: str, row_type: RowType, length: int) -> None:
@@ -87,7 +88,7 @@ class Column(ABC):
         if (found := self.in_place(rows)) is not None:
             count(BYTES_READ, found.nbytes)
             return found
-        distinct, restore = storage_order(rows)
+        distinct, restore = (rows, None) if self.takes_any_order else storage_order(rows)
         return self.read_checked(distinct, allocate).take(restore)
 
     @cached_property

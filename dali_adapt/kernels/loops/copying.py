@@ -45,18 +45,22 @@ def _copy_ends(target: int, source: int, size: int, part: int) -> None:
 def stream(target: int, source: int, size: int) -> None:
     """A copy that neither reads the target first, nor pushes anything out of the cache."""
     head = min(size, -target % _CACHE_LINE_BYTES)
-    tail = size - (size - head) % _CACHE_LINE_BYTES
+    lines = (size - head) // _CACHE_LINE_BYTES
     copy(target, source, head)
-    for at in range(head, tail, _CACHE_LINE_BYTES):
-        stream_line(target + at, source + at)
-    copy(target + tail, source + tail, size - tail)
+    target, source, size = target + head, source + head, size - head
+    for _ in range(lines):
+        stream_line(target, source)
+        target, source = target + _CACHE_LINE_BYTES, source + _CACHE_LINE_BYTES
+    copy(target, source, size % _CACHE_LINE_BYTES)
 
 
 @helper
 def prefetch_run(start: int, size: int) -> None:
-    first = start - start % _CACHE_LINE_BYTES if size > 0 else start
-    for address in range(first, start + min(size, _MOST_PREFETCHED_BYTES), _CACHE_LINE_BYTES):
-        prefetch(address)
+    stop = start + min(size, _MOST_PREFETCHED_BYTES)
+    start -= start % _CACHE_LINE_BYTES if size > 0 else 0
+    while start < stop:
+        prefetch(start)
+        start += _CACHE_LINE_BYTES
 
 
 @helper

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
@@ -60,6 +60,7 @@ class HDF5Column(Column):
         scattered = len(self._parts) > _FEW_PARTS and first.row_bytes < _SMALL_ROW_BYTES
         steady = not any(part.info.file.written_here for part in parts)
         self.worth_caching = steady and (scattered or any(part.worth_caching for part in parts))
+        self.takes_any_order = len(self._parts) == 1 and self._parts[0].takes_any_order
         self.scratch_bytes = max(part.scratch_bytes for part in parts)
         self._all_files = list(dict.fromkeys(file for part in parts for file in part.files))
 
@@ -82,10 +83,7 @@ class HDF5Column(Column):
         return None if self._mapped is None else self._mapped(rows)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        owners = range_of(self._part_edges, rows)
-        for start, stop in runs_of(owners):
-            part = self._parts[owners[start]]
-            own = rows[start:stop] - self._part_edges[owners[start]]
+        for part, own, start, stop in self._by_part(rows):
             with touching_pages(DECODE) if part.compressed else nullcontext():
                 if self._is_delivered_as_stored(part.info, "|"):
                     part.read(own, out[start:stop])
@@ -93,10 +91,8 @@ class HDF5Column(Column):
                     self._read_converting(part, own, out[start:stop])
 
     def read_ragged(self, rows: np.ndarray) -> RaggedRows:
-        owners, pieces = range_of(self._part_edges, rows), []
-        for start, stop in runs_of(owners):
-            part = self._parts[owners[start]]
-            own = rows[start:stop] - self._part_edges[owners[start]]
+        pieces = []
+        for part, own, start, stop in self._by_part(rows):
             is_a_row = isinstance(part, HeapRows) and part.info.row_shape == self.row_type.shape
             piece = cast(HeapRows, part).read_ragged(own) if is_a_row else None
             pieces.append(super().read_ragged(rows[start:stop]) if piece is None else piece)
@@ -108,6 +104,16 @@ class HDF5Column(Column):
         owners = np.flatnonzero(np.bincount(range_of(self._part_edges, rows))).tolist()
         return dict.fromkeys(file for owner in owners for file in self._parts[owner].files)
 
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[StoredRows, np.ndarray, int, int]]:
+        """Each part that holds some of the rows, their numbers in it, and their places."""
+        if len(self._parts) == 1 and len(rows):
+            yield self._parts[0], rows, 0, len(rows)
+            return
+        owners = range_of(self._part_edges, rows)
+        for start, stop in runs_of(owners):
+            owner = owners[start]
+            yield self._parts[owner], rows[start:stop] - self._part_edges[owner], start, stop
+
     def _is_delivered_as_stored(self, info: DatasetInfo, byte_order: Any) -> bool:
         dtype = info.dtype.newbyteorder(byte_order)
         return dtype == self.row_type.dtype and not dtype.hasobject and not dtype.names
@@ -115,7 +121,8 @@ class HDF5Column(Column):
     def _read_converting(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
         info = part.info
         chunks_at_once = max(1, _CONVERTED_BYTES // max(1, part.rows_per_chunk * info.row_bytes))
-        for start, stop in runs_of(rows // (part.rows_per_chunk * chunks_at_once)):
+        counted = np.arange(len(rows)) if part.takes_any_order else rows
+        for start, stop in runs_of(counted // (part.rows_per_chunk * chunks_at_once)):
             stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
             for number, member in enumerate(self._members):

@@ -72,7 +72,7 @@ class StoredRows(ABC):
     layout = ""  # how they are stored
     compressed = False
     rows_per_chunk = 1
-    worth_caching = False
+    worth_caching = takes_any_order = False
     scratch_bytes = 0
 
     def __init__(self, info: DatasetInfo) -> None:

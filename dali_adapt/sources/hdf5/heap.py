@@ -57,6 +57,7 @@ class HeapRows(StoredRows):
         self._via_h5py, self._references, self._item, self._base = via_h5py, references, item, base
         self._is_text = h5py.check_string_dtype(self.info.dtype) is not None
         self.rows_per_chunk, self.scratch_bytes = via_h5py.rows_per_chunk, via_h5py.scratch_bytes
+        self.takes_any_order = references.route is Route.MAPPED
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         values, lengths = self._joined(rows)
@@ -65,8 +66,10 @@ class HeapRows(StoredRows):
         elif values is not None and len(texts := values.tobytes().split(b"\0")) == out.size + 1:
             out[...] = objects(texts[:-1]).reshape(out.shape)
         else:  # also for text with a zero in it, where h5py knows what becomes of that
+            distinct, restore = np.unique(rows, return_inverse=True)
             with allowance(math.inf):  # it has been reserved
-                self._via_h5py.read(rows, out)
+                self._via_h5py.read(distinct, read := np.empty_like(out[: len(distinct)]))
+            out[...] = read[restore]
 
     def read_ragged(self, rows: np.ndarray) -> RaggedRows | None:
         """With no object for each row. None where the file cannot be mapped."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import closed_error, warn
-from ..kernels.library import warn_of_loading_problem
+from ..kernels.library import end_the_delay, warn_of_loading_problem
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
 from ..order.shuffle import EpochSeed
@@ -111,6 +111,7 @@ class Prefetcher(Engine):
             return ()
         job, windows = queue.in_flight.popleft()
         assembled = job.result()
+        end_the_delay()
         if assembled.rest is not None:
             queue.in_flight.appendleft(InFlight(rest := Job(assembled.rest), windows))
             self._threads.submit(rest)

@@ -26,7 +26,7 @@ from ..runtime.process import first_at_exit, on_fork
 from .loops.codes import DONE
 
 _FOLDER = Path(__file__).parent
-_DELAY_SECONDS = 0.1  # importing LLVM takes the GIL, which the first batch needs more
+_MOST_DELAY_SECONDS = 1.0  # importing LLVM takes the GIL, which a first batch needs more
 _BYTES_WORTH_THE_GIL = 64 << 10  # getting it back can take a reader 5 ms, and disturbs the loop
 _DIGEST_BYTES = 32
 
@@ -81,8 +81,14 @@ def compiled() -> Library | None:
     return _Loading.library
 
 
+def end_the_delay() -> None:
+    """For when a first batch has been made."""
+    if not _Loading.is_awaited.is_set():
+        _Loading.is_awaited.set()
+
+
 def wait_for_kernels() -> Library | None:
-    _Loading.is_awaited.set()
+    end_the_delay()
     compiled()
     if (thread := _Loading.thread) is not None and thread.is_alive():
         thread.join()
@@ -110,7 +116,7 @@ def cache_folder() -> Path:
 
 
 def _load() -> None:
-    _Loading.is_awaited.wait(_DELAY_SECONDS)
+    _Loading.is_awaited.wait(_MOST_DELAY_SECONDS)
     try:
         with _Loading.lock:
             if _Loading.is_ending:

@@ -87,7 +87,7 @@ def test_batches_forks_and_exit_do_not_wait_for_the_compiler(tmp_path, compiler)
 def test_a_child_that_is_forked_at_any_stage_gets_kernels_of_its_own():
     code = """
     import time
-    library.compiled()
+    check_an_epoch()
     for _ in range(8):
         if not (child := os.fork()):
             check_an_epoch()

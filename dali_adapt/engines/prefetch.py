@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import closed_error, warn
-from ..kernels.library import end_the_delay, warn_of_loading_problem
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
 from ..order.shuffle import EpochSeed
@@ -100,7 +99,6 @@ class Prefetcher(Engine):
         passed, queue.passing_error = queue.passing_error, None
         if passed is not None:
             warn(f"A read failed, and succeeded when tried again: {passed!r}")
-        warn_of_loading_problem()
         if self._threads.closed and (queue.in_flight or not queue.planned):
             raise closed_error()
         if queue.in_flight:
@@ -111,7 +109,6 @@ class Prefetcher(Engine):
             return ()
         job, windows = queue.in_flight.popleft()
         assembled = job.result()
-        end_the_delay()
         if assembled.rest is not None:
             queue.in_flight.appendleft(InFlight(rest := Job(assembled.rest), windows))
             self._threads.submit(rest)

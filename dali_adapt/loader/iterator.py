@@ -11,6 +11,7 @@ from typing import Any
 
 from ..engines.base import EpochStream, Failure, Pending
 from ..errors import TimedOut
+from ..kernels.library import end_the_delay, warn_of_loading_problem
 from ..order.position import Progress, Tracker
 from ..runtime.meter import CALLABLES, WAIT, Meter, is_traced, named_range, report_to
 from ..runtime.process import Owner
@@ -118,7 +119,9 @@ class BatchIterator:
             return self._ready.popleft()
 
     def _take(self, stream: EpochStream) -> None:
+        warn_of_loading_problem()
         stream.wait()
+        end_the_delay()
         try:
             if taken := stream.take():
                 self._ready.extend(taken)

@@ -28,6 +28,7 @@ from .loops.codes import DONE
 _FOLDER = Path(__file__).parent
 _MOST_DELAY_SECONDS = 1.0  # importing LLVM takes the GIL, which a first batch needs more
 _BYTES_WORTH_THE_GIL = 64 << 10  # getting it back can take a reader 5 ms, and disturbs the loop
+_MOST_WAIT_SECONDS = 2.0  # of a fork or the exit, for a step of the loading
 _DIGEST_BYTES = 32
 
 
@@ -173,7 +174,8 @@ def _compile(path: Path) -> None:
     """The compiler finishes even if this process ends first, so that short runs fill the cache."""
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
     # All kernels are optimized together afterwards.
-    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment["NUMBA_OPT"] = "0"
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [str(_FOLDER), *sys.path]))
     with tempfile.TemporaryFile() as said:  # a forked child would hold a pipe open
         with _Loading.lock:
             compiler = subprocess.Popen(
@@ -192,19 +194,31 @@ def _compile(path: Path) -> None:
 
 
 def _end() -> None:
-    with _Loading.lock:
-        _Loading.is_ending = True
+    _Loading.is_ending = True
+    if _Loading.lock.acquire(timeout=_MOST_WAIT_SECONDS):
+        _Loading.lock.release()
 
 
-def _start_afresh() -> None:
-    _Loading.lock.release()
-    _Loading.is_awaited = threading.Event()
-    if _Loading.problem is None:
+def _before_fork() -> None:
+    """The wait is bounded, since the collector may make the loading thread wait for h5py's lock,
+    which the forking thread holds."""
+    _forking.has_lock = _Loading.lock.acquire(timeout=_MOST_WAIT_SECONDS)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.has_lock:
+        _Loading.lock.release()
+
+
+def _after_fork_in_child() -> None:
+    _Loading.lock, _Loading.is_awaited = threading.Lock(), threading.Event()
+    if not _forking.has_lock and _Loading.library is None:  # an import may be half done
+        _Loading.problem, _Loading.is_reported = "the process was forked while they loaded", True
+    elif _Loading.problem is None:
         _Loading.thread = None
 
 
+_forking = threading.local()
 on_fork(
-    before=_Loading.lock.acquire,
-    after_in_parent=_Loading.lock.release,
-    after_in_child=_start_afresh,
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

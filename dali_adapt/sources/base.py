@@ -152,6 +152,7 @@ class SubclassReader(NamedReader):
 
     most_read_seconds = 0.05
     _sizes_vary = False  # until text or variable-length rows have come
+    _is_read_whole = False
 
     def __init__(self, source: Source) -> None:
         fields = source._fields()
@@ -164,11 +165,13 @@ class SubclassReader(NamedReader):
     ) -> dict[str, Rows]:
         distinct, restore = storage_order(rows)
         cuts = range(_UNSIZED_ROWS_AT_ONCE, len(distinct), _UNSIZED_ROWS_AT_ONCE)
-        in_pieces = self._sizes_vary and bytes_left() < math.inf
+        in_pieces = self._sizes_vary and not self._is_read_whole and bytes_left() < math.inf
         pieces = [
             self._read(some, names, context)
             for some in np.split(distinct, cuts if in_pieces else 1)
         ]
+        if len(pieces) > 1 and any(_were_padded_apart([p[name] for p in pieces]) for name in names):
+            self._is_read_whole, pieces = True, [self._read(distinct, names, context)]
         return {
             name: concatenate([piece[name] for piece in pieces], context.allocate).take(restore)
             for name in names
@@ -213,6 +216,12 @@ class SubclassReader(NamedReader):
     def release(self) -> None:
         if isinstance(self._source, BuiltInSource):
             self._source._own_reader().release()
+
+
+def _were_padded_apart(pieces: list[Rows]) -> bool:
+    """As by a tokenizer, to the longest row of each call. A batch cannot mix such rows."""
+    kinds = {piece.row_type for piece in pieces}
+    return len(kinds) > 1 and not any(kind.ragged for kind in kinds)
 
 
 def _checked_edges(source: Source) -> np.ndarray:

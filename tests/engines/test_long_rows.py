@@ -124,3 +124,15 @@ def test_slabs_stay_large_where_the_kept_rows_only_just_fit(tmp_path, monkeypatc
 def test_a_failed_allocation_names_its_size_and_the_ways_out():
     with pytest.raises(MemoryError, match=r"TiB of memory.*batch_size or memory_limit"):
         buffers.fresh_pages(1 << 60)
+
+
+def test_a_source_that_pads_each_call_itself_is_read_whole():
+    class Tokenized(Source):
+        def __len__(self):
+            return 20_000
+
+        def read(self, rows, names):
+            return {"text": list(map(str, rows)), "ids": np.ones((len(rows), 1 + rows[-1] // 999))}
+
+    texts = [text for batch, _ in load(Tokenized(["text", "ids"]), 100, True) for text in batch]
+    assert sorted(map(int, texts)) == list(range(20_000))  # and with no warning of a second try

@@ -58,6 +58,8 @@ def test_many_ranks_compile_once_from_a_read_only_install_and_never_import_numba
         **os.environ,
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
         "NUMBA_DISABLE_JIT": "1",
+        "PYTHONSAFEPATH": "1",
+        "PYTHONPATH": str(tmp_path),
     }
     options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE}
     ranks = [subprocess.Popen(command, **options) for _ in range(3)]
@@ -123,3 +125,19 @@ def test_a_cache_in_trouble_is_no_obstacle(tmp_path, compiler, trouble):
         (tmp_path / "dali_adapt").touch()
     code = "    assert library.wait_for_kernels()\n    check_an_epoch()"
     run_python(compiler() + code, XDG_CACHE_HOME=str(tmp_path))
+
+
+def test_a_fork_does_not_wait_for_good_on_a_loading_thread_that_is_stuck():
+    code = """
+    import threading
+    stuck = threading.Event()
+    library._file_name = lambda: stuck.set() or threading.Event().wait()
+    library._MOST_WAIT_SECONDS = 0.1
+    check_an_epoch()
+    stuck.wait()
+    if not os.fork():
+        check_an_epoch()
+        os._exit(0 if library.wait_for_kernels() is None else 1)
+    assert os.wait()[1] == 0
+    """
+    run_python(PRELUDE + code)

@@ -119,3 +119,24 @@ def test_commits_checkpoints_and_vacuum_are_no_harm(tmp_path, journal):
             stop.set()
             writer.join()
         assert source[:].tolist() == list(range(ROWS))
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_rollback_or_a_touch_is_no_harm_but_a_lookalike_copied_over_is(tmp_path, journal):
+    path, other = write(tmp_path / "a.db", journal), write(tmp_path / "b.db", journal, salt=2)
+    source = SQLSource(path, "t", "data")
+    assert source[0] == blob(0)
+    os.utime(path, (1, 1))
+    assert source[1] == blob(1)
+    with contextlib.closing(sqlite3.connect(path)) as writer:
+        writer.execute("PRAGMA cache_size = 2")  # so that it writes before it commits
+        writer.execute("INSERT INTO t SELECT NULL, data FROM t")
+        writer.rollback()
+        assert source[2] == blob(2)
+        writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    os.utime(path, (3, 3))
+    assert source[3] == blob(3)
+    shutil.copyfile(other, path)
+    os.utime(path, (2, 2))
+    with pytest.raises(DataError, match=r"a\.db.*not by a commit"):
+        source[4]

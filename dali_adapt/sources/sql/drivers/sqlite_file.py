@@ -13,12 +13,15 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from ....errors import DataError
 from ....storage.files import Stamp
+from ..syntax import quoted
 
 Value = TypeVar("Value")
 
 _VERSION_AND_SIZE = """
     SELECT data_version, page_count * page_size
     FROM pragma_data_version, pragma_page_count, pragma_page_size"""
+_SOME_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage LIMIT 32"
+_UNLESS_HUGE = "CASE WHEN length({0}) > 100000 THEN length({0}) ELSE {0} END"
 _OVERWRITTEN = "has been written to since it was opened, and not by a commit"
 
 
@@ -32,6 +35,7 @@ class Connection(sqlite3.Connection):
 
     written: Written | None = None
     version: int | None = None  # a commit changes it; None where a checkpoint may be due
+    held: tuple[int, int] | None = None  # at that version: the file's size, and a sample
 
 
 class SQLiteFile:
@@ -68,7 +72,13 @@ class SQLiteFile:
             has_log = _written(f"{os.path.realpath(self.path)}-wal").size > 0
             least = min(size, self._size) if has_log else size  # a log has the newest pages
             before = self._at_least(least)
-            if version == connection.version and before != connection.written:
+            if version != connection.version:
+                connection.held = None if has_log else (before.size, _sample(connection))
+            # A rollback or a touch changes the time too, but nothing else.
+            elif before != connection.written and connection.held != (
+                before.size,
+                _sample(connection),
+            ):
                 self._refuse(_OVERWRITTEN)
             connection.written, connection.version = before, None if has_log else version
             try:
@@ -104,6 +114,19 @@ def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
         yield
     finally:
         connection.rollback()
+
+
+def _sample(connection: sqlite3.Connection) -> int:
+    """A hash of the first and last rows of some tables, as they are in the file now."""
+    connection.execute("PRAGMA shrink_memory")  # drops the cached pages
+    rows: list[object] = []
+    for (table,) in connection.execute(_SOME_TABLES).fetchall():
+        with contextlib.suppress(sqlite3.DatabaseError):  # such as a table without a rowid
+            columns = connection.execute("SELECT name FROM pragma_table_info(?)", [table])
+            values = ", ".join(_UNLESS_HUGE.format(quoted(name)) for (name,) in columns)
+            for order in ("", "ORDER BY _rowid_ DESC"):
+                rows += connection.execute(f"SELECT {values} FROM {quoted(table)} {order} LIMIT 2")
+    return hash(tuple(rows))
 
 
 def _written(path: str) -> Written:

@@ -11,10 +11,12 @@ from dali_adapt.kernels.library import loading_problem, wait_for_kernels
 from .helpers import CORPUS, require, unavailable
 from .internals import run_as_on_a_gpu
 
-# Tests that start new interpreters or train models, and the contract's repeats on slow sources.
+# Tests that start new interpreters or servers, train models or need much data, and the contract's
+# repeats on slow sources.
 SLOW = re.compile(
-    r"frameworks/|endurance/|test_examples|test_bench|test_field_reports|test_package"
-    r"|contract/.*(sqlite|csv|postgres|dali)"
+    r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali)"
+    r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
+    r"|large_tables|spawned|descriptors_are_returned|ctrl_c"
 )
 
 settings.register_profile(

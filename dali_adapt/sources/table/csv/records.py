@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from ....errors import DataError, warn
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 SPACES = " \t\xa0"
 _LINE_END = re.compile(r"\r\n?|\n")
 _BLOCK_BYTES = 8 << 20

@@ -49,7 +49,8 @@ def field_batches(
     if plan.row_bytes is not None:
         return batches, rows.length * plan.row_bytes
     ends = [one[0] if type(one) is tuple else one for one in (batches[0], batches[-1])]
-    made = 2 * len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
+    copies = 1 if [stage.executor for stage in plan.stages] == [KERNEL] else 2
+    made = copies * len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
     return batches, made if rows.on_device else made + rows.nbytes
 
 

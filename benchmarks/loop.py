@@ -55,22 +55,35 @@ def costs(workload: Any, backend: str, device: str) -> dict[str, float]:
     compile_kernels()
     seconds = _STEP_SECONDS.get(workload.name, 0.01)
     turns = int(seconds / min(timeit.repeat(partial(_python, 10**5), number=1)) * 10**5)
-    step, in_a_row, ready, fed, alone = partial(_python, turns), [], [], 0.0, 0.0
+    in_a_row, ready, step_cpu, fed, alone = [], [], [], [0.0, 0.0], [0.0, 0.0]
+
+    def step() -> None:
+        started = time.thread_time()
+        _python(turns)
+        step_cpu.append(time.thread_time() - started)
+
+    def add_steps(batches: Iterator[Any], totals: list[float]) -> None:
+        """The wall time, and the steps' own CPU time, which follows the machine's changing speed."""
+        step_cpu.clear()
+        totals[0] += sum(_timed_steps(batches, step)[0] for _ in range(2))
+        totals[1] += sum(step_cpu)
+
     for _ in range(12):  # until slabs have their size
         _timed_steps(batches, lambda: None)
     for _ in range(_ROUNDS):
         time.sleep(0.1)
         in_a_row += _timed_steps(batches, lambda: None)[1][1:4]  # the first one is cold
         ready += _timed_steps(batches, partial(time.sleep, seconds))[1]
-        fed += sum(_timed_steps(batches, step)[0] for _ in range(2))
+        add_steps(batches, fed)
         time.sleep(0.1)
-        alone += sum(_timed_steps(kept, step)[0] for _ in range(2))
+        add_steps(kept, alone)
     return {
         "First batch, ms": first * 1e3,
         "next() in a row, µs": statistics.median(in_a_row) * 1e6,
         "next() after a step, µs": statistics.median(ready) * 1e6,
         "Its mean, µs": statistics.mean(ready) * 1e6,
-        "A Python step slows by, %": (fed / alone - 1) * 100,
+        "A Python step slows by, %": (fed[0] / alone[0] - 1) * 100,
+        "At equal processor speed, %": (fed[0] / fed[1] / (alone[0] / alone[1]) - 1) * 100,
         "stats() costs, %": _metering_share(loader) * 100,
     }
 

@@ -49,6 +49,7 @@ def at_step(monkeypatch):
 
     monkeypatch.setattr(driver.SQLiteDatabase, "_perform", perform)
     monkeypatch.setattr(driver, "_PAGE_CACHE_KIB", 64)
+    monkeypatch.setattr(driver, "_MOST_CACHED_WHOLE_KIB", 0)
     return lambda steps, act: plan.update(left=steps, act=act)
 
 

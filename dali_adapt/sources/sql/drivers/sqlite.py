@@ -31,7 +31,8 @@ from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, int
 from .sqlite_file import Connection, SQLiteFile, snapshot
 
 _BUSY_SECONDS = 30.0
-_PAGE_CACHE_KIB = 8 << 10  # for each connection
+# For each connection. A shuffle gains little from a cache unless that holds the whole file.
+_PAGE_CACHE_KIB, _MOST_CACHED_WHOLE_KIB = 8 << 10, 32 << 10
 _STEPS_BETWEEN_SIGNALS = 1 << 20
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
 _TABLES = "SELECT name, type = 'view' FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY 1"
@@ -96,7 +97,9 @@ class SQLiteDatabase(Database):
         try:
             connection.text_factory = decode_leniently
             connection.execute("PRAGMA mmap_size = 0")  # a mapped file that shrinks gives SIGBUS
-            connection.execute(f"PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
+            whole = self._file.size * 9 // 8 >> 10  # a cached page has a header
+            cached = max(_PAGE_CACHE_KIB, whole if whole <= _MOST_CACHED_WHOLE_KIB else 0)
+            connection.execute(f"PRAGMA cache_size = -{cached}")
             connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
         except BaseException:
             connection.close()

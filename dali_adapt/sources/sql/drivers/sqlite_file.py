@@ -41,7 +41,7 @@ class Connection(sqlite3.Connection):
 class SQLiteFile:
     def __init__(self, stamp: Stamp) -> None:
         self.path, self._stamp = stamp.path, stamp
-        self._size = _written(self.path).size
+        self.size = _written(self.path).size
         self._change: str | None = None  # once one connection has seen it, none may read on
 
     def check(self) -> None:
@@ -70,7 +70,7 @@ class SQLiteFile:
         with snapshot(connection):
             version, size = connection.execute(_VERSION_AND_SIZE).fetchone()
             has_log = _written(f"{os.path.realpath(self.path)}-wal").size > 0
-            least = min(size, self._size) if has_log else size  # a log has the newest pages
+            least = min(size, self.size) if has_log else size  # a log has the newest pages
             before = self._at_least(least)
             if version != connection.version:
                 connection.held = None if has_log else (before.size, _sample(connection))
@@ -92,7 +92,7 @@ class SQLiteFile:
         self.check()
         if (now := _written(self.path)).size < size:
             self._refuse(f"has been cut short, from {size:,} to {now.size:,} bytes")
-        self._size = now.size
+        self.size = now.size
         return now
 
     def _refuse(self, change: str) -> NoReturn:

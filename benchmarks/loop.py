@@ -63,7 +63,7 @@ def costs(workload: Any, backend: str, device: str) -> dict[str, float]:
         step_cpu.append(time.thread_time() - started)
 
     def add_steps(batches: Iterator[Any], totals: list[float]) -> None:
-        """The wall time, and the steps' own CPU time, which follows the machine's changing speed."""
+        """The wall time, and the steps' own CPU time, which follows the machine's speed."""
         step_cpu.clear()
         totals[0] += sum(_timed_steps(batches, step)[0] for _ in range(2))
         totals[1] += sum(step_cpu)

@@ -26,7 +26,7 @@ _SHOWN = {
 }
 _BACKENDS = {
     "auto": ("the default backend", "#0072b2", -0.2),
-    "dali": ('backend="dali", in its CPU mode', "#e69f00", 0.2),
+    "dali": ('backend="dali", in CPU mode', "#e69f00", 0.2),
 }
 
 
@@ -41,12 +41,12 @@ def draw(results: Path, out: Path) -> None:
         bars = axes.barh(places, [r - 1 for r in own], 0.38, left=1, color=colour, label=label)
         texts = [f"{ratio:.{1 if ratio < 10 else 0}f}x" for ratio in own]
         axes.bar_label(bars, texts, padding=3, fontsize=8)
-    axes.set(xscale="log", xlim=(1, 500), yticks=range(len(_SHOWN)), yticklabels=_SHOWN.values())
+    axes.set(xscale="log", xlim=(1, 700), yticks=range(len(_SHOWN)), yticklabels=_SHOWN.values())
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100, 200], [f"{tick}x" for tick in ticks])
     axes.set_xlabel("rows a second, over the best DataLoader (two CPU cores, no GPU; log scale)")
     axes.set_ylim(len(_SHOWN) - 0.4, -0.6)
     axes.minorticks_off()
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="upper right")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(out, dpi=110)
 

@@ -104,10 +104,9 @@ def merged_axes(axes: Sequence[Sequence[int]]) -> list[list[int]]:
 
 @lru_cache(256)
 def _layout(stored: Any, made: Any, how: int, has_windows: bool) -> tuple[Any, ...] | None:
-    (dtype, shape, strides), (out_dtype, out_shape, (out_stride, *out_strides), streams) = (
-        stored,
-        made,
-    )
+    """What the kernel needs to know of the two arrays, or None where it cannot serve them."""
+    dtype, shape, strides = stored
+    out_dtype, out_shape, (out_stride, *out_strides), streams = made
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     swap = 0 if dtype.isnative else dtype.itemsize // (2 if dtype.kind == "c" else 1)
     whole = slice(-2 if has_windows else None)

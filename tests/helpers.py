@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import textwrap
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -74,6 +76,20 @@ def write(path, mode="w", *, options=None, file_options=None, **datasets):
 
 def reader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali_adapt")]
+
+
+@contextlib.contextmanager
+def traced_memory(loader):
+    """Yields a function that gives the peak so far, and closes the loader.
+
+    In Python 3.11, tracemalloc.stop() crashes a thread that allocates without the GIL.
+    """
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[1]
+    finally:
+        loader.close()
+        tracemalloc.stop()
 
 
 def eventually(condition, seconds=20):

@@ -1,7 +1,6 @@
 """memory_limit holds where a sample of the rows says little about the others."""
 
 import time
-import tracemalloc
 
 import h5py
 import numpy as np
@@ -12,7 +11,7 @@ from dali_adapt import ArraySource, HDF5Source, Source
 from dali_adapt import transforms as T
 from dali_adapt.runtime import buffers
 
-from ..helpers import assert_same, joined, load, write
+from ..helpers import assert_same, joined, load, traced_memory, write
 from ..internals import watch_decoding, without_kernels
 
 SHORT, LONG, LONG_BYTES = 20_000, 2400, 40_000  # 96 MB of long rows, in batches of 160 kB
@@ -49,15 +48,16 @@ def traced(monkeypatch):
 def peak_of_an_epoch(source, **options):
     """It checks that each row comes once, in its order."""
     numbers = []
-    with load(source, 4, num_workers=2, memory_limit=LIMIT, **options) as loader:
-        tracemalloc.start()
+    with (
+        load(source, 4, num_workers=2, memory_limit=LIMIT, **options) as loader,
+        traced_memory(loader) as peak_so_far,
+    ):
         for batch in loader:
             rows = batch if isinstance(batch, list) else map(bytes, batch[:, :8].tolist())
             numbers += [int(row[:8]) for row in rows]
             if len(numbers) == SHORT:
                 time.sleep(0.2)  # lets the threads read as far ahead as they will
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        peak = peak_so_far()
     assert numbers == list(range(len(source)))
     return peak
 

@@ -2,7 +2,6 @@
 
 import gc
 import time
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -13,7 +12,7 @@ from dali_adapt import ArraySource, Clips, HDF5Source, Source
 from dali_adapt import transforms as T
 from dali_adapt.runtime.buffers import BufferPool
 
-from ..helpers import load, write
+from ..helpers import load, traced_memory, write
 
 BYTE = np.dtype(np.uint8)
 
@@ -63,12 +62,10 @@ def test_reading_ahead_stops_at_the_memory_limit():
 def test_an_order_takes_at_most_16_bytes_a_row():
     rows = 4_000_000
     loader = load(ArraySource(np.zeros(rows, np.uint8)), 4096, shuffle=True, memory_limit="4MB")
-    tracemalloc.start()
-    for _ in range(3):
-        assert sum(map(len, loader)) == rows
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak <= 16 * rows + 4e6
+    with traced_memory(loader) as peak:
+        for _ in range(3):
+            assert sum(map(len, loader)) == rows
+        assert peak() <= 16 * rows + 4e6
 
 
 def test_memory_threads_and_descriptors_level_off(tmp_path, backend):
@@ -92,11 +89,9 @@ def test_long_clips_of_small_rows_keep_to_the_limit(tmp_path):
     x = np.arange(40_000, dtype="f4")
     path = write(tmp_path / "a.h5", x=x, options={"chunks": (4096,), "compression": 1})
     loader = load(Clips(HDF5Source(path, "x"), 2048), 100, shuffle=True, memory_limit="16MB")
-    tracemalloc.start()
-    assert all(torch.equal(b[:, ::89], b[:, :1] + torch.arange(0, 2048, 89)) for b in loader)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 16e6
+    with traced_memory(loader) as peak:
+        assert all(torch.equal(b[:, ::89], b[:, :1] + torch.arange(0, 2048, 89)) for b in loader)
+        assert peak() < 16e6
 
 
 def test_padding_counts_against_the_limit():

@@ -6,7 +6,6 @@ import os
 import pickle
 import sqlite3
 import tempfile
-import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -17,7 +16,7 @@ import torch
 from dali_adapt import ArraySource, DaliLoader, HDF5Source, LoaderWarning, SQLSource, TableSource
 from dali_adapt import transforms as T
 
-from ..helpers import epoch, eventually, ids, load, require, write
+from ..helpers import epoch, eventually, ids, load, require, traced_memory, write
 from ..internals import Route, routes, watch_decoding
 
 # These are tested where their feature is:
@@ -146,13 +145,11 @@ def test_one_batch_of_a_million_large_rows_takes_little_and_stopping_ends_it(clu
     query = "SELECT id, repeat('x', 1000) AS text FROM million"
     named = cluster.url + "?application_name=million"
     loader = load(SQLSource(named, query, "text", key="id"), 100)
-    tracemalloc.start()
-    assert next(iter(loader)) == ["x" * 1000] * 100
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    loader.close()
+    with traced_memory(loader) as peak:
+        assert next(iter(loader)) == ["x" * 1000] * 100
+        assert peak() < 50e6
     sessions = "SELECT FROM pg_stat_activity WHERE application_name = 'million'"
-    assert peak < 50e6 and eventually(lambda: not postgres.execute(sessions).fetchall())
+    assert eventually(lambda: not postgres.execute(sessions).fetchall())
 
 
 def test_csv_rows_come_once_whatever_the_workers_and_ranks(tmp_path):

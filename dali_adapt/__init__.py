@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from . import pickles  # noqa: F401  (importing it lets released pickles find their classes)
 
 if TYPE_CHECKING:
-    from . import transforms
+    from . import integrations, transforms
     from .comparison.compare import compare
     from .errors import DataError, LoaderWarning
     from .loader.loader import DaliLoader
@@ -34,6 +34,7 @@ __all__ = [
     "TableSource",
     "__version__",
     "compare",
+    "integrations",
     "transforms",
 ]
 
@@ -49,6 +50,7 @@ _HOMES = {
     "Source": "sources.base",
     "TableSource": "sources.table.source",
     "compare": "comparison.compare",
+    "integrations": "integrations",
     "transforms": "transforms",
 }
 

@@ -1,4 +1,4 @@
-"""Accelerate passes a DaliLoader through as it is, so the loader shards and saves itself.
+"""Accelerate on a DaliLoader, with gradient accumulation, resuming in mid-epoch, and evaluation.
 
 torchrun --nproc-per-node 2 examples/with_accelerate.py --folder runs
 """
@@ -10,42 +10,40 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from common import leave_the_group
 
 from dali_adapt import ArraySource, DaliLoader
+from dali_adapt.integrations.accelerate import prepare
 
 
 def main(folder: Path, stop_after: int | None) -> None:
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=3)
     torch.manual_seed(0)
     x = torch.randn(101, 8)
     source = ArraySource([x, x.sum(1, keepdim=True), torch.arange(101)])
-    options = {"batch_size": 8, "shard": True, "device": accelerator.device}
-    loader = DaliLoader(source, shuffle=True, **options)
+    training = prepare(accelerator, DaliLoader(source, 8, shuffle=True))
+    evaluation = prepare(accelerator, DaliLoader(source, 8))
     model = torch.nn.Linear(8, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    accelerator.register_for_checkpointing(loader)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     if folder.exists():
         accelerator.load_state(str(folder))
 
-    for step, (inputs, targets, rows) in enumerate(loader, 1):
-        accelerator.backward(torch.nn.functional.mse_loss(model(inputs), targets))
-        optimizer.step()
-        optimizer.zero_grad()
-        accelerator.print("trained on", accelerator.gather(rows).tolist())
+    for step, (inputs, targets, rows) in enumerate(training, 1):
+        with accelerator.accumulate(model):
+            accelerator.backward(torch.nn.functional.mse_loss(model(inputs), targets))
+            optimizer.step()
+            optimizer.zero_grad()
+        accelerator.print("trained on", accelerator.gather_for_metrics(rows).tolist())
         if step == stop_after:
             accelerator.save_state(str(folder))
             break
 
-    # "keep" repeats no row, so ranks may differ by a step: gather once, after the loop.
-    plain, errors = accelerator.unwrap_model(model), []
+    errors = []
     with torch.no_grad():
-        for inputs, targets, _ in DaliLoader(source, remainder="keep", **options):
-            errors += (plain(inputs) - targets).abs().flatten().tolist()
-    errors = gather_object(errors)
-    accelerator.print(f"mean error {sum(errors) / len(errors):.4f} over {len(errors)} rows")
+        for inputs, targets, _ in evaluation:
+            errors.append(accelerator.gather_for_metrics((model(inputs) - targets).abs()))
+    error = torch.cat(errors)
+    accelerator.print(f"mean error {error.mean():.4f} over {len(error)} rows")
 
 
 if __name__ == "__main__":

@@ -7,44 +7,21 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from common import leave_the_group
 
-from dali_adapt import ArraySource, DaliLoader
-
-
-class DaliTrainer(transformers.Trainer):
-    """Evaluation keeps Trainer's own loader, which trims the rows that ranks were padded with."""
-
-    def get_train_dataloader(self) -> Any:
-        self.loader = DaliLoader(
-            self.train_dataset,
-            self.args.train_batch_size,
-            shuffle=True,
-            shard=True,
-            seed=self.args.seed,
-            device=self.args.device,
-        )
-        return self.loader
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        dataloader.load_state_dict(self.state.stateful_callbacks["loader"])
-        return dataloader
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self.state.stateful_callbacks["loader"] = (
-            self.loader.state_dict()
-        )  # into trainer_state.json
-        super().save_model(*args, **kwargs)
+from dali_adapt import ArraySource
+from dali_adapt import transforms as T
+from dali_adapt.integrations.transformers import Trainer
 
 
 def main(folder: Path, resume: str | None) -> None:
     torch.manual_seed(0)
-    tokens = torch.randint(0, 20, (90, 6))
-    source = ArraySource({"input_ids": tokens, "labels": tokens[:, 0] % 2})
+    tokens = [torch.randint(1, 20, (3 + row % 4,)) for row in range(90)]
+    labels = torch.tensor([row[0] % 2 for row in tokens])
+    source = ArraySource({"input_ids": tokens, "labels": labels})
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
     arguments = transformers.TrainingArguments(
@@ -59,7 +36,13 @@ def main(folder: Path, resume: str | None) -> None:
         report_to="none",
     )
     model = transformers.BertForSequenceClassification(config)
-    trainer = DaliTrainer(model, arguments, train_dataset=source, eval_dataset=source)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=source,
+        eval_dataset=source,
+        loader_options={"transform": {"input_ids": T.Pad()}},
+    )
     trainer.train(resume_from_checkpoint=resume)
     loss = trainer.evaluate()["eval_loss"]
     trainer.accelerator.print(f"\nfinal loss {loss!r} after {trainer.state.global_step} steps")

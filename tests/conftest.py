@@ -1,5 +1,6 @@
 import gc
 import re
+import signal
 
 import pytest
 import torch
@@ -28,6 +29,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the children of the Ctrl-C tests would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -70,6 +76,18 @@ def way(request):
     if "dali" in request.param:
         require("nvidia.dali")
     return request.param.split()[0]
+
+
+@pytest.fixture
+def as_rank(monkeypatch):
+    """A function that makes this process pass for a rank of a group."""
+
+    def pretend(rank, world_size):
+        answers = {"is_initialized": True, "get_rank": rank, "get_world_size": world_size}
+        for name, value in answers.items():
+            monkeypatch.setattr(torch.distributed, name, lambda *_, value=value: value)
+
+    return pretend
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 from ..backends.base import Backend
 from ..order.position import Epoch
+from ..order.streams import StreamPass
 from ..runtime.process import Owner
 from ..runtime.threads import ThreadPool
+
+# Where the loader does not order the rows: a sampler's indices for each step, or a stream's pass.
+Sampled = Iterable[Any] | StreamPass | None
 
 
 class Failure(NamedTuple):
@@ -55,8 +59,7 @@ class Engine(ABC):
         self.owner = Owner()
 
     @abstractmethod
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
-        """``sampled`` has a user's indices for each step, where the loader does not order them."""
+    def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream: ...
 
     def expect(self, epoch_number: int) -> None:  # noqa: B027
         """Drop the work done ahead, unless it is for this epoch. Else the next ``begin`` does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from ..runtime.threads import Job, ThreadPool
 from ..transforms.binding import BatchChains
 from ..transforms.chain import TransformChain
 from ..transforms.image import ImageTransform
-from .base import Engine, EpochStream, Failure, Pending, stop_with
+from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
 from .settings import Settings
 
 
@@ -129,7 +129,7 @@ class CollatedBatchStage(Engine):
         self._threads = ThreadPool(int(ahead))
         self._stop = stop_with(self, self._threads, backend)
 
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
+    def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream:
         return _CollatedBatches(
             self, self._inner.begin(epoch, sampled), SampleNumbers(epoch, self._step_size)
         )

@@ -15,13 +15,14 @@ from ..errors import closed_error, warn
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
 from ..order.shuffle import EpochSeed
+from ..order.streams import StreamPass
 from ..runtime.meter import PLAN, timed
 from ..runtime.threads import Job, ThreadPool
 from ..sources.readers.base import Reader
 from ..sources.scan import rows_in_use
 from ..sources.windows import LEAST_SLACK, Window
 from .assemble import Assembled, Assembler
-from .base import Engine, EpochStream, Failure, Pending, stop_with
+from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
 from .budget import Budget
 from .settings import Settings
 from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
@@ -78,7 +79,8 @@ class Prefetcher(Engine):
         self._batches_per_slab = 1
         self._depth = 1  # until a first slab has shown how large one is
 
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
+    def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream:
+        assert not isinstance(sampled, StreamPass)
         assembler = self._open_assembler()
         if self._next_epoch is not None and self._next_epoch.epoch != epoch:
             self._drop_next_epoch()

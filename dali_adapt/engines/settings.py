@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from ..order.sharding import ShardArgument
+from ..order.sharding import Shard, ShardArgument, current_shard
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Settings:
     memory_limit: int
     shard: ShardArgument
     remainder: str
+    gathered: bool = False  # whether Accelerate may gather the ranks' batches
 
     @property
     def user_sampler(self) -> Iterable[Any] | None:
@@ -53,6 +54,11 @@ class Settings:
     def collates(self) -> bool:
         """Whether a step is a list of indices, not a single one."""
         return self.batch_size is not None or self.batch_sampler is not None
+
+    def current_shard(self) -> Shard:
+        """Looked up each time, since a loader is often made and measured before its group is up."""
+        shard = current_shard(self.shard, self.remainder)
+        return shard._replace(step=self.step_size) if self.gathered else shard
 
     def steps(self, items: int) -> int:
         return items // self.step_size if self.drop_last else -(-items // self.step_size)

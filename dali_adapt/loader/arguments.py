@@ -12,12 +12,13 @@ from fractions import Fraction
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ..engines.settings import Settings
 from ..errors import whole_number
-from ..order.samplers import is_distributed
+from ..order.samplers import is_distributed, splits_itself
 from ..order.sharding import ShardArgument
+from ..runtime.datasets_private import is_split_by_node
 from ..runtime.machine import process_group
 
 _SIZE = re.compile(
@@ -38,13 +39,14 @@ def byte_count(name: str, value: Any) -> int:
     return whole_number(name, value, least=1)
 
 
-def checked_seed(seed: Any, generator: Any, shard: bool, shuffle: bool) -> int:
+def checked_seed(seed: Any, generator: Any, shard: bool, shuffle: bool) -> int | None:
+    """None where it is to follow Lightning's seed_everything, which may be called later."""
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
     if seed is not None:
         return whole_number("seed", seed) % 2**64
     if shard:  # ranks must agree, and their global generators need not
-        return 0 if generator is None else int(generator.initial_seed()) % 2**64
+        return None if generator is None else int(generator.initial_seed()) % 2**64
     generator = generator or torch.default_generator
     if not shuffle:  # the program's other random numbers stay what they were with a DataLoader
         generator = torch.Generator(generator.device).set_state(generator.get_state())
@@ -95,10 +97,20 @@ def check_sampling(
 
 def check_combination(dataset: Any, settings: Settings) -> None:
     """The rules of our own arguments."""
-    if isinstance(dataset, IterableDataset) and (settings.shard or settings.cache):
+    if isinstance(dataset, IterableDataset) and settings.cache:
         raise ValueError(
-            f"{'shard' if settings.shard else 'cache'} needs rows that have numbers, and an "
-            "IterableDataset has none. Leave it out, or use a map-style Dataset."
+            "cache needs rows that have numbers, and an IterableDataset has none. Leave it out, "
+            "or use a map-style Dataset."
+        )
+    if settings.shard and isinstance(dataset, IterDataPipe):
+        raise ValueError(
+            "shard cannot split a DataPipe, which torch splits over the ranks itself. Add "
+            ".sharding_filter() to the DataPipe, and pass shard=False."
+        )
+    if settings.shard and isinstance(dataset, IterableDataset) and is_split_by_node(dataset):
+        raise ValueError(
+            "split_dataset_by_node has split this IterableDataset over the ranks, and shard would "
+            "split it again. Pass the dataset as it was before, or leave shard out."
         )
     if settings.shard and is_distributed(settings.user_sampler):
         raise ValueError(
@@ -138,13 +150,25 @@ def checked_shard(shard: Any) -> ShardArgument:
     return rank, world_size
 
 
-def ranks_problem(shard: ShardArgument, own_order: bool) -> str | None:
-    """Why every rank is about to get all rows, if its user probably does not want that."""
-    world_size = process_group()[1]
-    if shard is None and own_order and world_size > 1:
+def ranks_problem(dataset: Any, settings: Settings) -> str | None:
+    """Why the ranks are about to repeat or lose rows, if their user probably does not want that."""
+    shard, world_size, given = settings.shard, process_group()[1], order_giver(dataset, settings)
+    what = f"the {type(given).__name__}"
+    if shard is None and world_size > 1 and given is None:
         return (
             f"torch.distributed has {world_size} ranks, and each gets every row. Pass shard=True "
             "to split the epoch over them, or shard=False if that is what you want."
+        )
+    if shard is None and world_size > 1 and not splits_itself(given):
+        return (
+            f"torch.distributed has {world_size} ranks, and each gets every row that {what} gives "
+            "it. Pass shard=True to split those over the ranks, or shard=False if it splits them "
+            "itself or that is what you want."
+        )
+    if settings.current_shard().world_size > 1 and splits_itself(given):
+        return (
+            f"It looks as if {what} splits the rows over the ranks itself. If it does, shard "
+            "splits each part again and rows are lost, so pass shard=False."
         )
     if shard is True and world_size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
         return (
@@ -152,3 +176,8 @@ def ranks_problem(shard: ShardArgument, own_order: bool) -> str | None:
             "row. Start the group before iterating, or pass shard=(rank, world_size)."
         )
     return None
+
+
+def order_giver(dataset: Any, settings: Settings) -> Any:
+    """The user's sampler or stream. None where the loader orders the rows."""
+    return dataset if isinstance(dataset, IterableDataset) else settings.user_sampler

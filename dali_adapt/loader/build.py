@@ -19,7 +19,6 @@ from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import DatasetEngine
 from ..engines.prefetch import Prefetcher
 from ..engines.settings import Settings
-from ..order.sharding import current_shard
 from ..rows.fields import Fields
 from ..runtime.machine import ranks_on_this_machine, usable_cores
 from ..sources.readers.base import Reader
@@ -51,7 +50,7 @@ def source_engine(
     else:
         backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
     if settings.cache and (stored := stored_part(reader)).length:
-        pieces = scan_rows(stored, stored.all_fields, threads)
+        pieces = scan_rows(stored, stored.all_fields, threads, settings.timeout, settings.step_size)
         cached, threads = _cached(reader, pieces, chains, settings, choice, threads)
         reader, chains = cached, cached.chains
     engine = Prefetcher(Assembler(reader, chains, backend, collate), budget, settings, threads)
@@ -87,7 +86,7 @@ def medium_for(settings: Settings, choice: BackendChoice) -> Medium:
 
 
 def chosen_threads(reader: Reader, settings: Settings) -> int:
-    ranks = ranks_on_this_machine(current_shard(settings.shard, settings.remainder).world_size)
+    ranks = ranks_on_this_machine(settings.current_shard().world_size)
     cores = max(2, usable_cores()) // ranks
     scratch = max([1, *(column.scratch_bytes for column in reader.columns)])
     return max(1, min(cores, _MOST_CHOSEN_THREADS, settings.memory_limit // 4 // scratch))

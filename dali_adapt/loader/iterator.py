@@ -41,6 +41,11 @@ class BatchIterator:
     def __iter__(self) -> BatchIterator:
         return self
 
+    @property
+    def progress(self) -> Progress:
+        """Known from the first ``next()`` on."""
+        return self._progress
+
     def __len__(self) -> int:
         return self._count()
 
@@ -76,6 +81,10 @@ class BatchIterator:
             self._progress.dropped = True
             if self._stream is not None and self._meter.epochs == self._number:
                 self._meter.last_seen = perf_counter()  # the step before a break counts too
+
+    def __deepcopy__(self, _: Any) -> BatchIterator:
+        """One that cannot be used, so that what holds it, such as a Trainer, can be copied."""
+        return BatchIterator(_refuse_copy, _refuse_copy, Meter())
 
     def __reduce__(self) -> Any:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
@@ -137,6 +146,10 @@ class BatchIterator:
     def _break_off(self, interrupted: bool) -> None:
         self._ready.clear()
         self._stream, self._finish, self._interrupted = None, list, interrupted
+
+
+def _refuse_copy() -> Any:
+    raise TypeError("A copy of an iterator over a DaliLoader gives no batches; iterate the loader")
 
 
 def _timed(finish: Callable[[Any], Any], meter: Meter, unfinished: Any) -> Any:

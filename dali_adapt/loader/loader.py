@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,18 +24,18 @@ from ..engines.slabs import listed_rows
 from ..errors import warn, whole_number
 from ..order.position import Epoch, Position, Progress, Tracker
 from ..order.samplers import SamplerDriver
-from ..order.sharding import REMAINDERS, Shard, current_shard
+from ..order.sharding import REMAINDERS, ShardProgress
 from ..order.state import State
 from ..pickles import Pickled, plain
 from ..runtime.meter import Meter
 from ..transforms.binding import needs_dali, steps_by_key
-from . import arguments
-from .arguments import checked_shard, ranks_problem
+from . import arguments, lightning
 from .batch_size import check_batch_fits
 from .build import checked_chains, medium_for
 from .explain import explanation
-from .facades import BatchSamplerFacade, SamplerFacade
+from .facades import BatchSamplerFacade, SamplerFacade, SequentialFacade, check_rebuilding
 from .iterator import BatchIterator
+from .own_states import OwnStates
 from .snapshot import DatasetSnapshot
 from .stats import Stats, stats_of
 
@@ -58,16 +59,20 @@ class DaliLoader(Pickled):
         device: Where batches are. Auto is the current CUDA device, else the CPU.
         backend: ``"dali"`` or ``"torch"``. Auto is DALI where it can serve the device.
         seed: Fixes the order. Unset, it is drawn from ``generator`` or torch's global generator.
+            Under ``shard`` it is then the generator's first seed, that of Lightning's
+            ``seed_everything``, or 0.
         cache: Read rows once, and keep them on the ``"device"``, the ``"host"`` or a ``"disk"``.
         cache_dir: The folder for a cache on disk.
         memory_limit: The bound on the loader's host buffers: bytes, or a string such as "500MB".
-        shard: True splits each epoch over the torch.distributed group; ``(rank, world_size)`` says
-            it outright; False gives every rank everything.
+        shard: True splits each epoch over the torch.distributed group, also that of a sampler or an
+            IterableDataset; ``(rank, world_size)`` says it outright; False leaves it whole.
         remainder: Under ``shard``: ``"pad"`` or ``"drop"`` the fewest rows that give all ranks
             equal counts, or ``"keep"`` each row exactly once.
     """
 
-    _not_pickled = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter")
+    _not_pickled = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter", "_own")
+    _cycles = 0  # epochs that Lightning has run within epochs of its own
+    _has_begun_since_loading = False
     _seen: DatasetSnapshot | None
     _running: tuple[DatasetSnapshot, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
@@ -138,7 +143,7 @@ class DaliLoader(Pickled):
             cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
             cache_dir=arguments.checked_cache_dir(cache_dir, cache),
             memory_limit=arguments.byte_count("memory_limit", memory_limit),
-            shard=checked_shard(shard),
+            shard=arguments.checked_shard(shard),
             remainder=arguments.checked_choice("remainder", remainder, REMAINDERS),
         )
         arguments.check_combination(dataset, settings)
@@ -168,7 +173,10 @@ class DaliLoader(Pickled):
 
     @property
     def sampler(self) -> Any:
-        return SamplerFacade(self) if self._settings.sampler is None else self._settings.sampler
+        if self._settings.sampler is not None:
+            return self._settings.sampler
+        in_order = not self._settings.shuffle and self._settings.batch_sampler is None
+        return SequentialFacade(self) if in_order else SamplerFacade(self)
 
     @property
     def batch_sampler(self) -> Any:
@@ -188,6 +196,8 @@ class DaliLoader(Pickled):
     def __getattr__(self, name: str) -> Any:
         if name not in _AS_GIVEN:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name == "collate_fn":
+            check_rebuilding(self._settings, sys._getframe(1).f_globals.get("__name__", ""))
         return self._settings.as_data_loader_has(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -199,9 +209,11 @@ class DaliLoader(Pickled):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._settings.steps(self._items_per_epoch())
+        self._own.reported_steps = steps = self._settings.steps(self._items_per_epoch())
+        return steps
 
     def __iter__(self) -> BatchIterator:
+        self._cycles += lightning.is_cycling(sys._getframe(1))
         return BatchIterator(self._begin_epoch, self.__len__, self._meter)
 
     def set_epoch(self, epoch: int) -> None:
@@ -213,7 +225,11 @@ class DaliLoader(Pickled):
         self._sampler_driver.tell(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, as a little JSON data. It is the same on every rank."""
+        """Return the loader's position, as a small JSON-compatible dict that all ranks agree on.
+
+        If the sampler or IterableDataset has a ``state_dict`` of its own, the result holds that
+        too. It may then differ between ranks, unless ``shard`` splits the epoch.
+        """
         position = self._tracker.now()
         if position.splits and self._tracker.latest and self._begun is not None:
             snapshot, sampler_epoch = self._begun  # as they were, whatever has happened since
@@ -222,12 +238,20 @@ class DaliLoader(Pickled):
             snapshot, sampler_epoch = self._snapshot(), self._sampler_driver.epoch
             identity = snapshot.identity()
         order = self._order_name(snapshot) if position.splits else ""
-        if position.splits and not self._tracker.latest and self._restored is not None:
-            order = self._restored.order
-        return State(self._seed, position, *identity, order, sampler_epoch).as_dict()
+        own = self._own.saved(self._tracker.described(), position, self._settings)
+        if self._restored is not None and not self._tracker.described():
+            order = self._restored.order if position.splits else order
+            own = self._loaded_own_state(position) or own
+        seed = lightning.global_seed() if self._seed is None else self._seed
+        return State(seed, position, *identity, order, sampler_epoch, own, self._cycles).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on where ``state`` was saved."""
+        """Make the next iteration go on where ``state`` was saved.
+
+        Raises:
+            DataError: If the state was saved from other data.
+            ValueError: If it was saved within an epoch that had another order, or is damaged.
+        """
         if isinstance(state, Mapping) and not state:
             return
         saved, snapshot = State.parse(state), self._snapshot()
@@ -237,16 +261,22 @@ class DaliLoader(Pickled):
             if self._order_name(snapshot) != saved.order or not snapshot.keeps_position:
                 position = Position(position.epoch + 1)
         elif position.splits:
-            group_may_come = self._settings.shard is True and self._shard().world_size == 1
+            group_may_come = (
+                self._settings.shard is True and self._settings.current_shard().world_size == 1
+            )
             if snapshot.has_own_order or not group_may_come:
                 saved.require_order(self._order_name(snapshot))
-            if not snapshot.keeps_position:
+            if not (snapshot.keeps_position or self._own.can_continue(saved.own, self._settings)):
                 warn(
-                    f"Epoch {position.epoch} starts again from its beginning: with an "
-                    "IterableDataset or in_order=False, a state keeps only the epoch."
+                    f"Epoch {position.epoch} starts again from its beginning. A state keeps only "
+                    "the epoch with in_order=False, and for an IterableDataset unless that has a "
+                    "state_dict, and the same num_workers and ranks as when it was saved."
                 )
+                saved = saved._replace(own=None)
                 position = Position(position.epoch)
+        saved = saved._replace(own=self._own.load(saved.own, self._settings))
         self._seed, self._tracker, self._restored = saved.seed, Tracker(position), saved
+        self._cycles, self._has_begun_since_loading = saved.cycles, False
         if saved.sampler_epoch is not None:
             self._sampler_driver.tell(saved.sampler_epoch)
 
@@ -310,6 +340,26 @@ class DaliLoader(Pickled):
             for engine in list(twin._engines):
                 engine.close()
 
+    def _copy_with(self, seed: int | None, **changes: Any) -> DaliLoader:
+        """One at the same position, with other settings."""
+        twin = copy.copy(self)
+        state = twin.__getstate__()
+        state["_settings"].update(changes)
+        twin.__setstate__({**state, "_seed": seed})
+        return twin
+
+    def _skip_to(self, step: int) -> int:
+        """Start the coming epoch at that step. Returns how many batches are left to discard."""
+        position, settings = self._tracker.coming(), self._settings
+        wanted = ShardProgress(settings.current_shard().world_size, step * settings.step_size)
+        resized = any(split.world_size != wanted.world_size for split in position.splits)
+        if position.splits == (wanted,) or resized:  # a restored position knows better
+            return 0
+        if position.splits or (step and not self._is_stream):
+            splits = (wanted,) if step and not self._is_stream else ()
+            self._tracker, self._restored = Tracker(Position(position.epoch, splits)), None
+        return step if self._is_stream else 0
+
     def _paused(self) -> AbstractContextManager[None]:
         running = self._running and self._running[1].owner.is_here
         return self._running[1].paused() if self._running and running else nullcontext()
@@ -318,6 +368,7 @@ class DaliLoader(Pickled):
         settings, stream = self._settings, self._dataset if self._is_stream else None
         batching = settings.batch_size, settings.drop_last, bool(settings.shard)
         self._sampler_driver = SamplerDriver(settings.user_sampler, *batching, stream)
+        self._own = OwnStates(self._sampler_driver, stream)
         self._seen = None
         self._begun: tuple[DatasetSnapshot, int | None] | None = None  # with the sampler's epoch
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
@@ -330,36 +381,42 @@ class DaliLoader(Pickled):
             self._seen = DatasetSnapshot(self._dataset, self._settings)
         return self._seen
 
-    def _shard(self) -> Shard:
-        """Looked up each time, since a loader is often made and measured before its group is up."""
-        return current_shard(self._settings.shard, self._settings.remainder)
-
     def _order_name(self, snapshot: DatasetSnapshot) -> str:
-        return snapshot.order_name(self._sampler_driver.ranks(self._shard()))
+        return snapshot.order_name(self._sampler_driver.ranks(self._settings.current_shard()))
 
     def _items_per_epoch(self) -> int:
         sampler: Any = self._settings.user_sampler
-        return self._shard().count(len(self._dataset if sampler is None else sampler))
+        return self._settings.current_shard().count(
+            len(self._dataset if sampler is None else sampler)
+        )
 
     def _begin_epoch(self) -> tuple[EpochStream, Progress, Tracker]:
         snapshot, settings = self._snapshot(), self._settings
         if not self._warned_of_ranks and (
-            problem := ranks_problem(settings.shard, snapshot.has_own_order)
+            problem := arguments.ranks_problem(self._dataset, settings)
         ):
             warn(problem)
             self._warned_of_ranks = True
+        if (settings.drop_last or settings.shard) and lightning.is_predicting():
+            lightning.check_predicting(self._dataset, settings)
         position = self._coming_position(snapshot)
         engine, epoch = self._engine(snapshot), self._epoch_at(position, snapshot)
         progress = Progress(epoch, settings.step_size, self._steps_left(epoch), self._may_peek())
-        sampled = None
-        if settings.user_sampler is not None:
-            sampled = self._sampler_driver.steps(progress, position.opening)
+        if settings.gathered and snapshot.has_own_order and not settings.drop_last:
+            last_rows = epoch.shard.rows_in_last_step(epoch.length, epoch.splits)
+            progress.real_rows[progress.total_steps or 0] = last_rows
+        sampled = self._own.begin(progress, position, self._loaded_own_state(position), settings)
         sampler_epoch = self._sampler_driver.epoch  # before the sampler is iterated
         stream = engine.begin(epoch, sampled)
         self._tracker.begin(progress)
         snapshot.begin_epoch()
-        self._begun = snapshot, sampler_epoch
+        self._begun, self._has_begun_since_loading = (snapshot, sampler_epoch), True
         return stream, progress, self._tracker
+
+    def _loaded_own_state(self, position: Position) -> dict[str, Any] | None:
+        """It holds for the rest of the epoch that it was saved in, or else for the first one."""
+        holds = position.splits or not self._has_begun_since_loading
+        return self._restored.own if self._restored and holds else None
 
     def _coming_position(self, snapshot: DatasetSnapshot) -> Position:
         """A restored one is checked again, since data, group and sampler may have changed."""
@@ -381,13 +438,18 @@ class DaliLoader(Pickled):
 
     def _may_peek(self) -> bool:
         try:
-            return bool(self._settings.shard) and len(self) > 1
+            return bool(self._settings.shard) and self._settings.steps(self._items_per_epoch()) > 1
         except (TypeError, NotImplementedError):  # a sampler with no length
             return True
 
     def _epoch_at(self, position: Position, snapshot: DatasetSnapshot) -> Epoch:
+        if self._seed is None:
+            self._seed = lightning.agreed_global_seed()
         return Epoch.at(
-            position, self._seed, self._shard(), snapshot.length if snapshot.has_own_order else 0
+            position,
+            self._seed,
+            self._settings.current_shard(),
+            snapshot.length if snapshot.has_own_order else 0,
         )
 
     def _steps_left(self, epoch: Epoch) -> int | None:

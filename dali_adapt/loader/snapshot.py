@@ -94,13 +94,21 @@ class DatasetSnapshot:
         return divide(self.reader, settings.memory_limit, settings.shuffle)
 
 
+def is_of_sources(dataset: Any) -> bool:
+    return all(isinstance(leaf, Source) for leaf in _leaves(dataset))
+
+
+def _leaves(dataset: Any) -> list[Any]:
+    return [one for one in _nested(dataset) if not isinstance(one, (Subset, ConcatDataset))]
+
+
 def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     """None where only a DataLoader's way of reading gives a DataLoader's result."""
     if not settings.collates:
         return None
-    leaves = [one for one in _nested(dataset) if not isinstance(one, (Subset, ConcatDataset))]
-    if all(isinstance(leaf, Source) for leaf in leaves):
+    if is_of_sources(dataset):
         return reader_of(dataset)
+    leaves = _leaves(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
     special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
     sampler = settings.user_sampler

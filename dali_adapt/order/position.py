@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..pickles import plain
@@ -69,6 +69,9 @@ class Progress:
     dropped: bool = False
     opening: int | None = None
     earlier: Progress | None = None  # whose position holds if this one is a peek
+    own: Any = None  # the pass over a sampler or stream, for its own state
+    # For each short step of gathered batches, counted from 1: all ranks' rows, without repeats.
+    real_rows: dict[int, int] = field(default_factory=dict)
 
     @property
     def is_peek(self) -> bool:
@@ -88,6 +91,11 @@ class Progress:
         finished = self.total_steps is not None and self.steps >= self.total_steps
         return Position(number, splits, finished, self.opening if splits else None)
 
+    def saved(self) -> tuple[Any, ...]:
+        counts = self.rows_per_step, self.total_steps, self.may_peek, self.steps
+        flags = self.ended, self.dropped, self.opening
+        return plain(self.epoch), *counts, *flags, self.earlier and self.earlier.saved()
+
     @classmethod
     def restored(cls, saved: tuple[Any, ...]) -> Progress:
         (seed, shard, length, splits), *counts, earlier = saved
@@ -102,7 +110,8 @@ class Tracker:
         self.latest: Progress | None = None  # the one that has stepped last
 
     def saved(self) -> Any:
-        return plain((self._unused, self._undecided, self.latest))
+        undecided = [progress.saved() for progress in self._undecided]
+        return plain(self._unused), undecided, self.latest and self.latest.saved()
 
     @classmethod
     def restored(cls, saved: tuple[Any, ...]) -> Tracker:
@@ -120,7 +129,7 @@ class Tracker:
     def begin(self, progress: Progress) -> None:
         self._settled()
         self._undecided.append(progress)
-        progress.earlier = earlier = self._described()
+        progress.earlier = earlier = self.described()
         if earlier is not None and not earlier.is_peek:
             earlier.earlier = None
         self.latest = progress
@@ -138,10 +147,11 @@ class Tracker:
 
     def now(self) -> Position:
         """What a saved state says."""
-        described = self._described()
+        described = self.described()
         return self._settled() if described is None else described.position()
 
-    def _described(self) -> Progress | None:
+    def described(self) -> Progress | None:
+        """The iterator that a saved state tells of."""
         one = self.latest
         while one and one.is_peek and (one.dropped or (one.earlier and one.earlier.is_under_way)):
             one = one.earlier

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
-import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,19 @@ from torch.utils.data import (
 )
 
 from ..errors import warn
+from ..runtime.datasets_private import is_split_by_node
+from ..runtime.generators import seeded_globally
 from ..runtime.machine import process_group
-from .position import Progress
+from .own_state import (
+    OTHER_ORDER,
+    SamplerPass,
+    frozen_state,
+    has_own_state,
+    restore_if_changed,
+    size_of,
+    thawed,
+)
+from .position import Position, Progress
 from .sharding import Shard
 from .shuffle import SAMPLER, EpochSeed
 
@@ -44,6 +54,8 @@ class SamplerDriver:
         self._sampler, self._batch_size, self._drop_last = sampler, batch_size, drop_last
         self._sharded = sharded
         self._listeners = [*nested(sampler), stream]
+        self._stateful = next(filter(has_own_state, nested(sampler)), None)
+        self._last: Progress | None = None
         self.told: int | None = None  # the epoch that was last passed on
         self.generator_states: tuple[int, list[torch.Tensor]] | None = None  # at an epoch's start
 
@@ -64,21 +76,47 @@ class SamplerDriver:
         own = next((count for count in counts if type(count) is int), process_group()[1])
         return shard.world_size if self._sharded else own
 
-    def steps(self, progress: Progress, opening: int | None) -> Iterator[Any]:
-        """The indices of each step that is left for this rank. ``opening`` is a saved state's."""
+    def saved(self, last: Progress | None, is_within: bool) -> dict[str, Any] | None:
+        """The sampler's own state, if it has one."""
+        if self._stateful is None or (state := frozen_state(self._stateful)) is None:
+            return None
+        own = {"state": thawed(state), "was_spent": last is None or last.own.is_spent}
+        return {**own, "pass": last.own.saved()} if last and is_within else own
+
+    def load(self, own: Mapping[str, Any]) -> None:
+        if self._stateful is not None:
+            restore_if_changed(self._stateful, own["state"])
+
+    def steps(
+        self, progress: Progress, position: Position, own: Mapping[str, Any] | None, verify: bool
+    ) -> Iterator[Any]:
+        """The indices of each step that is left for this rank. ``own`` has just been loaded."""
+        start, opening, last = self._items, position.opening, self._last
+        if self._stateful is not None:
+            progress.own = one = SamplerPass(self._stateful, start, size_of(self._sampler))
+            self._last, start = progress, one.items
+            if own is not None and position.splits and "pass" in own:
+                start, opening = partial(one.items_again, own["pass"], verify), None
+            elif own is not None:
+                start = partial(one.items_after_loading, own["was_spent"])
+            elif last and last.is_peek and last.steps and last.epoch == progress.epoch:
+                start = partial(one.items_again, last.own.saved(), True)
+        return self._steps(progress, start, opening)
+
+    def _steps(
+        self, progress: Progress, start: Callable[[], Iterator[Any]], opening: int | None
+    ) -> Iterator[Any]:
         seed, shard, _, splits = progress.epoch
-        items = self._drawn_alike(seed) if self._sharded else self._items()
+        items = self._drawn_alike(seed, start) if self._sharded else start()
         first = list(itertools.islice(items, self._batch_size or 1))
         if self._sharded or self.ranks(shard) == 1:
             progress.opening = _checksum(first)
         if opening is not None and progress.opening not in (opening, None):
-            warn(
-                "The sampler does not start this epoch as it did when the state was saved, so the "
-                "rest of the epoch may repeat or miss rows. Seed it from the epoch, with a "
-                "set_epoch method."
-            )
+            warn(OTHER_ORDER)
         items = itertools.chain(first, items)
-        if shard.world_size > 1:
+        if shard.step:
+            items = self._gathered(items, progress)
+        elif shard.world_size > 1:
             items = shard.of_stream(items)
         items = itertools.islice(items, splits[-1].delivered, None)
         if self._batch_size is None:
@@ -87,6 +125,14 @@ class SamplerDriver:
         while batch := list(itertools.islice(items, self._batch_size)):
             if len(batch) == self._batch_size or not self._drop_last:
                 yield batch
+
+    def _gathered(self, items: Iterator[Any], progress: Progress) -> Iterator[Any]:
+        _, shard, _, splits = progress.epoch
+        first_step = 1 - splits[-1].delivered // shard.step
+        for step, (own, everyones) in enumerate(shard.whole_batches(items), first_step):
+            if len(everyones) < shard.step * shard.world_size:
+                progress.real_rows[step] = len(everyones)
+            yield from own
 
     def _listener(self) -> Any:
         return next((one for one in self._listeners if hasattr(one, "set_epoch")), None)
@@ -97,7 +143,7 @@ class SamplerDriver:
             return items
         return (item.copy() if type(item) is list else item for item in items)  # it may be reused
 
-    def _drawn_alike(self, seed: EpochSeed) -> Iterator[Any]:
+    def _drawn_alike(self, seed: EpochSeed, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """The same items on every rank, whatever their global generators say or who has peeked."""
         found = (getattr(one, "generator", None) for one in self._listeners)
         generators = [one for one in found if isinstance(one, torch.Generator)]
@@ -109,8 +155,8 @@ class SamplerDriver:
         for turn in itertools.count():
             drawn: list[Any] = []
             try:
-                with _seeded_globally(seed.key(SAMPLER, turn)):
-                    items = items or self._items()
+                with seeded_globally(seed.key(SAMPLER, turn)):
+                    items = items or start()
                     drawn.extend(itertools.islice(items, _ITEMS_DRAWN_AT_ONCE))
             except Exception:
                 yield from drawn
@@ -120,22 +166,16 @@ class SamplerDriver:
                 return
 
 
-@contextlib.contextmanager
-def _seeded_globally(key: int) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key)
-            random.seed(key)
-            np.random.seed(key % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def is_distributed(sampler: Any) -> bool:
     return any(isinstance(one, DistributedSampler) for one in nested(sampler))
+
+
+def splits_itself(sampler_or_stream: Any) -> bool:
+    """Whether it says that it gives each rank a part, under one of the names in common use."""
+    names = ("num_replicas", "world_size", "num_processes", "dp_size")
+    counts = (getattr(one, name, None) for one in nested(sampler_or_stream) for name in names)
+    says_so = any(type(count) is int and count > 1 for count in counts)
+    return says_so or is_distributed(sampler_or_stream) or is_split_by_node(sampler_or_stream)
 
 
 def nested(sampler: Any) -> list[Any]:

@@ -28,6 +28,9 @@ class Shard(NamedTuple):
     rank: int = 0
     world_size: int = 1
     remainder: str = "pad"
+    # Where the ranks' batches are gathered, their size. Laid end to end, the batches of a step
+    # then have all repeated rows last, which is where Accelerate cuts them off.
+    step: int = 0
 
     def count(self, total: int) -> int:
         """How many of ``total`` items this rank takes."""
@@ -39,18 +42,35 @@ class Shard(NamedTuple):
         """The positions that this rank has yet to deliver. The last split is the one under way."""
         if self.world_size == len(splits) == 1:  # short epochs would feel the rest
             return list(filter(None, [range(splits[0].delivered, length)]))
-        left = _Positions([range(length)])
-        for split in splits[:-1]:
-            runs = itertools.pairwise(rank_edges(left.count, split.world_size).tolist())
-            left = _Positions([s for a, b in runs for s in left.between(a + split.delivered, b)])
+        left = _left(length, splits)
         edges = rank_edges(left.count, self.world_size)
         start, stop = edges[self.rank : self.rank + 2].tolist()
         count = self.count(left.count)
+        if self.step and self.remainder == "pad" and left.count % self.world_size:
+            return self._with_repeats_last(left, edges.tolist(), splits[-1].delivered)
         own = left.between(start, min(stop, start + count))
         if stop - start < count:  # a longer run's last, which no earlier step has delivered
             end = int(edges[self.rank % (left.count % self.world_size) + 1])
             own += left.between(end - 1, end)
         return _Positions(own).between(splits[-1].delivered, count)
+
+    def rows_in_last_step(self, length: int, splits: Sequence[ShardProgress]) -> int:
+        """Of all ranks together, without those that are repeated."""
+        left = _left(length, splits).count
+        left -= left % self.world_size if self.remainder == "drop" else 0
+        return (left - self.world_size * splits[-1].delivered) % (self.step * self.world_size)
+
+    def whole_batches(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], list[Item]]]:
+        """This rank's batch of each step, and all ranks' items. They take batches in turn."""
+        items, size = iter(items), self.step * self.world_size
+        first = turn = list(itertools.islice(items, size))
+        while turn:
+            if len(turn) < size and self.remainder == "drop":
+                return
+            filled = itertools.chain(turn, itertools.cycle(first if self.world_size > 1 else ()))
+            start = self.rank * self.step
+            yield list(itertools.islice(filled, start, start + self.step)), turn
+            turn = list(itertools.islice(items, size))
 
     def of_stream(self, items: Iterable[Item]) -> Iterator[Item]:
         """This rank's items of a sampler, whose length need not be known: each one in turn."""
@@ -61,6 +81,27 @@ class Shard(NamedTuple):
             turn = list(itertools.islice(items, self.world_size))
         if self.count(len(turn)):
             yield turn[self.rank % len(turn)]
+
+    def _with_repeats_last(self, left: _Positions, edges: list[int], delivered: int) -> list[range]:
+        """The rows of the last step are split anew, so that the last ranks have the repeats."""
+        count, start = self.count(left.count), edges[self.rank]
+        if delivered >= count:
+            return []
+        size = (count - delivered - 1) % self.step + 1
+        runs = itertools.pairwise(edges)
+        last = _Positions([span for a, b in runs for span in left.between(a + count - size, b)])
+        own = last.between(self.rank * size, (self.rank + 1) * size)
+        repeats = last.between(0, size - sum(map(len, own)))
+        return left.between(start + delivered, start + count - size) + own + repeats
+
+
+def _left(length: int, splits: Sequence[ShardProgress]) -> _Positions:
+    """What the last split divides."""
+    left = _Positions([range(length)])
+    for split in splits[:-1]:
+        runs = itertools.pairwise(rank_edges(left.count, split.world_size).tolist())
+        left = _Positions([s for a, b in runs for s in left.between(a + split.delivered, b)])
+    return left
 
 
 def rank_edges(count: int, world_size: int) -> np.ndarray:

@@ -23,6 +23,8 @@ class State(NamedTuple):
     data: str  # a digest of what tells this data from other data
     order: str  # what the splits are positions in
     sampler_epoch: int | None  # the last that set_epoch passed on to a sampler
+    own: dict[str, Any] | None = None  # a sampler's or a stream's own state, where it has one
+    cycles: int = 0  # how many of the epochs Lightning has run within epochs of its own
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -36,6 +38,8 @@ class State(NamedTuple):
             "order": self.order,
             "sampler_epoch": self.sampler_epoch,
             "sampler_opening": self.position.opening,
+            **({"cycles": self.cycles} if self.cycles else {}),
+            **({} if self.own is None else {"own": self.own}),
         }
 
     @classmethod
@@ -62,6 +66,8 @@ class State(NamedTuple):
             _entry(saved, "data", str),
             _entry(saved, "order", str),
             _entry(saved, "sampler_epoch", int, type(None)),
+            _entry(saved, "own", dict) if "own" in saved else None,
+            _entry(saved, "cycles", int) if "cycles" in saved else 0,
         )
 
     def require_data(self, rows: int | None, data: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import queue
 import threading
@@ -84,6 +85,7 @@ class ThreadPool:
         self.count = count
         self.closed = False
         self._is_paused = False
+        self._deadline = math.inf  # for the threads to end, once they have been told to
         self._owner = Owner()
         self._meter = current_meter()
         self._jobs: deque[Callable[[], None]] = deque()
@@ -160,12 +162,13 @@ class ThreadPool:
         self.stop()
         if not self._owner.is_here or threading.current_thread() in self._threads:
             return
-        deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             if thread.ident is not None:
-                thread.join(max(0.0, deadline - time.monotonic()))
+                thread.join(max(0.0, self._deadline - time.monotonic()))
 
-    def stop(self) -> None:
+    def stop(self, *, is_hung: bool = False) -> None:
+        seconds = 0 if is_hung else _JOIN_SECONDS
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
         self.closed = True
         self._jobs.clear()
         self._chores.clear()
@@ -196,7 +199,9 @@ def asked_to_stop() -> bool:
     return any(pool.closed and thread in pool._threads for pool in list(_running))
 
 
-def in_threads(work: Callable[[Any], Value], items: Iterable[Any], count: int) -> Iterator[Value]:
+def in_threads(
+    work: Callable[[Any], Value], items: Iterable[Any], count: int, timeout: float = 0
+) -> Iterator[Value]:
     """``map``, a bounded number of items ahead."""
     pool = ThreadPool(count)
     jobs: deque[Job[Value]] = deque()
@@ -208,8 +213,11 @@ def in_threads(work: Callable[[Any], Value], items: Iterable[Any], count: int) -
                 pool.submit(jobs[-1])
             if not jobs:
                 return
-            pool.wait_for(jobs[0])
+            pool.wait_for(jobs[0], timeout)
             yield jobs.popleft().result()
+    except TimedOut:
+        pool.stop(is_hung=True)  # its read has been waited for already
+        raise
     finally:
         pool.close()
 

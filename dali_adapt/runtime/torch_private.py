@@ -5,9 +5,10 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
+import torch
 from torch._utils import ExceptionWrapper
 from torch.autograd import profiler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 
 def is_profiling() -> bool:
@@ -27,6 +28,20 @@ def take_persistent_iterator(loader: DataLoader[Any]) -> Any:
     """The DataLoader forgets it, and starts new workers when it is next iterated."""
     batches, loader._iterator = loader._iterator, None
     return batches
+
+
+def show_to_worker(dataset: Any) -> None:
+    """Make it ``get_worker_info().dataset``, in place of the wrapper that the DataLoader has."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+def first_offered(key: str, value: str) -> str:
+    """The value that the first rank to get here offered. It waits for no other rank."""
+    try:
+        store = torch.distributed.distributed_c10d._get_default_store()
+    except (AttributeError, RuntimeError, ValueError):  # there is no process group
+        return value
+    return store.compare_set(key, "", value).decode()
 
 
 def from_a_worker(error: BaseException) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -120,12 +121,34 @@ def find_blocks(reader: Reader, choose: ChooseBlocks) -> Blocks:
 
 
 def scan_rows(
-    reader: Reader, wanted: Sequence[int], threads: int = 1
+    reader: Reader, wanted: Sequence[int], threads: int = 1, timeout: float = 0, batch_size: int = 1
 ) -> Iterator[tuple[np.ndarray, list[Rows]]]:
-    """Yield rows and their gathered values, piece by piece, without cutting through a chunk."""
+    """Yield rows and their gathered values, piece by piece, without cutting through a chunk.
+
+    A ``timeout`` is meant for a batch. So pieces then start at that size, and grow while they take
+    a small part of it.
+    """
+    most_rows = batch_size if timeout else reader.length
 
     def read(rows: np.ndarray) -> tuple[np.ndarray, list[Rows]]:
-        return rows, reader.read(rows, wanted)
+        nonlocal most_rows
+        started = time.monotonic()
+        values = reader.read(rows, wanted)
+        if timeout:
+            growth = min(4.0, timeout / 8 / max(1e-6, time.monotonic() - started))
+            most_rows = max(batch_size, int(len(rows) * growth))
+        return rows, values
+
+    def cut(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for rows in pieces:
+            while len(rows):
+                first, rows = np.split(rows, [most_rows])
+                yield first
+
+    def read_all(pieces: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, list[Rows]]]:
+        if threads == 1 and not timeout:
+            return map(read, pieces)
+        return in_threads(read, cut(pieces), threads, timeout)
 
     if reader.length == 0:
         return
@@ -133,11 +156,12 @@ def scan_rows(
     if len(kinds) == len(wanted):
         pieces = _storage_pieces(reader, wanted, sum(kind.nbytes for kind in kinds))
     else:  # only reading a row tells how large one is
-        yield (probe := read(np.zeros(1, np.int64)))
+        (probe,) = read_all([np.zeros(1, np.int64)])
+        yield probe
         row_bytes = sum(values.nbytes for values in probe[1])
         others = (rows[rows != 0] for rows in _storage_pieces(reader, wanted, row_bytes))
         pieces = filter(len, others)
-    yield from map(read, pieces) if threads == 1 else in_threads(read, pieces, threads)
+    yield from read_all(pieces)
 
 
 def _storage_pieces(reader: Reader, wanted: Sequence[int], row_bytes: int) -> Iterator[np.ndarray]:

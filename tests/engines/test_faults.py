@@ -156,3 +156,47 @@ def test_ctrl_c_within_a_sampler_never_ends_the_epoch_in_silence():
         next(batches)
     loader.load_state_dict(loader.state_dict())
     assert ids([*seen, *loader]) == list(range(400))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_timeout_holds_while_a_cache_fills_and_loses_nothing(threads):
+    go = threading.Event()
+    source = Numbers(1000, lambda rows: rows[-1] < 10 or go.wait(60))
+    loader = load(source, 10, cache="host", timeout=0.2, num_workers=threads)
+    batches = iter(loader)
+    with pytest.raises(RuntimeError, match=r"timed out after 0\.2"):
+        next(batches)
+    go.set()
+    loader.timeout = 60
+    assert ids(batches) == list(range(1000))
+
+
+def test_with_a_timeout_a_cache_is_filled_in_pieces_that_start_at_a_batch_and_grow():
+    source = Numbers(5000)
+    assert ids(load(source, 10, cache="host", timeout=60, num_workers=1)) == list(range(5000))
+    assert len(source.reads[1]) <= 10 < len(source.reads[-2]) and source.rows_read == 5000
+
+
+def test_hung_reads_of_several_loaders_share_one_wait_at_exit():
+    code = """
+        import threading
+        from dali_adapt.runtime import threads
+        from tests.helpers import Numbers, load
+
+        threads._JOIN_SECONDS, join, waits = 1.0, threading.Thread.join, []
+        hung = threading.Semaphore(0)
+
+        def hang(rows):
+            if rows[-1] >= 10:
+                hung.release(), threading.Event().wait()
+
+        def noted(thread, timeout=None):
+            print(timeout, flush=True), join(thread, timeout)
+
+        iterators = [iter(load(Numbers(99, hang), 10, num_workers=1)) for _ in range(3)]
+        for one in iterators:
+            next(one), hung.acquire()
+        threading.Thread.join = noted
+    """
+    waits = [float(line) for line in run_python(code).split() if line != "None"]
+    assert len(waits) >= 3 and sum(waits) < 1.5

@@ -2,11 +2,7 @@
 
 import ast
 import io
-import os
 import re
-import socket
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -14,43 +10,7 @@ import torch
 from tqdm import tqdm
 
 from ..helpers import ROOT, Numbers, ids, load, require
-
-ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-}
-
-
-def python(*arguments, cwd, fails=False):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=250,
-        cwd=cwd,
-        env={**os.environ, **ENVIRONMENT},
-    )
-    assert bool(done.returncode) == fails, done.stdout + done.stderr
-    assert "LoaderWarning" not in done.stderr
-    return done.stdout
-
-
-def torchrun(example, folder, *arguments, ranks=2, fails=False):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-port", port]
-    script = [
-        "--master-addr",
-        "127.0.0.1",
-        "--no-python",
-        sys.executable,
-        "-u",
-        ROOT / "examples" / example,
-    ]
-    return python(*launch, *script, "--folder", folder, *arguments, cwd=folder.parent, fails=fails)
+from .launch import python, torchrun
 
 
 def trained_rows(printed):
@@ -120,7 +80,7 @@ def test_accelerate(tmp_path):
     ]
     steps = [re.findall(r"trained on (.*)", printed) for printed in runs]
     rows = [row for step in steps[0] + steps[1] for row in ast.literal_eval(step)]
-    assert list(map(len, steps)) == [3, 4] and len(rows) == 102 and set(rows) == set(range(101))
+    assert list(map(len, steps)) == [3, 4] and sorted(rows) == list(range(101))
     errors = [float(re.search(r"mean error (\S+) over 101 rows", printed)[1]) for printed in runs]
     assert errors[1] < errors[0]
 

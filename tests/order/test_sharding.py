@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 from dali_adapt import LoaderWarning
 from dali_adapt.loader import build as engines
 
-from ..engines.dataset.samples import Made
+from ..engines.dataset.samples import Made, Stream
 from ..helpers import Numbers, ids, load, reader_threads
 
 REMAINDERS = st.sampled_from(["pad", "drop", "keep"])
@@ -122,7 +122,7 @@ def test_the_group_is_looked_up_when_it_is_needed(monkeypatch):
     assert len(loader) == 2 and ids(loader) == [4, 5, 6, 7]
     with pytest.warns(LoaderWarning, match="2 ranks.*shard=True"):
         list(unset)
-    assert ids(unset) == ids(everything) == ids(load(Numbers(8), sampler=range(8)))
+    assert ids(unset) == ids(everything) == ids(load(Numbers(8), sampler=range(8), shard=False))
 
 
 def test_threads_are_sized_to_a_ranks_share_of_the_cores(monkeypatch):
@@ -224,3 +224,41 @@ def test_ranks_agree_on_samplers_that_draw_late_or_have_been_peeked_at():
         assert np.random.rand() == np.random.RandomState(rank).rand()
     for rows, count in zip(zip(*got, strict=True), (16, 16, 10_000), strict=True):
         assert_shared(rows, range(count), "keep")
+
+
+class RankAware(list):
+    num_replicas = 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sampler": RandomSampler(range(8))}, {"batch_sampler": [[n] for n in range(8)]}, {}],
+    ids=["sampler", "batch_sampler", "stream"],
+)
+def test_ranks_that_each_get_every_row_are_told_and_the_cure_works(as_rank, options):
+    dataset, shares = Numbers(8) if options else Stream(8), []
+    for rank in range(2):
+        as_rank(rank, 2)
+        with pytest.warns(LoaderWarning, match="2 ranks, and each gets every row.*shard=True"):
+            assert len(ids(load(dataset, **options))) == 8
+        assert len(ids(load(dataset, shard=False, **options))) == 8
+        shares.append(ids(load(dataset, shard=True, **options)))
+    assert_shared(shares, range(8), "keep")
+
+
+def test_a_sampler_that_splits_itself_is_not_warned_unless_it_is_split_again(as_rank):
+    as_rank(0, 2)
+    for sampler in (DistributedSampler(range(8), 2, 0, shuffle=False), RankAware([0, 2, 4, 6])):
+        assert ids(load(Numbers(8), sampler=sampler)) == [0, 2, 4, 6]
+    with pytest.warns(LoaderWarning, match="rows are lost.*shard=False"):
+        list(load(Numbers(8), sampler=sampler, shard=True))
+
+
+def test_seed_everything_reaches_a_sharded_loader_even_one_made_before_it(monkeypatch):
+    def made(**options):
+        return load(Numbers(64), 8, True, shard=(0, 2), **options)
+
+    early = made()
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert ids(early) == ids(made()) == ids(made(seed=7)) != ids(made(seed=0))
+    assert early.state_dict()["seed"] == 7

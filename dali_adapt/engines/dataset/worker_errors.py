@@ -9,6 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
+from ...runtime.torch_private import show_to_worker
+from .streams import StreamBatches
+
 _CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error")
 _SHARED_HANDLE = re.compile(
     r"h5py[/\\]|sqlite3\.|psycopg|pymysql|zipfile|tarfile|lmdb|Bad file descriptor", re.I
@@ -82,5 +87,7 @@ def start_worker(own_start: Callable[[int], None] | None, number: int) -> None:
             report(kind, *rest)
 
     sys.excepthook = unless_disconnected
+    if (info := get_worker_info()) and isinstance(info.dataset, StreamBatches):
+        show_to_worker(info.dataset.stream)
     if own_start is not None:
         own_start(number)

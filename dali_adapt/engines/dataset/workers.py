@@ -10,19 +10,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ...errors import TimedOut, closed_error
+from ...order.own_state import has_own_state
 from ...order.position import Epoch
+from ...order.sharding import Shard
 from ...order.shuffle import WORKERS, Order
+from ...order.streams import StreamPass
 from ...rows.nested import rows_in
 from ...runtime.machine import process_group
 from ...runtime.meter import DATASET, timed
 from ...runtime.process import Owner, first_at_exit
 from ...runtime.torch_private import from_a_worker, next_without_label, shut_down_workers
-from ..base import Engine, EpochStream, Failure, Pending
+from ..base import Engine, EpochStream, Failure, Pending, Sampled
 from ..settings import Settings
 from ..slabs import listed_rows
+from .streams import StreamBatches
 from .worker_errors import explained, note_open_handles, start_worker
 
 _inherited_iterators: list[Any] = []
@@ -68,9 +72,13 @@ class _Indices:
 class _Run:
     """One iterator of the DataLoader. With persistent workers it may serve several epochs."""
 
-    def __init__(self, loader: DataLoader[Any], indices: _Indices) -> None:
-        self.dataset = loader.dataset
-        self.is_stream = isinstance(loader.dataset, IterableDataset)
+    def __init__(self, loader: DataLoader[Any], indices: _Indices, sampled: Sampled) -> None:
+        wrapper = loader.dataset if isinstance(loader.dataset, StreamBatches) else None
+        self.dataset = wrapper.stream if wrapper else loader.dataset
+        self.shard = wrapper and wrapper.shard
+        self._stream_pass = sampled if isinstance(sampled, StreamPass) else None
+        self._sent_rows = 0
+        self._real_rows: int | None = None
         self.indices = indices
         self.has_workers = loader.num_workers > 0
         self._collates = loader.batch_size is not None
@@ -91,12 +99,26 @@ class _Run:
             first_at_exit(_stop_all_workers)  # multiprocessing's hook would kill them
 
     def next_batch(self) -> Any:
-        return next(self.batches) if self.is_stream else next_without_label(self.batches)
+        if self._stream_pass is None:
+            return next_without_label(self.batches)
+        self._real_rows = None
+        while self.shard is not None:
+            sent = next(self.batches)
+            self._stream_pass.note_place(sent.worker, sent.place, has_batch=sent.rows > 0)
+            if sent.rows:
+                self._sent_rows, self._real_rows = sent.rows, sent.real_rows
+                return sent.batch
+        return next(self.batches)
+
+    def note_step(self) -> None:
+        self.received += 1
+        if self._stream_pass is not None:
+            self._stream_pass.note_step(self._real_rows)
 
     def rows_of(self, batch: Any) -> tuple[int, Any]:
         """How many rows the batch that has just come holds, and which, where that is known."""
         if not self.indices.out:
-            return rows_in(batch) if self._collates else 1, None
+            return self._sent_rows or (rows_in(batch) if self._collates else 1), None
         step = self.indices.out.popleft()
         listed = isinstance(step, (list, range)) or getattr(step, "ndim", 0) > 0
         return (len(step), step if self._in_order else None) if listed else (1, None)
@@ -129,70 +151,77 @@ class DatasetEngine(Engine):
         self._dataset = dataset
         self._settings = settings
         self._options = {**worker_options(settings), "collate_fn": collate, "pin_memory": pin}
-        self._is_stream = isinstance(dataset, IterableDataset)
         self._persistent: tuple[DataLoader[Any], _Indices, _Run] | None = None
         self._runs: weakref.WeakSet[_Run] = weakref.WeakSet()
 
-    def begin(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochStream:
-        settings = self._settings
-        own_order = sampled is None and not self._is_stream
+    def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream:
+        settings, own_order = self._settings, sampled is None
         runs_on = settings.persistent_workers and settings.in_order and own_order
         runs_on = runs_on and self._step_count(epoch.following()) > 0
         run = self._persistent[2] if self._persistent else None
         if run is None or run.failed or run.at_start_of != epoch:
-            steps = _ordered_steps(epoch, settings, runs_on) if own_order else sampled
-            run = self._start(epoch, steps or ())
+            run = self._start(
+                epoch, _ordered_steps(epoch, settings, runs_on) if own_order else sampled
+            )
         run.at_start_of = None
         count = self._step_count(epoch) if own_order else None
-        restarts = self._is_stream and settings.persistent_workers
-        restarts = restarts and not hasattr(self._dataset, "set_epoch")
-
-        def run_on(ended: _Run) -> None:
-            if runs_on:
-                ended.at_start_of = epoch.following()
-            elif restarts and not ended.superseded:
-                self._start(epoch.following(), ()).at_start_of = epoch.following()
-
-        return _Batches(run, count, run_on)
+        return _Batches(run, count, epoch.following() if runs_on else None)
 
     def close(self) -> None:
         self._persistent = None
         for run in list(self._runs):
             run.close()
 
-    def _start(self, epoch: Epoch, steps: Iterable[Any]) -> _Run:
+    def _start(self, epoch: Epoch, sampled: Sampled) -> _Run:
         kept, self._persistent = self._persistent, None
-        if kept is None or kept[2].failed:
+        loaded = isinstance(sampled, StreamPass) and sampled.first_places
+        if kept is not None:
+            kept[2].superseded = True
+        if kept is None or kept[2].failed or loaded or kept[2].shard not in (None, epoch.shard):
             indices = _Indices()
-            loader = self._data_loader(indices)
+            loader = self._data_loader(indices, epoch.shard)
         else:
-            loader, indices, earlier = kept
-            earlier.superseded = True
-        indices.follow(steps)
-        # Left to torch's generator, workers get the very seeds that a DataLoader's would.
-        if self._settings.seeded or self._settings.shuffle or epoch.splits != ((1, 0),):
-            key = epoch.seed.key(
-                WORKERS, epoch.shard.rank, process_group()[0], epoch.splits[-1].delivered
-            )
-            loader.generator = torch.Generator().manual_seed(key)
-        else:
-            loader.generator = self._settings.generator
-        run = _Run(loader, indices)
+            loader, indices, _ = kept
+        if not isinstance(sampled, StreamPass):
+            indices.follow(sampled or ())
+        elif isinstance(loader.dataset, StreamBatches):
+            loader.dataset.set_pass(epoch.seed, sampled.first_places, sampled.first_worker)
+        loader.generator = self._generator(epoch)
+        run = _Run(loader, indices, sampled)
         self._runs.add(run)
         if self._settings.persistent_workers:
             self._persistent = loader, indices, run
         return run
 
-    def _data_loader(self, indices: _Indices) -> DataLoader[Any]:
+    def _generator(self, epoch: Epoch) -> torch.Generator | None:
+        """What the DataLoader draws its workers' seeds from."""
         settings = self._settings
-        batching: dict[str, Any] = {"batch_size": None, "sampler": indices}
-        if self._is_stream:
-            batching = {"batch_size": settings.batch_size, "drop_last": settings.drop_last}
-            batching["shuffle"] = settings.shuffle or None  # a DataPipe takes it
-        elif settings.collates:
-            batching = {"batch_sampler": indices}
-        persistent = settings.persistent_workers
-        return DataLoader(self._dataset, persistent_workers=persistent, **batching, **self._options)
+        if not (settings.seeded or settings.shuffle):
+            if epoch.splits == ((1, 0),):  # they get the very seeds that a DataLoader's would
+                return settings.generator
+            if not (settings.persistent_workers and epoch.seed.epoch):
+                # The epoch drew this as it began, and a sampler's draws came after it.
+                torch.empty((), dtype=torch.int64).random_(generator=settings.generator)
+        delivered = epoch.splits[-1].delivered
+        key = epoch.seed.key(WORKERS, epoch.shard.rank, process_group()[0], delivered)
+        return torch.Generator().manual_seed(key)
+
+    def _data_loader(self, indices: _Indices, shard: Shard) -> DataLoader[Any]:
+        settings, dataset = self._settings, self._dataset
+        options = {**self._options, "persistent_workers": settings.persistent_workers}
+        if not isinstance(dataset, IterableDataset):
+            if settings.collates:
+                return DataLoader(dataset, batch_sampler=indices, **options)
+            return DataLoader(dataset, None, sampler=indices, **options)
+        is_plain = shard.world_size == 1 and not shard.step and not has_own_state(dataset)
+        if is_plain or isinstance(dataset, IterDataPipe):  # torch seeds and splits those itself
+            batching = settings.batch_size, settings.shuffle or None
+            return DataLoader(dataset, *batching, drop_last=settings.drop_last, **options)
+        collate = options["collate_fn"] or settings.as_data_loader_has("collate_fn")
+        if shard.world_size > 1:  # each step must come from the same worker on every rank
+            options.pop("in_order", None)
+        options["collate_fn"] = _as_it_is
+        return DataLoader(StreamBatches(dataset, settings, collate, shard), None, **options)
 
     def _step_count(self, epoch: Epoch) -> int:
         spans = epoch.spans(self._settings.step_size, self._settings.drop_last)
@@ -212,10 +241,10 @@ def _ordered_steps(epoch: Epoch, settings: Settings, runs_on: bool) -> Iterator[
 
 
 class _Batches(EpochStream):
-    def __init__(self, run: _Run, count: int | None, run_on: Callable[[_Run], None]) -> None:
+    def __init__(self, run: _Run, count: int | None, runs_on_to: Epoch | None) -> None:
         self._run = run
         self._left = count  # None where only the end tells
-        self._run_on = run_on
+        self._runs_on_to = runs_on_to
         self.finish = _as_it_is
 
     def take(self) -> Sequence[Pending]:
@@ -241,18 +270,18 @@ class _Batches(EpochStream):
         except BaseException:
             run.failed = True
             raise
-        run.received += 1
+        run.note_step()
         pending = Pending(batch, *run.rows_of(batch))
         if self._left is not None:
             self._left -= 1
             if not self._left:
-                self._run_on(run)
+                run.at_start_of = self._runs_on_to
         return (pending,)
 
     def _end(self) -> Sequence[Pending]:
         self._left = 0
         error, self._run.indices.error = self._run.indices.error, None
-        self._run_on(self._run)
+        self._run.at_start_of = self._runs_on_to
         return () if error is None else (Pending(Failure(error), 0),)
 
     def _failure(self, error: Exception) -> Failure:

@@ -185,10 +185,9 @@ def test_samples_with_other_fields_are_not_cached():
         list(load([{"a": 1}, {"a": 1}, {"b": 1}], 2, cache="host"))
 
 
-@pytest.mark.parametrize("options", [{"cache": "host"}, {"shard": (0, 2)}])
-def test_a_stream_has_no_cache_and_no_shards(options):
+def test_a_stream_has_no_cache():
     with pytest.raises(ValueError, match="IterableDataset"):
-        load(Stream(3), **options)
+        load(Stream(3), cache="host")
 
 
 @pytest.mark.parametrize("persistent", [False, True])

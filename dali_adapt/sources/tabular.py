@@ -62,6 +62,12 @@ class Cells(NamedTuple):
             return self.values.nbytes
         return sum(map(len, filter(None, self.values.tolist())))
 
+    def row_of(self, place: int) -> int:
+        """The row that a value belongs to."""
+        if self.shapes is None:
+            return place
+        return int(range_of(edges_of(self.shapes.prod(axis=1)), np.array(place)))
+
     def take(self, places: np.ndarray) -> Cells:
         at = places
         if self.shapes is not None:
@@ -138,17 +144,26 @@ class ColumnRule:
 
     def _filled(self, cells: Cells) -> np.ndarray:
         values = cells.values.astype(self._dtype, copy=False)
+        if self._kind.dtype.kind in "iu" and self._dtype.kind == "f":
+            self._require_exact(cells)
         if cells.missing is None or not cells.missing.any():
             return values
         filler = None if np.ndim(self._fill) else self._fill
         if filler is None and self._dtype.kind not in "fO":
-            place = np.array(cells.missing.argmax())
-            if cells.shapes is not None:
-                place = range_of(edges_of(cells.shapes.prod(axis=1)), place)
-            raise self.missing_error(int(place))
+            raise self.missing_error(cells.row_of(int(cells.missing.argmax())))
         values = values.copy()
         values[cells.missing] = np.nan if filler is None and self._dtype != OBJECT else filler
         return values
+
+    def _require_exact(self, cells: Cells) -> None:
+        changed = changed_by(cells.values, self._dtype)
+        if (changed := changed if cells.missing is None else changed & ~cells.missing).any():
+            place = int(changed.argmax())
+            raise CellError(
+                f"its fill makes it {self._dtype}, which cannot hold {cells.values[place]}. Give "
+                f"fill an integer that {self._kind.dtype} holds",
+                cells.row_of(place),
+            )
 
     def _shaped(self, values: np.ndarray, cells: Cells) -> Rows:
         shapes, known = cells.shapes, self._kind.shape
@@ -158,15 +173,33 @@ class ColumnRule:
         rows = RaggedRows.end_to_end(values, shapes)
         if cells.absent is not None and cells.absent.any():
             filler = self._fill
-            if known is not None and self.takes_missing:
+            if known is not None and self.takes_missing and _spreads(np.shape(filler), known):
                 filler = np.full(known, np.nan if filler is None else filler, self._dtype)
             elif not np.ndim(filler):
-                raise self.missing_error(int(cells.absent.argmax()), "[]")
+                raise self.missing_error(int(cells.absent.argmax()), "0" if known else "[]")
+            elif not filler.size:
+                filler = filler.reshape((0,) * shapes.shape[1])
+            elif filler.ndim != shapes.shape[1]:
+                problem = f"its arrays have {shapes.shape[1]} axes, but its fill has {filler.ndim}"
+                raise CellError(f"{problem}. Give fill as many", None)
             places = np.where(cells.absent, len(shapes), np.arange(len(shapes)))
             rows = as_ragged(concatenate([rows, DenseRows(filler[None])]).take(places))
         elif (shapes == shapes[0]).all():
             return DenseRows(values.reshape(len(shapes), *shapes[0]))
         return DenseRows(rows.stacked("")) if (rows.shapes == rows.shapes[0]).all() else rows
+
+
+def _spreads(shape: tuple[int, ...], over: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], over[::-1], strict=False)
+    return len(shape) <= len(over) and all(own in (1, other) for own, other in pairs)
+
+
+def changed_by(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Marks the numbers that ``dtype`` cannot hold exactly, and NaN."""
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        # Both ways, since NumPy compares an integer with a float as two floats.
+        return np.asarray((cast != values) | (cast.astype(values.dtype) != values))
 
 
 def _checked_fill(name: str, kind: Kind, fill: Any) -> tuple[Any, np.dtype[Any]]:

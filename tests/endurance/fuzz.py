@@ -50,6 +50,9 @@ CSV_PIECES = [
         '""',
         "\ufeff",
         "sep=;\n",
+        "# ",
+        '"a"',
+        ",0,1\n",
         "1",
         "0",
         "007",
@@ -165,10 +168,14 @@ def csv(chance, folder):
     pieces = ["a", ",", "b", "\n", *["1", ",", "2.5", "\n"] * chance.randrange(4)]
     for _ in range(chance.randrange(12)):
         pieces.insert(chance.randrange(len(pieces) + 1), chance.choice(CSV_PIECES))
-    data = "".join(pieces).encode(chance.choice(["utf-8", "utf-8", "utf-16", "utf-32"]))
+    text = "".join(pieces).replace(",", chance.choice(",,;\t| "))
+    data = text.encode(chance.choice(["utf-8", "utf-8", "utf-16", "utf-32"]))
     (folder / "a.csv").write_bytes(reshaped(data, chance) if chance.random() < 0.3 else data)
+    (folder / "b.csv").write_text(chance.choice(["b;a\n1,5;x\n", "1,2\n", "a,b,\n"]))
+    table = folder / chance.choice(["a.csv", "a.csv", "[ab].csv"])
+    fields = chance.choice([["a", "b"], [0], [0, 1], ["b"], [-1], ["0"]])
     with contextlib.suppress(DataError):
-        source = TableSource(folder / "a.csv", chance.choice([["a", "b"], [0], [0, 1], ["b"]]))
+        source = TableSource(table, fields)
         assert all(len(field) == len(source) for field in source[:])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -19,6 +20,7 @@ from .sql import survey_sql
 from .table import survey_table
 
 _MOST_ROWS, _MOST_NOTES = 100, 10
+_FILE_URL = re.compile(r"\s*(\w+)://[^?]*\.(?:[ct]sv|parquet|feather|arrow|h5|hdf5)\b", re.I)
 _OPTIONS = {"group": "an HDF5 file", "query": "a database", "key": "a database"}
 
 
@@ -39,12 +41,17 @@ def _kind(data: str) -> tuple[str, str]:
     """With the first file, where ``data`` is a pattern."""
     looks_remote = re.match(r"\s*[\w+]+://|.*:.*@", data) or without_passwords(data) != data
     if looks_remote and not os.path.exists(data):
+        if stored := _FILE_URL.match(data):
+            raise ValueError(
+                f"The data is a URL ({stored[1]}://...), but only local files and databases can "
+                "be read. Download it, and give its path."
+            )
         return "a database", data
     first = next(find_files(absolute_patterns(data)))
     if not os.path.exists(first):
         raise missing_file(first)
-    if os.path.isdir(first) and not any(Path(first).rglob("*.parquet")):
-        pattern = os.path.join(first, "*.h5")
+    if os.path.isdir(first) and (example := _hdf5_file_in(first)):
+        pattern = os.path.join(glob.escape(first), f"*{example.suffix}")
         raise ValueError(f"{first!r} is a folder. Name a file, or a pattern such as {pattern!r}.")
     if not (os.path.isfile(first) or os.path.isdir(first)):
         raise ValueError(f"{first!r} is a pipe or a device. Save its data as a file first.")
@@ -56,6 +63,12 @@ def _kind(data: str) -> tuple[str, str]:
         if format_of(start) == "an HDF5 file" or h5py.is_hdf5(first):
             return "an HDF5 file", first
     return "a table", first
+
+
+def _hdf5_file_in(folder: str) -> Path | None:
+    """Unless it is a folder of Parquet files."""
+    files = (path for path in Path(folder).iterdir() if path.is_file() and h5py.is_hdf5(path))
+    return None if any(Path(folder).rglob("*.parquet")) else next(files, None)
 
 
 def show(survey: Survey) -> None:

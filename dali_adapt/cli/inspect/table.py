@@ -1,33 +1,98 @@
-"""A CSV or Parquet file's columns, and how to load them."""
+"""The columns of CSV, Parquet or Arrow files, and how to load them."""
 
 from __future__ import annotations
 
 import os
+import re
+import warnings
+from collections import Counter
 from typing import Any
 
-from ...errors import DataError, describe_bytes
-from ...sources.table.base import ColumnPosition, CsvOptions
+import numpy as np
+
+from ...errors import DataError, LoaderWarning, describe_bytes, warn
+from ...sources.table.base import ColumnPosition, CsvOptions, Table
+from ...sources.table.files import TEXT, find_parts
 from ...sources.table.source import TableSource, require_extra
+from ...sources.tabular import INTEGER, plain_name
 from .recipe import Choice, Recipe, Survey, split_names, stacked_columns
 
 _TEXT_BYTES_WORTH_CONVERTING = 50 << 20
+_NAME = re.compile(r"[^\W\d]\w{0,19}(?:[ .-]\w{1,19})?")
+_INDEX_NAME = re.compile(r"|Unnamed: 0|__index_level_0__")
 
 
 def survey_table(data: str, choice: Choice) -> Survey:
     require_extra()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LoaderWarning)
+        survey = _survey(data, choice)
+    # Those of opening a table are doubts of its rows, and say nothing of speed.
+    doubts = [str(one.message) for one in caught if one.category is LoaderWarning]
+    survey.slow = [note for note in survey.slow if note not in doubts]
+    survey.remarks += doubts
+    return survey
+
+
+def _survey(data: str, choice: Choice) -> Survey:
     from ...sources.table.csv.table import CsvTable
     from ...sources.table.opening import open_table
 
-    table = open_table(data, [], [], CsvOptions())
-    is_csv = isinstance(table, CsvTable)
-    names = list(table.names)
-    if not is_csv:  # which reads only the columns that are asked for
+    _, parts = find_parts([data], [])
+    with warnings.catch_warnings(record=True) as doubts:
+        table = open_table(data, [], [], CsvOptions())
+    options: dict[str, Any] = {}
+    if isinstance(table, CsvTable) and not table.has_header and _starts_with_names(table):
+        options["header"] = True
+        table = open_table(data, [], [], CsvOptions(header=True))
+        warn(
+            "All columns are text, so it is a guess that the first line is a header. If it is a "
+            "row, pass header=False and give the columns by position."
+        )
+    else:
+        for doubt in doubts:
+            warnings.warn(doubt.message, stacklevel=1)
+    if isinstance(table, CsvTable):
+        names, unnamed = list(table.names[: table.used_width]), not table.has_header
+    else:  # which reads only the columns that are asked for
+        names, unnamed = list(table.names), False
         table = open_table(data, list(map(ColumnPosition, range(len(names)))), [], CsvOptions())
-    unnamed = isinstance(table, CsvTable) and not table.has_header
-    survey = Survey(f"{'CSV' if is_csv else 'Parquet'} table {data!r}", ["column", "rows", "type"])
+    survey = Survey(f"{parts[0].format} table {data!r}", ["column", "rows", "type"])
+    kinds = _listed_columns(table, names, unnamed, survey)
+    fields: list[Any] = split_names(choice.fields, set(names))
+    if unnamed:
+        fields = [int(name) if name.lstrip("-").isdecimal() else name for name in fields]
+    if fields or kinds:
+        recipe = Recipe(TableSource, (data,), fields or stacked_columns(kinds), options)
+        survey.settle(recipe, bool(fields))
+    size = sum(os.path.getsize(part.path) for part in parts if part.format == TEXT)
+    if size > _TEXT_BYTES_WORTH_CONVERTING:
+        survey.slow.append(
+            f"{describe_bytes(size)} of text are parsed each time that the source is made. Cure: "
+            "save it as Parquet."
+        )
+    return survey
+
+
+def _starts_with_names(table: Table) -> bool:
+    """Of a table of text: each cell of its first row is like a name, and comes in no other row."""
+    from ...sources.table.parsing import is_typed
+
+    for place in range(len(table.names)):
+        cells = table.series(ColumnPosition(place)).values
+        if not _NAME.fullmatch(cells[0]) or is_typed(cells[0]) or (cells[1:] == cells[0]).any():
+            return False
+    return len(table.names) > 1
+
+
+def _listed_columns(
+    table: Table, names: list[str], unnamed: bool, survey: Survey
+) -> dict[Any, str]:
+    """Adds each column to the survey. Returns the kinds of those that are worth loading."""
     kinds: dict[Any, str] = {}
+    counts = Counter(names)
     for place, name in enumerate(names):
-        by_place = unnamed or not name.strip() or names.count(name) > 1
+        by_place = unnamed or not plain_name(name) or counts[name] > 1
         try:
             kind, cells = table.column(ColumnPosition(place) if by_place else name, None, None)
         except DataError as error:
@@ -36,19 +101,13 @@ def survey_table(data: str, choice: Choice) -> Survey:
             continue
         is_array = cells.shapes is not None
         count = len(cells.values if cells.shapes is None else cells.shapes)
-        survey.rows.append([name, f"{count:,}", f"{kind.name} arrays" if is_array else kind.name])
-        kinds[place if by_place else name] = "" if is_array else kind.name
-    fields: list[Any] = split_names(choice.fields, set(names))
-    if unnamed:
-        fields = [int(name) if name.lstrip("-").isdecimal() else name for name in fields]
-    if fields or kinds:
-        survey.settle(Recipe(TableSource, (data,), fields or stacked_columns(kinds)), bool(fields))
-    if (
-        is_csv
-        and (size := os.path.getsize(os.path.expanduser(data))) > _TEXT_BYTES_WORTH_CONVERTING
-    ):
-        survey.slow.append(
-            f"{describe_bytes(size)} of text are parsed each time that the source is made. Cure: "
-            "save it as Parquet."
-        )
-    return survey
+        is_empty = bool(count) and not is_array and bool(np.all(cells.missing))
+        is_blank = is_empty and (unnamed or not plain_name(name))
+        shown = "empty" if is_empty else f"{kind.name} arrays" if is_array else kind.name
+        survey.rows.append([name, f"{count:,}", shown])
+        is_counted = kind.name == INTEGER.name and not is_array and len(names) > 1
+        if is_counted and _INDEX_NAME.fullmatch(name) and (name or not place):
+            survey.remarks.append(f"Left out: column {place}, which is an index of the rows.")
+        elif not is_blank:
+            kinds[place if by_place else name] = "" if is_array else kind.name
+    return kinds

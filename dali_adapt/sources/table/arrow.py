@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,51 +14,138 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ...rows.dtypes import OBJECT, objects
-from ..tabular import FLOAT, TEXT, TIME, CellError, Cells, Kind
-from .base import ColumnPosition, Table, Wanted, number_kind
+from ...errors import warn
+from ...rows.dtypes import OBJECT
+from ..tabular import TEXT, TIME, CellError, Cells, Kind
+from .arrow_cells import cells_of, is_binary, is_coded_text, is_text, meaning, plain
+from .base import ColumnPosition, Table, Wanted, as_wanted, is_for_text
+from .joining import Piece, Reading, joined
 from .parsing import DecimalClues, parse_cells
-from .texts import repeats_itself, shared_texts
+from .texts import shared_texts
 
-_MICROSECONDS_IN = {"s": 10**6, "ms": 1000, "us": 1}
 _BYTES_WORTH_RETURNING = 1 << 20
+_MOST_DECIMAL_DIGITS = 76
 
 
 class ArrowTable(Table):
     def __init__(
-        self,
-        label: str,
-        names: Sequence[str],
-        column_at: Callable[[int], Any],
-        untyped: Sequence[str] = (),
+        self, label: str, names: Sequence[str], pieces_at: Callable[[int], list[Piece]]
     ) -> None:
         self.label = label
         self.names = names
-        self._column_at = column_at
-        self._untyped = untyped
+        self._pieces_at = pieces_at
 
     def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
-        try:
-            column = self._column_at(place)
-            as_text = isinstance(wanted, np.dtype) and wanted == OBJECT
-            asks_to_parse = wanted is not None or self.names[place] in self._untyped
-            if _is_coded_text(column.type) and (as_text or not asks_to_parse):
-                return TEXT, shared_texts(column)
-            column = _plain(column)
-            if column.nbytes > _BYTES_WORTH_RETURNING:
-                return_memory()  # of the pieces that it was joined from
-            has_digits = isinstance(wanted, str) and types.is_integer(column.type)  # 20240131
-            if has_digits or (asks_to_parse and not as_text and _is_text(column.type)):
-                texts = column.cast(pa.large_string()).fill_null("")
-                return parse_cells(texts, wanted, fill, DecimalClues(None, ",", [texts]))
-            if as_text and not _is_binary(column.type):
-                column = column.cast(pa.large_string())
-            return _lists(column) if _is_list(column.type) else _scalars(column)
-        except (pa.ArrowException, OverflowError) as error:
-            raise CellError(f"{error}. Give the column values of one type", None) from None
+        pieces = self._pieces_at(place)
+        lacking = next((p.origin for p in pieces if p.is_absent and len(p.column)), None)
+        having = next(piece.origin for piece in pieces if not piece.is_absent)
+        kind, cells = _column(pieces, wanted, fill)
+        if lacking and fill is None and kind.dtype.kind in "fO":
+            name = self.names[place]
+            warn(
+                f"{having} has a column {name!r}, but {lacking} has none, so its rows have missing "
+                f"values there. Say what those become with fill={{{name!r}: ...}}, or name only "
+                "the files that belong to the table."
+            )
+        return kind, cells
 
     def _stored(self, place: int) -> Cells:
-        return self._read(place, None, None)[1]
+        pieces = self._pieces_at(place)
+        kinds = {piece.column.type for piece in pieces} - {pa.null()}
+        if any(map(types.is_nested, kinds)):
+            raise CellError("segment_by needs single values. Name a column of those", None)
+        exact = _exact_type(kinds)
+        if exact is None:
+            return _column(pieces, None, None)[1]
+        # As floats or microseconds, two keys could become one.
+        chunks = [chunk.cast(exact) for piece in pieces for chunk in _chunks(piece.column)]
+        keys = pa.chunked_array(chunks, exact)
+        return Cells(pc.index_in(keys, keys.unique()).to_numpy())
+
+
+def _chunks(column: Any) -> list[Any]:
+    return list(getattr(column, "chunks", [column]))
+
+
+def _exact_type(kinds: set[Any]) -> Any:
+    """One that tells all keys apart, where their cells would not."""
+    if len(kinds) == 1 and getattr(next(iter(kinds)), "unit", None) == "ns":
+        return next(iter(kinds))
+    scales = [kind.scale for kind in kinds if types.is_decimal(kind)]
+    if scales and all(types.is_decimal(kind) or types.is_integer(kind) for kind in kinds):
+        return pa.decimal256(_MOST_DECIMAL_DIGITS, max(scales))
+    return None
+
+
+def _column(pieces: list[Piece], wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
+    """It empties ``pieces``, so that each is freed as soon as it has been read."""
+    if wanted is None:
+        pieces[:] = _with_text_as_the_first(pieces)
+    runs = [list(run) for _, run in itertools.groupby(pieces, _type_of)]
+    pieces.clear()
+    readings: list[Reading] = []
+    for run in runs:
+        try:
+            readings.append(_reading(run, wanted, fill))
+        except CellError as error:
+            if error.place is not None:
+                error.place += sum(reading.length for reading in readings)
+            raise
+    return joined(readings, fill is not None)
+
+
+def _type_of(piece: Piece) -> tuple[Any, bool]:
+    return piece.column.type, piece.is_untyped
+
+
+def _with_text_as_the_first(pieces: list[Piece]) -> list[Piece]:
+    """Where only some files hold text, the first file's type stands if it changes no value."""
+    stored = (
+        p.column.type for p in pieces if not p.is_untyped and p.column.null_count < len(p.column)
+    )
+    first = next(stored, None)
+    if first is None or types.is_dictionary(first):
+        return pieces
+
+    def converted(piece: Piece) -> Piece:
+        column = piece.column
+        if is_text(column.type) != is_text(first) and not types.is_dictionary(column.type):
+            with contextlib.suppress(pa.ArrowException):
+                cast = column.cast(first)
+                is_parsed = types.is_temporal(first) or types.is_float64(first) or piece.is_untyped
+                if is_parsed or cast.cast(column.type).equals(column):
+                    return piece._replace(column=cast, is_untyped=False)
+        return piece._replace(is_untyped=False) if is_text(first) else piece
+
+    return list(map(converted, pieces))
+
+
+def _reading(run: list[Piece], wanted: Wanted, fill: Any) -> Reading:
+    (stored, is_untyped), origin = _type_of(run[0]), run[0].origin
+    column = pa.chunked_array([chunk for piece in run for chunk in _chunks(piece.column)], stored)
+    run.clear()
+    as_text = is_for_text(wanted)
+    asks_to_parse = (wanted is not None or is_untyped) and not as_text
+    if is_coded_text(stored) and not asks_to_parse:
+        return Reading(TEXT, shared_texts(column), "text", f"text in {origin}")
+    column = plain(column)
+    if column.get_total_buffer_size() > _BYTES_WORTH_RETURNING:
+        return_memory()  # of the pieces that it was joined from
+    has_digits = isinstance(wanted, str) and types.is_integer(column.type)  # 20240131
+    if has_digits or (asks_to_parse and (is_text(column.type) or types.is_null(column.type))):
+        texts = column.cast(pa.large_string()).fill_null("")
+        kind, cells = parse_cells(texts, wanted, fill, DecimalClues(None, ",", [texts], origin))
+        means = {TEXT.name: "text", TIME.name: "date"}.get(kind.name, "number")
+    else:
+        if as_text and not (is_text(column.type) or is_binary(column.type)):
+            try:
+                column = column.cast(pa.large_string())
+            except pa.ArrowException:
+                problem = f"its type, {stored}, cannot be read as text. Leave it out of dtypes"
+                raise CellError(problem, None) from None
+        kind, cells = cells_of(column, wanted if isinstance(wanted, np.dtype) else None)
+        means = meaning(column.type)
+    return Reading(*as_wanted(kind, cells, wanted), means, f"{stored} in {origin}")
 
 
 class FrameTable(ArrowTable):
@@ -70,7 +160,7 @@ class FrameTable(ArrowTable):
             name = str(int(name))
         return super().place(name, argument)
 
-    def _converted(self, place: int) -> Any:
+    def _converted(self, place: int) -> list[Piece]:
         column = self._frame.iloc[:, place]
         kinds = set(map(type, column)) if column.dtype == OBJECT else set()
         for one, other in ((str, bytes), (datetime.date, datetime.datetime)):
@@ -81,7 +171,12 @@ class FrameTable(ArrowTable):
             np.ndim(cell) > 1 for cell in column.dropna()[:1] if hasattr(cell, "ndim")
         ):
             column = column.map(_nested, na_action="ignore")
-        return pa.array(column, from_pandas=True)
+        if uuid.UUID in kinds:
+            column = column.map(str, na_action="ignore")
+        try:
+            return [Piece(pa.array(column, from_pandas=True))]
+        except (pa.ArrowException, OverflowError) as error:
+            raise CellError(f"{error}. Give the column values of one type", None) from None
 
 
 def return_memory() -> None:
@@ -92,81 +187,3 @@ def return_memory() -> None:
 def _nested(array: Any) -> Any:
     """Arrow takes arrays of one axis only."""
     return np.asarray(array) if array.ndim < 2 else [_nested(inner) for inner in array]
-
-
-def _plain(column: Any) -> Any:
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if isinstance(column.type, pa.FixedShapeTensorType):
-        return pa.array(_nested(column.to_numpy_ndarray()))
-    if isinstance(column.type, pa.UuidType):
-        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
-    return column.dictionary_decode() if types.is_dictionary(column.type) else column
-
-
-def _is_text(kind: Any) -> bool:
-    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
-
-
-def _is_coded_text(kind: Any) -> bool:
-    return bool(types.is_dictionary(kind)) and _is_text(kind.value_type)
-
-
-def _is_binary(kind: Any) -> bool:
-    tests = (
-        types.is_binary,
-        types.is_large_binary,
-        types.is_fixed_size_binary,
-        types.is_binary_view,
-    )
-    return any(test(kind) for test in tests)
-
-
-def _is_list(kind: Any) -> bool:
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def _scalars(column: Any) -> tuple[Kind, Cells]:
-    kind = column.type
-    if types.is_floating(kind):
-        values = column.to_numpy(zero_copy_only=False)  # with NaN for null
-        return number_kind(values.dtype), Cells(values, np.isnan(values))
-    missing = column.is_null().to_numpy(zero_copy_only=False)
-    if _is_text(kind) and not types.is_string_view(kind) and repeats_itself(column):
-        return TEXT, shared_texts(column.dictionary_encode())
-    if _is_text(kind) or _is_binary(kind):
-        return TEXT, Cells(objects(column.to_pylist()), missing)
-    if types.is_date(kind):
-        column = column.cast(pa.timestamp("us"))
-    if types.is_temporal(kind) and not types.is_interval(kind):
-        whole = pa.int32() if column.type.bit_width == 32 else pa.int64()
-        counts, unit = column.cast(whole).cast(pa.int64()).fill_null(0), column.type.unit
-        if unit == "ns":
-            return TIME, Cells(counts.to_numpy() // 1000, missing)
-        return TIME, Cells(pc.multiply_checked(counts, _MICROSECONDS_IN[unit]).to_numpy(), missing)
-    if types.is_decimal(kind) or types.is_null(kind):
-        # Through text, which rounds correctly.
-        return FLOAT, Cells(column.cast(pa.string()).cast(pa.float64()).to_numpy(False), missing)
-    if types.is_integer(kind) or types.is_boolean(kind):
-        values = column.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
-    else:
-        raise CellError(f"torch has no tensor for its type, {kind}. Convert it first", None)
-    return number_kind(values.dtype), Cells(values, missing)
-
-
-def _lists(column: Any) -> tuple[Kind, Cells]:
-    absent = column.is_null().to_numpy(zero_copy_only=False)
-    known = (column.type.list_size,) if types.is_fixed_size_list(column.type) else None
-    shapes = np.empty((len(column), 0), np.int64)
-    while _is_list(column.type):
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        owners = np.repeat(np.arange(len(shapes)), shapes.prod(axis=1))
-        own = np.zeros(len(shapes), np.int64)
-        own[owners] = lengths
-        if (uneven := own[owners] != lengths).any():
-            raise CellError("its inner lists differ in length", int(owners[uneven.argmax()]))
-        shapes, column = np.column_stack([shapes, own]), column.flatten()
-    kind, cells = _scalars(_plain(column))
-    if kind == TEXT:
-        raise CellError("it holds lists of text. Join each into one text first", None)
-    shape = known if shapes.shape[1] == 1 else None
-    return kind._replace(shape=shape), cells._replace(shapes=shapes, absent=absent)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,33 +42,36 @@ class Table(ABC):
 
     def column(self, name: str, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
         place = self.place(name, "fields")
+        with self._located(name):
+            return self._read(place, wanted, fill)
+
+    def series(self, name: str) -> Cells:
+        place = self.place(name, "segment_by")
+        with self._located(name):
+            return self._stored(place)
+
+    @contextlib.contextmanager
+    def _located(self, name: str) -> Iterator[None]:
         try:
-            kind, cells = self._read(place, wanted, fill)
-            if is_for_dates(wanted) and kind.name != TIME.name:
-                raise CellError(f"dtypes asks for dates, but it holds {kind.name}s", None)
-            if isinstance(wanted, np.dtype) and wanted.kind not in "MO" and wanted != kind.dtype:
-                return number_kind(wanted)._replace(shape=kind.shape), _converted(cells, wanted)
+            yield
         except CellError as error:
             error.args = (str(error).replace("<column>", repr(name)),)
             raise error.located(self.column_label(name), self.where) from None
-        return kind, cells
-
-    def series(self, name: str) -> Cells:
-        return self._stored(self.place(name, "segment_by"))
 
     def place(self, name: str, argument: str) -> int:
-        width = len(self.names)
-        if not isinstance(name, ColumnPosition):
-            return self._by_name.place(name, argument)
-        if not is_position(name, width):
-            raise DataError(
-                f"{argument} names column {name}, but {self.label} has {width} column(s)."
-            )
-        return int(name) % width
+        return place_among(self._by_name, len(self.names), name, argument, self.label)
 
     @cached_property
     def _by_name(self) -> ColumnNames:
         return ColumnNames(self.names, self.label)
+
+
+def place_among(names: ColumnNames, width: int, name: str, argument: str, label: str) -> int:
+    if not isinstance(name, ColumnPosition):
+        return names.place(name, argument)
+    if not is_position(name, width):
+        raise DataError(f"{argument} names column {name}, but {label} has {width} column(s).")
+    return int(name) % width
 
 
 def is_position(name: str, width: int) -> bool:
@@ -76,6 +80,16 @@ def is_position(name: str, width: int) -> bool:
 
 def number_kind(dtype: np.dtype[Any]) -> Kind:
     return {"b": BOOLEAN, "i": INTEGER, "u": INTEGER}.get(dtype.kind, FLOAT)._replace(dtype=dtype)
+
+
+def as_wanted(kind: Kind, cells: Cells, wanted: Wanted) -> tuple[Kind, Cells]:
+    if is_for_dates(wanted) and kind.name != TIME.name:
+        raise CellError(f"dtypes asks for dates, but it holds {kind.name}s", None)
+    if not isinstance(wanted, np.dtype) or wanted.kind in "MO" or wanted == kind.dtype:
+        return kind, cells
+    if kind.dtype.hasobject:
+        raise CellError(f"dtypes asks for {wanted}, but it holds bytes", None)
+    return number_kind(wanted)._replace(shape=kind.shape), _converted(cells, wanted)
 
 
 def _converted(cells: Cells, dtype: np.dtype[Any]) -> Cells:
@@ -91,7 +105,7 @@ def _converted(cells: Cells, dtype: np.dtype[Any]) -> Cells:
     if changed.any():
         place = int(changed.argmax())
         problem = f"{dtype} cannot hold {cells.values[place]}. Give dtypes a wider type"
-        raise CellError(problem, place if cells.shapes is None else None)
+        raise CellError(problem, cells.row_of(place))
     return cells._replace(values=values)
 
 
@@ -139,3 +153,7 @@ def checked_dtype(name: str, given: Any) -> Wanted:
 
 def is_for_dates(wanted: Wanted) -> bool:
     return isinstance(wanted, str) or (wanted is not None and wanted.kind == "M")
+
+
+def is_for_text(wanted: Wanted) -> bool:
+    return isinstance(wanted, np.dtype) and wanted.hasobject

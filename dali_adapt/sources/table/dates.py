@@ -46,11 +46,18 @@ def parse_dates(cells: Any, form: str | None) -> np.ndarray:
     texts = distinct.to_pylist()
     try:
         if form is not None:
-            return _all(texts, lambda text: datetime.datetime.strptime(text, form)).take(which)
+            return _all(texts, _reader_of(form)).take(which)
         return _in_either_order(texts).take(which)
     except CellError as error:
         error.place = int((which == error.place).argmax())
         raise
+
+
+def _reader_of(form: str) -> Callable[[str], datetime.datetime | datetime.time]:
+    """A format with no day in it is for times of day, which strptime would put in 1900."""
+    if set(re.findall("%(.)", form)) <= set("HIMSfpXzZ%"):
+        return lambda text: datetime.datetime.strptime(text, form).timetz()
+    return lambda text: datetime.datetime.strptime(text, form)
 
 
 def _in_either_order(texts: list[str]) -> np.ndarray:
@@ -69,7 +76,7 @@ def _in_either_order(texts: list[str]) -> np.ndarray:
     return readings[0]
 
 
-def _all(texts: list[str], parse: Callable[[str], datetime.datetime]) -> np.ndarray:
+def _all(texts: list[str], parse: Callable[[str], datetime.datetime | datetime.time]) -> np.ndarray:
     moments = np.empty(len(texts), np.int64)
     for place, text in enumerate(texts):
         try:

@@ -10,21 +10,26 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from ...errors import DataError, describe_bytes, missing_file
+from ...errors import DataError, describe_bytes
 from ...storage.base import format_of
 from .arrow import ArrowTable, FrameTable
 from .base import CsvOptions, Table
+from .csv.file import CsvFile
 from .csv.records import decoded_text
 from .csv.table import CsvTable
-from .parquet import parquet_table
+from .files import TEXT, find_parts, format_of_table
+from .joining import Piece
+from .parts import PartsTable
 
 MOST_TEXT_BYTES = 2_000_000_000
 _PIECE_BYTES = 1 << 20
+_TABLES = "table must be a path, a pattern, a list of those, a DataFrame or an Arrow table"
+_LFS_POINTER = b"version https://git-lfs"
 _INSTEAD = {
     "an HDF5 file": "Use HDF5Source",
     "a NumPy file": 'Use ArraySource(np.load(path, mmap_mode="r"))',
@@ -34,53 +39,85 @@ _INSTEAD = {
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa.ArrowException)
 
 
-def open_table(table: Any, fields: list[str], series: list[str], options: CsvOptions) -> Table:
+def open_table(
+    table: Any,
+    fields: list[str],
+    series: list[str],
+    options: CsvOptions,
+    texts: Collection[str] = (),
+) -> Table:
+    """``texts`` are the columns that the user has called text."""
     asked = [(name, "segment_by") for name in series] + [(name, "fields") for name in fields]
-    if isinstance(table, (str, os.PathLike)):
-        opened = _open_file(os.path.abspath(os.path.expanduser(table)), asked, options)
+    if isinstance(table, (str, os.PathLike, list, tuple)):
+        label, parts = find_parts(_checked_paths(table), fields + series)
+        if parts[0].format == TEXT:
+            files = [
+                CsvFile(repr(part.path), _text(part.path, options), dict(asked), options)
+                for part in parts
+            ]
+            return CsvTable(label, files, list(dict(asked)), options, texts)
+        opened: Table = PartsTable(label, parts, asked)
     elif isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         opened = FrameTable(table)
     elif hasattr(table, "__arrow_c_stream__"):
-        whole = pa.table(table)
-        opened = ArrowTable("the table", whole.column_names, whole.column)
-    else:
+        opened = _arrow_table(table)
+    elif hasattr(table, "read"):
         raise TypeError(
-            "table must be the path of a CSV or Parquet file, a DataFrame or an Arrow table, not "
-            f"a {type(table).__name__}"
+            "table is an open file, but TableSource opens files itself. Give its path, or read it "
+            "with pandas and pass the DataFrame."
         )
-    if options != CsvOptions() and not isinstance(opened, CsvTable):
+    else:
+        raise TypeError(f"{_TABLES}, not a {type(table).__name__}")
+    if options != CsvOptions():
         raise ValueError(f"header, delimiter, decimal and encoding are for CSV, not {opened.label}")
     return opened
 
 
-def _open_file(path: str, asked: Sequence[tuple[str, str]], options: CsvOptions) -> Table:
-    if not os.path.exists(path):
-        raise missing_file(path)
+def _checked_paths(table: Any) -> Sequence[Any]:
+    paths = table if isinstance(table, (list, tuple)) else [table]
+    if not paths:
+        raise ValueError("table is an empty list: name at least one file")
+    for path in paths:
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"{_TABLES}, not a list that holds a {type(path).__name__}")
+    return paths
+
+
+def _arrow_table(table: Any) -> Table:
     try:
-        if os.path.isdir(path):
-            return parquet_table(path, asked)
+        whole = pa.table(table)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"pyarrow cannot take this {type(table).__name__} as a table ({error}). Select the "
+            "columns that you need, and cast any whose type Arrow lacks, such as Int128."
+        ) from error
+    return ArrowTable("the table", whole.column_names, lambda place: [Piece(whole.column(place))])
+
+
+def _text(path: str, options: CsvOptions) -> str:
+    try:
         with open(path, "rb") as file:
-            start = file.peek(32)
-            if start.startswith(b"PAR1") and b"\0" in start[:64]:
-                return parquet_table(path, asked)
-            text = _unpacked(file, start, path)
+            text = _unpacked(file, file.peek(32), path)
             size = os.fstat(file.fileno()).st_size if text is file else 0
             data = _up_to_the_limit(text) if size <= MOST_TEXT_BYTES else b""
     except PermissionError:
         raise
     except _DAMAGE as error:
         raise DataError(
-            f"Cannot read {path!r} ({error}). It is damaged or cut short, or its parts differ in "
-            "their types. Try a fresh copy."
+            f"Cannot read {path!r} ({error}). It is damaged or cut short. Try a fresh copy."
         ) from error
     if max(size, len(data)) > MOST_TEXT_BYTES:
         raise DataError(
             f"{path!r} holds more than {describe_bytes(MOST_TEXT_BYTES)} of text. Split it and "
-            "join the parts with ConcatDataset, or pass a table that pyarrow has read."
+            "pass a list of the parts, or pass a table that pyarrow has read."
         )
-    return CsvTable(
-        repr(path), decoded_text(data, options.encoding, repr(path)), dict(asked), options
-    )
+    if (packed := format_of_table(data[:64])) != TEXT:
+        raise DataError(
+            f"{path!r} holds {packed} data within an archive or a pipe. Unpack it into a file."
+        )
+    if data.startswith(_LFS_POINTER):
+        raise DataError(f"{path!r} is only a pointer to its data. Fetch that with git lfs pull.")
+    return decoded_text(data, options.encoding, repr(path))
 
 
 def _up_to_the_limit(text: Any) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import numbers
 import re
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...rows.dtypes import OBJECT
+from ...errors import warn
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
-from .base import Wanted, is_for_dates
+from .base import Wanted, is_for_dates, is_for_text
 from .dates import DATE, parse_dates
 from .texts import repeats_itself, shared_texts
 
@@ -47,6 +48,10 @@ _TYPED = re.compile("|".join([*_NUMBER.values(), DATE, f"(?i:{_WORDS})"]))
 # They parse as numbers, and nobody means them so: 007, 042.1, +4915112345678, 2310009E13.
 _CODE = "[+-]?0[0-9].*|[+][0-9]{9,}|[0-9]{6,}[eE][0-9]+"
 _ADDRESS = "[12]?[0-9]{1,2}([.][0-2][0-9]{2}){3}"
+# Numbers with a decimal comma that no list of labels looks like: 1.234,5, -1,5, 3,05, 1,5e3.
+_NO_LIST = "[0-9]+[.].*,.*|[\u2212-].*,.*|.*,0[0-9].*|.*,.*[eE].*"
+_LONG_WHOLE = "-?[0-9]{16,19}(?:[.]0*)?"
+_EXACT_BELOW = 2.0**53
 _PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
 # As programs write them, and never a code.
 _PLAIN_FLOAT = "-?(?:0|[1-9][0-9]*)(?:[.][0-9]+(?:[eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?"
@@ -64,28 +69,71 @@ def is_missing(cell: str) -> bool:
 
 
 class DecimalClues:
-    """What settles a column whose every number could have either mark, such as 1,234."""
+    """What the other columns say of a column's marks. They may hold lists such as 1,2."""
 
-    def __init__(self, given: str | None, delimiter: str, columns: Sequence[Any]) -> None:
+    def __init__(
+        self, given: str | None, delimiter: str, columns: Sequence[Any], label: str
+    ) -> None:
         self.given = given
         self._delimiter = delimiter
         self._columns = columns
+        self._label = label
 
-    def settle(self, has_commas: bool) -> str | None:
-        if self._others == {","} and (has_commas or self._delimiter != ","):
+    def settle(self, example: str, has_commas: bool) -> str | None:
+        """The decimal mark of a column whose every number could have either, such as 1,234."""
+        shown = set(self._shown)
+        if shown == {","} and (has_commas or self._delimiter != ","):
+            if self._is_sure or (has_commas and self._delimiter == ";"):
+                return ","
+            if not has_commas and self._delimiter != ";":
+                return None
+            warn(
+                f"{self._label} is read with a decimal comma, also in {example!r}, because it has "
+                f'cells such as {self._shown[","]!r}. If those are lists, pass decimal=".". If '
+                'they are numbers, decimal="," ends this warning.'
+            )
             return ","
-        usual = not self._others and not has_commas and self._delimiter != ";"
-        shown = self._others == {"."} and not (has_commas and self._delimiter == ";")
-        return "." if usual or shown else None
+        usual = not shown and not has_commas and self._delimiter != ";"
+        has_points = shown == {"."} and not (has_commas and self._delimiter == ";")
+        return "." if usual or has_points else None
+
+    def check_commas(self, cells: Any) -> None:
+        """Before 1,2 is taken for a number in a file whose other numbers have points."""
+        if self.given or _matches(cells, _NO_LIST).any() or "." not in self._shown:
+            return
+        if not (commas := _matches(cells, ".*,.*")).any():
+            return
+        place = int(commas.argmax())
+        doubt = (
+            f"{cells[place].as_py()!r} could be a number or a list, since other columns have a "
+            f"decimal point, as in {self._shown['.']!r}. Say which, with float or str in dtypes="
+        )
+        if self._delimiter != ";":
+            raise CellError(doubt, place)
+        warn(f"In {self._label}, {doubt}. It is read as a number.")
 
     @cached_property
-    def _others(self) -> set[str]:
-        marks: set[str] = set()
+    def _telling(self) -> list[tuple[str, Any]]:
+        """The first cells of each column that only one of the marks makes numbers of."""
+        found = []
         for column in self._columns:
             present, _ = _present(column[:_ROWS_SAMPLED_FOR_CLUES])
             fitting = [mark for mark in _NUMBER if _matches(present, _NUMBER[mark]).all()]
-            marks.update(fitting if len(fitting) == 1 else ())
-        return marks
+            if len(fitting) == 1 and not _matches(present, _ADDRESS).all():
+                found.append((fitting[0], present))
+        return found
+
+    @cached_property
+    def _shown(self) -> dict[str, str]:
+        """An example for each mark."""
+        return {
+            mark: cells[int(_matches(cells, ".*[.,].*").argmax())].as_py()
+            for mark, cells in dict(self._telling).items()
+        }
+
+    @cached_property
+    def _is_sure(self) -> bool:
+        return any(_matches(cells, _NO_LIST).any() for mark, cells in self._telling if mark == ",")
 
 
 def text_cells(column: Any) -> Cells:
@@ -96,7 +144,7 @@ def text_cells(column: Any) -> Cells:
 
 
 def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> tuple[Kind, Cells]:
-    if isinstance(wanted, np.dtype) and wanted == OBJECT:
+    if is_for_text(wanted):
         return TEXT, text_cells(column)
     if (floats := _plain_floats(column, wanted, clues)) is not None:
         return FLOAT, floats
@@ -142,7 +190,10 @@ def _plain_floats(column: Any, wanted: Wanted, clues: DecimalClues) -> Cells | N
     missing = _marks(empty)
     values = (pc.if_else(empty, "0", column) if missing.any() else column).cast(pa.float64())
     values = values.to_numpy()
-    return None if np.isinf(values).any() else Cells(values, missing)
+    is_large = np.abs(values) >= _EXACT_BELOW
+    if np.isinf(values).any() or (is_large.any() and _matches(column, _LONG_WHOLE).any()):
+        return None
+    return Cells(values, missing)
 
 
 def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.ndarray] | None:
@@ -157,7 +208,10 @@ def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.n
         return _numbers(cells, _settled_mark(cells, clues), wanted)
     mark = max(fits, key=lambda mark: fits[mark].sum())
     if fits[mark].all():
-        return _numbers(cells, mark, wanted)
+        parsed = _numbers(cells, mark, wanted)
+        if parsed and mark == "," and wanted is None:
+            clues.check_commas(cells)
+        return parsed
     if (truths := _truths(cells, insist=wanted is not None)) is not None:
         return BOOLEAN, truths
     like_numbers = _matches(cells, "|".join(_NUMBER.values()))
@@ -175,9 +229,11 @@ def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.n
 
 def _settled_mark(cells: Any, clues: DecimalClues) -> str:
     marked = _marks(pc.match_substring_regex(cells, "[.,]"))
-    mark = clues.settle(bool(_matches(cells, ".*,.*").any())) if marked.any() else "."
+    if not marked.any():
+        return "."
+    place = int(marked.argmax())
+    mark = clues.settle(cells[place].as_py(), bool(_matches(cells, ".*,.*").any()))
     if mark is None:
-        place = int(marked.argmax())
         raise CellError(
             f"the mark in {cells[place].as_py()!r} could be a decimal mark or could set off "
             'thousands. Name the decimal mark, with decimal="." or decimal=","',
@@ -202,11 +258,28 @@ def _numbers(cells: Any, mark: str, wanted: np.dtype[Any] | None) -> tuple[Kind,
         except pa.ArrowInvalid:
             if wanted is None:
                 return None  # too long for int64, and a float would change them
-    values = pc.replace_substring(cells, mark, ".").cast(pa.float64()).to_numpy()
+    cells = pc.replace_substring(cells, mark, ".")
+    values = cells.cast(pa.float64()).to_numpy()
     for place in np.flatnonzero(np.isinf(values)).tolist():
         if "inf" not in (cell := cells[place].as_py()).lower():
             raise CellError(f"float64 cannot hold {cell}. {_AS_TEXT}", place)
+    if (wanted is None or wanted.kind in "iu") and (np.abs(values) >= _EXACT_BELOW).any():
+        _require_exact(cells, values, wanted)
     return FLOAT, values
+
+
+def _require_exact(cells: Any, values: np.ndarray, wanted: np.dtype[Any] | None) -> None:
+    """A long whole number beside floats may be an id. One that prints its float is a float."""
+    in_doubt = _matches(cells, _LONG_WHOLE) if wanted is None else np.isfinite(values)
+    for place in np.flatnonzero(in_doubt & (np.abs(values) >= _EXACT_BELOW)).tolist():
+        value, cell = float(values[place]), cells[place].as_py()
+        written = decimal.Decimal(cell)
+        if written != value and (wanted is not None or written != decimal.Decimal(repr(value))):
+            raise CellError(
+                f"not all of its cells are plain integers, and as float64 {cell} would be rounded. "
+                "Pass dtypes={<column>: str}, or float to have it rounded",
+                place,
+            )
 
 
 def _truths(cells: Any, insist: bool) -> np.ndarray | None:

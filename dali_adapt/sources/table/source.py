@@ -12,14 +12,16 @@ from ...errors import MissingExtraError
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, series_edges
-from .base import ColumnPosition, CsvOptions, checked_dtype
+from .base import ColumnPosition, CsvOptions, checked_dtype, is_for_text
 
 
 class TableSource(BuiltInSource):
     """The rows of a table, held in memory.
 
     Args:
-        table: A CSV or TSV file (also compressed), a Parquet file, a DataFrame or an Arrow table.
+        table: A CSV or TSV file (also compressed), a Parquet, Feather or Arrow file, a folder of
+            Parquet or Arrow files, a DataFrame or an Arrow table. Several files are one table: give
+            a pattern such as "data/train-*.parquet", which is read in natural order, or a list.
         fields: A column's name or position, or a list or dict of them. A list within the list or
             dict is stacked along a new last axis.
         fill: A dict from a column to the value for its missing cells.
@@ -58,7 +60,8 @@ class TableSource(BuiltInSource):
         from .arrow import return_memory
         from .opening import open_table
 
-        opened = open_table(table, names, series, options)
+        texts = [name for name, given in types.items() if is_for_text(given)]
+        opened = open_table(table, names, series, options, texts)
         self._holder = opened.label
         kept = {}
         for name in names:

@@ -19,6 +19,7 @@ from ....errors import DataError, warn
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 SPACES = " \t\xa0"
+SELDOM_QUOTED = "\t|"  # text between these is often written with no quoting at all
 _LINE_END = re.compile(r"\r\n?|\n")
 _BLOCK_BYTES = 8 << 20
 _NAME_IT = 'Name its encoding, as in encoding="cp1252" or "shift_jis", or save it as UTF-8.'
@@ -57,12 +58,17 @@ class Record(NamedTuple):
         """Without the empty cells at its end."""
         return next((len(self.cells) - n for n, cell in enumerate(self.cells[::-1]) if cell), 0)
 
+    def fits(self, width: int) -> bool:
+        return self.used_width <= width <= len(self.cells)
 
-def records(text: str, delimiter: str, start: int = 0, line: int = 1) -> Iterator[Record]:
+
+def records(
+    text: str, delimiter: str, start: int = 0, line: int = 1, quoted: bool = True
+) -> Iterator[Record]:
     """Those that are not empty. Spaces around a cell go, unless they are within its quotes."""
     mark, spaces = re.escape(delimiter), SPACES.replace(delimiter, "")
-    quoted = rf'[{spaces}]*"([^"]*(?:""[^"]*)*)"[{spaces}]*'
-    cell = re.compile(rf"(?:{quoted}|([^{mark}\r\n]*))(?:({mark})|\r\n?|\n|\Z)")
+    enclosed = rf'[{spaces}]*"([^"]*(?:""[^"]*)*)"[{spaces}]*' if quoted else "(?!)()"
+    cell = re.compile(rf"(?:{enclosed}|([^{mark}\r\n]*))(?:({mark})|\r\n?|\n|\Z)")
     while start < len(text):
         cells, stop, bad_quote = [], start, False
         while match := cell.match(text, stop):
@@ -73,23 +79,27 @@ def records(text: str, delimiter: str, start: int = 0, line: int = 1) -> Iterato
             if not goes_on:
                 break
         if any(cells) or (len(cells) == 1 and inner is not None):  # "" is a missing value
-            # Text between tabs is often written with no quoting at all.
-            yield Record(line, start, stop, cells, bad_quote and delimiter != "\t")
+            yield Record(line, start, stop, cells, bad_quote and delimiter not in SELDOM_QUOTED)
         line += len(_LINE_END.findall(text, start, stop))
         start = stop
 
 
-def plain_columns(text: str, delimiter: str, width: int) -> list[pa.ChunkedArray] | None:
+def plain_columns(
+    text: str, delimiter: str, width: int, quoted: bool
+) -> list[pa.ChunkedArray] | None:
     """The cells of ``records``, if all have this width and pyarrow is sure to agree on them."""
     data = text.encode()
-    if text.startswith("\ufeff") or ('"' in text and not _quotes_are_plain(data, delimiter)):
+    has_quoting = quoted and '"' in text
+    if text.startswith("\ufeff") or (has_quoting and not _quotes_are_plain(data, delimiter)):
         return None
     names = list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quoted and '"', newlines_in_values=True
+            ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:

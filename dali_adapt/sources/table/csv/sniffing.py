@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ....errors import DataError
 from ...tabular import plain_name
 from ..base import ColumnPosition, CsvOptions, is_position
 from ..parsing import is_missing, is_typed
+from .headers import (
+    Layout,
+    by_content,
+    common_width,
+    with_a_doubt_of_its_first_row,
+    with_row_names,
+    without_hash,
+)
 from .records import Record, records
 
 _DELIMITERS = "\t;|,"  # the comma last, since it also stands within numbers and sentences
@@ -19,39 +25,73 @@ _RECORDS_SAMPLED = 200
 _MOST_TITLE_RECORDS = 100
 _RECORDS_TO_FIT = 50
 _CHARACTERS_SAMPLED = 1 << 20
+_EXPONENT = re.compile(r"-?[0-9]\.[0-9]+e[+-][0-9]+|nan|-?inf")
 _DECLARED = re.compile(r'"?sep=(.)"?[ \t]*(?:\r\n?|\n)', re.I)
 
 
-class Layout(NamedTuple):
-    delimiter: str
-    header: Record | None
-    body: list[Record]  # its first records
-
-    @property
-    def width(self) -> int:
-        return _common_width(self.body or ([self.header] if self.header else []))
-
-
-def sniff(text: str, names: Sequence[str], options: CsvOptions, label: str) -> Layout:
+def sniff(
+    text: str, names: Sequence[str], options: CsvOptions, label: str, *, quoted: bool
+) -> Layout:
+    """Without ``quoted``, a quote is a character like any other."""
     declared = _DECLARED.match(text)
     start, line = (declared.end(), 2) if declared else (0, 1)
     delimiters = options.delimiter or (declared[1] if declared else _DELIMITERS)
-    samples = {mark: _sample(text, mark, start, line) for mark in delimiters}
+    samples = {mark: _sample(text, mark, start, line, quoted) for mark in delimiters}
     if not all(samples.values()):
         raise DataError(f"{label} is empty: it has neither a header nor rows.")
     best = _likeliest_delimiter(samples, options.decimal)
-    sample, width = samples[best], _common_width(samples[best])
+    if len(samples) > 1 and not _evenness(samples[best]):
+        spaced = _sample(text, " ", start, line, quoted)
+        if _is_set_off_by_spaces(spaced, samples[best], names, text.startswith('"', start)):
+            samples, best = {" ": spaced}, " "
+    if options.header is not False:
+        layout = with_row_names(Layout(best, None, samples[best]), samples[best], text, label)
+        if layout.header and set(map(plain_name, names)) & set(map(plain_name, layout.names)):
+            return layout
+    layout = _layout(samples, best, names, options.header, label)
+    if options.header is not False:
+        layout = with_row_names(layout, samples[layout.delimiter], text, label)
+    return with_a_doubt_of_its_first_row(layout, label)
+
+
+def _layout(
+    samples: dict[str, list[Record]],
+    best: str,
+    names: Sequence[str],
+    header: bool | None,
+    label: str,
+) -> Layout:
+    sample, width = samples[best], common_width(samples[best])
+    spelled = [name for name in names if not isinstance(name, ColumnPosition)]
     # A "3" is a name only under a header that is plain to see: any row may hold it.
-    wanted = [n for n in names if not isinstance(n, ColumnPosition) and not is_position(n, width)]
-    if not wanted or options.header is False:
+    wanted = [name for name in spelled if not is_position(name, width)]
+    if not wanted or header is False:
         _require_one_reading(samples, best, label)
-        return _by_content(best, sample, options.header, label)
+        return by_content(best, sample, header, spelled, label)
     if named := _by_names(samples, best, wanted, label):
         return named
     # None is there. The error that follows lists the names that are.
     first = next(record for record in sample if len(record.cells) == width)
-    has_words = options.header or not any(map(is_typed, first.cells))
-    return _by_content(best, sample, has_words, label)
+    return by_content(best, sample, header or not any(map(is_typed, first.cells)), [], label)
+
+
+def _is_set_off_by_spaces(
+    spaced: list[Record], whole: list[Record], names: Sequence[str], is_quoted: bool
+) -> bool:
+    """As R's write.table and np.savetxt have it. Any other line with spaces is one cell of text."""
+    if not _evenness(spaced):
+        return False
+    if whole[-1].bad_quote:
+        return not any(record.bad_quote for record in spaced) and is_quoted
+    if plain_name(whole[0].cells[0]) in map(plain_name, names):
+        return False
+    last = spaced[-1].cells
+    has_header = whole[0].cells[0].startswith("# ") and not is_typed(whole[-1].cells[0])
+    return all(map(_EXPONENT.fullmatch, last)) or (has_header and all(map(_is_value, last)))
+
+
+def _is_value(cell: str) -> bool:
+    return is_typed(cell) or is_missing(cell)
 
 
 def _likeliest_delimiter(samples: dict[str, list[Record]], decimal: str | None) -> str:
@@ -80,10 +120,12 @@ def _by_names(
 ) -> Layout | None:
     wanted = set(map(plain_name, names))
 
-    def promise(mark: str, place: int) -> tuple[int, bool, bool]:
+    def promise(mark: str, place: int) -> tuple[int, bool, bool, bool]:
         record, below = samples[mark][place], samples[mark][place + 1 :][:_RECORDS_TO_FIT]
-        found = len(wanted.intersection(map(plain_name, record.cells)))
-        return found, record.used_width > 1 or _common_width(below) <= 1, mark == best
+        exact = wanted.intersection(map(plain_name, record.cells))
+        found = exact | (wanted & {plain_name(without_hash(record.cells[0]))})
+        is_wide = record.used_width > 1 or common_width(below) <= 1
+        return len(found), is_wide, mark == best, found == exact
 
     promises = {
         (mark, place): promise(mark, place)
@@ -109,65 +151,19 @@ def _by_names(
     return Layout(mark, sample[place], sample[place + 1 :][:_RECORDS_TO_FIT])
 
 
-def _sample(text: str, mark: str, start: int, line: int) -> list[Record]:
+def _sample(text: str, mark: str, start: int, line: int, quoted: bool) -> list[Record]:
     sample: list[Record] = []
-    for record in itertools.islice(records(text, mark, start, line), _RECORDS_SAMPLED):
+    for record in itertools.islice(records(text, mark, start, line, quoted), _RECORDS_SAMPLED):
+        if mark == " " and record.cells[0] == "#" and any(record.cells[1:]):  # np.savetxt's header
+            record = record._replace(cells=record.cells[1:])
         sample.append(record)
         if record.stop > _CHARACTERS_SAMPLED and len(sample) > 8:
             break
     return sample
 
 
-def _common_width(sample: list[Record]) -> int:
-    counts = Counter(len(record.cells) for record in sample)
-    return max(counts, key=lambda width: (counts[width], width), default=0)
-
-
 def _evenness(sample: list[Record]) -> int:
     """How many records a delimiter cuts into the same number of cells, if that is most of them."""
-    width = _common_width(sample)
+    width = common_width(sample)
     even = sum(len(record.cells) == width and not record.bad_quote for record in sample)
     return even if width > 1 and 2 * even >= len(sample) else 0
-
-
-def _by_content(mark: str, sample: list[Record], header: bool | None, label: str) -> Layout:
-    """A header has words where the rows below it have numbers, dates or booleans."""
-    width = _common_width(sample)
-    rows = [record.cells for record in sample[len(sample) // 2 :] if len(record.cells) == width]
-    typed = [n for n in range(width) if 2 * sum(is_typed(cells[n]) for cells in rows) > len(rows)]
-
-    def words_and_values(record: Record) -> tuple[int, int]:
-        cells = [record.cells[n] for n in typed if n < len(record.cells)]
-        values = sum(map(is_typed, cells))
-        return len(cells) - values - sum(map(is_missing, cells)), values
-
-    def could_be_a_title(record: Record) -> bool:
-        short = len(record.cells) < width or record.used_width == 1 < width
-        return short and not words_and_values(record)[1] and not is_missing(record.cells[0])
-
-    is_told = header is not None
-    titles = list(itertools.takewhile(could_be_a_title, sample[:-1]))
-    first, *rest = sample[len(titles) :]
-    if header is None:
-        words, values = words_and_values(first)
-        header = words > values
-        counting = list(filter(None, first.cells)) == list(
-            map(str, range(width - (not first.cells[0])))
-        )
-        if (words and not header) or (counting and width > 2):
-            raise DataError(
-                f"Line {first.line} of {label} could be a header or a row. Say which, with "
-                "header=True or header=False."
-            )
-    if header:
-        words, values = words_and_values(first)
-        if titles and values > words:  # that is a row, so the line above it is the header
-            first, rest = titles[-1], [first, *rest]
-        return Layout(mark, first, rest)
-    # With no header under it, a line that could be a row is one. A short one is then an error.
-    rows_too = [
-        record
-        for record in titles
-        if not words_and_values(record)[0] and (len(record.cells) >= width or is_told or not typed)
-    ]
-    return Layout(mark, None, sample[sample.index(rows_too[0] if rows_too else first) :])

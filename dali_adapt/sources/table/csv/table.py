@@ -1,113 +1,114 @@
-"""A CSV file's text as columns of cells."""
+"""One or more CSV files as a table. A column's type is judged from the cells of them all."""
 
 from __future__ import annotations
 
-import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ....errors import DataError, warn
-from ...tabular import Cells, Kind
-from ..base import CsvOptions, Table, Wanted, is_position
+from ...tabular import FLOAT, INTEGER, CellError, Cells, Kind, plain_name
+from ..base import ColumnPosition, CsvOptions, Table, Wanted, as_wanted
 from ..parsing import DecimalClues, parse_cells, text_cells
-from .records import Record, plain_columns, records
-from .sniffing import sniff
-
-_RECORDS_AT_ONCE = 1 << 14
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.I)
+from .file import CsvFile
 
 
 class CsvTable(Table):
     def __init__(
-        self, label: str, text: str, names: Mapping[str, str], options: CsvOptions
+        self,
+        label: str,
+        files: Sequence[CsvFile],
+        asked: Sequence[str],
+        options: CsvOptions,
+        texts: Collection[str],
     ) -> None:
-        """``names`` has, for each column that is wanted, the argument that asks for it."""
+        """``texts`` are the columns that the user has called text."""
         self.label = label
-        if "\r" in text and text.count("\n") in (0, text.count("\r\n")):
-            # Every line end has been converted, so those within cells have been too.
-            text = text.replace("\r\n" if "\n" in text else "\r", "\n")
-        self._text = text
-        self._layout = layout = sniff(text, list(names), options, label)
-        self._decimal = options.decimal
-        self.has_header = layout.header is not None
-        if layout.header is None:
-            self.names = list(map(str, range(layout.width)))
-            self._require_positions(list(names))
-        else:
-            used = max(layout.header.used_width, min(len(layout.header.cells), layout.width))
-            self.names = layout.header.cells[:used]
-        for name, argument in names.items():
-            self.place(name, argument)
-        self._columns = self._split()
-        self._warn_of_a_total()
+        self._files, self._decimal, self._texts = files, options.decimal, texts
+        first = files[0]
+        self.names, self.has_header = first.names, first.has_header
+        self.used_width = max(file.used_width for file in files)
+        from_the_end = {n for n in asked if isinstance(n, ColumnPosition) and n.startswith("-")}
+        self._skipped_at_end = len(self.names) - self.used_width if "-1" in from_the_end else 0
+        is_plain = self._skipped_at_end and self.has_header  # else it may be a column of gaps
+        if from_the_end and self.used_width < len(self.names) and not is_plain:
+            warn(
+                f"The lines of {label} end in a delimiter, and position {min(from_the_end)} "
+                f"{'skips' if self._skipped_at_end else 'counts'} the empty column after it. Give "
+                "positions from the start."
+            )
+
+    def place(self, name: str, argument: str) -> int:
+        if isinstance(name, ColumnPosition) and name.startswith("-") and self._skipped_at_end:
+            name = ColumnPosition(int(name) - self._skipped_at_end)
+        return self._files[0].place(name, argument)
 
     def where(self, row: int) -> str:
-        return f"line {next(itertools.islice(self._records(), row, None)).line}"
+        for file in self._files:
+            if row < len(file):
+                break
+            row -= len(file)
+        return f"line {file.line(row)}" + (f" of {file.label}" if len(self._files) > 1 else "")
 
     def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
-        return parse_cells(self._columns[place], wanted, fill, self._clues)
+        kind, cells = parse_cells(self._column(place), wanted, fill, self._clues)
+        if kind.name in (FLOAT.name, INTEGER.name) and len(self._delimiters) > 1:
+            self._require_one_mark(place, wanted, cells)
+        return as_wanted(kind, cells, wanted)
 
     def _stored(self, place: int) -> Cells:
-        return text_cells(self._columns[place])
+        return text_cells(self._column(place))
+
+    def _column(self, place: int) -> Any:
+        chunks = [chunk for file in self._files for chunk in self._own(file, place).chunks]
+        return pa.chunked_array(chunks, pa.string())
+
+    def _own(self, file: CsvFile, place: int) -> Any:
+        """A file's cells of the column that the first file has at that place."""
+        first = self._files[0]
+        if file.names == first.names:
+            return file.columns[place]
+        if file.has_header and first.has_header and plain_name(first.names[place]):
+            return file.columns[file.place(first.names[place], "fields")]
+        if file.used_width != first.used_width:
+            raise DataError(
+                f"{first.label} has {first.used_width} column(s), but {file.label} has "
+                f"{file.used_width}, and there are no names to match them by. Name only the files "
+                "that belong to the table."
+            )
+        return file.columns[file.place(ColumnPosition(place), "fields")]
+
+    @cached_property
+    def _delimiters(self) -> set[str]:
+        return {file.delimiter for file in self._files}
 
     @cached_property
     def _clues(self) -> DecimalClues:
-        return DecimalClues(self._decimal, self._layout.delimiter, self._columns)
+        return self._clues_of(self._files)
 
-    def _records(self) -> Iterator[Record]:
-        for first in self._layout.body[:1]:
-            for record in records(self._text, self._layout.delimiter, first.start, first.line):
-                if record.used_width or len(self.names) == 1:
-                    yield record
+    def _clues_of(self, files: Sequence[CsvFile]) -> DecimalClues:
+        places = [self.place(name, "dtypes") for name in self._texts]
+        texts = {id(self._own(file, place)) for file in files for place in places}
+        columns = [column for file in files for column in file.columns if id(column) not in texts]
+        return DecimalClues(self._decimal, files[0].delimiter, columns, self.label)
 
-    def _split(self) -> list[Any]:
-        layout, width = self._layout, len(self.names)
-        if layout.body and layout.width >= width:
-            body = self._text[layout.body[0].start :]
-            columns = plain_columns(body, layout.delimiter, layout.width)
-            if columns and all(extra.unique().to_pylist() == [""] for extra in columns[width:]):
-                return columns[:width]
-        chunks: list[list[Any]] = [[] for _ in range(width)]
-        rows = map(self._checked_cells, self._records())
-        while some := list(itertools.islice(rows, _RECORDS_AT_ONCE)):
-            for own, cells in zip(chunks, zip(*some, strict=True), strict=True):
-                own.append(pa.array(cells, pa.string()))
-        return [pa.chunked_array(own, pa.string()) for own in chunks]
-
-    def _checked_cells(self, record: Record) -> list[str]:
-        width, place = len(self.names), f"Line {record.line} of {self.label}"
-        if record.bad_quote:
-            raise DataError(
-                f"{place} opens a quote that does not close at the end of its cell. Close it, and "
-                "double any quote within the cell."
-            )
-        if not record.used_width <= width <= len(record.cells):
-            others = "the header has" if self._layout.header else "other lines have"
-            raise DataError(
-                f"{place} has {len(record.cells)} cell(s), but {others} {width}. Put quotes "
-                f"around a cell that holds {self._layout.delimiter!r}, remove a line that is no "
-                "row, or pass the right delimiter=."
-            )
-        return record.cells[:width]
-
-    def _require_positions(self, names: Sequence[str]) -> None:
-        for name in names:
-            if not is_position(name, len(self.names)):
-                raise DataError(
-                    f"There is no column {name!r} in {self.label}: no header was found, so columns "
-                    f"go by position, from 0 to {len(self.names) - 1}. If it has one, pass "
-                    "header=True and the right delimiter=."
+    def _require_one_mark(self, place: int, wanted: Wanted, together: Cells) -> None:
+        """Files with different delimiters may have different decimal marks too."""
+        start = 0
+        for file in self._files:
+            rows = slice(start, start := start + len(file))
+            try:
+                own = parse_cells(self._own(file, place), wanted, 0, self._clues_of([file]))[1]
+            except CellError as error:
+                error.place = rows.start + (error.place or 0)
+                raise
+            differs = own.values != together.values[rows]
+            if np.any(differs if own.missing is None else differs & ~own.missing):
+                raise CellError(
+                    "its files differ in their decimal mark. Make a source of each, and join them "
+                    "with ConcatDataset",
+                    rows.start + int(differs.argmax()),
                 )
-
-    def _warn_of_a_total(self) -> None:
-        first = self._columns[0]
-        last = first[-1].as_py() if len(first) > 1 else ""
-        if _TOTAL.fullmatch(last) and last not in first[:-1].unique().to_pylist():
-            warn(
-                f"The last line of {self.label} starts with {last!r}, and is read as a row. "
-                "If it is a sum, remove it or leave it out with a Subset."
-            )

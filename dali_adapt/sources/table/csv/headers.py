@@ -1,0 +1,210 @@
+"""Telling a CSV file's header from its titles and its rows."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....errors import DataError
+from ..parsing import is_missing, is_typed
+from .records import Record
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_YEARS = range(1800, 2200)
+_DASHES = {"", "-", "--", "\u2013", "\u2014"}
+_SAY_WHICH = "Say which, with header=True or header=False."
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    header: Record | None
+    body: list[Record]  # its first records
+    doubts: tuple[str, ...] = ()  # to be warned of
+
+    @property
+    def width(self) -> int:
+        return common_width(self.body or ([self.header] if self.header else []))
+
+    @property
+    def names(self) -> list[str]:
+        if self.header is None:
+            return list(map(str, range(self.width)))
+        cells = self.header.cells
+        return cells[: max(self.header.used_width, min(len(cells), self.width))]
+
+
+def common_width(sample: Sequence[Record]) -> int:
+    counts = Counter(len(record.cells) for record in sample)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def without_hash(name: str) -> str:
+    return name.removeprefix("#").lstrip() or name
+
+
+def typed_columns(sample: Sequence[Record], width: int) -> list[int]:
+    """Those that hold numbers, dates or booleans further down."""
+    rows = [record.cells for record in sample[len(sample) // 2 :] if len(record.cells) == width]
+    return [n for n in range(width) if 2 * sum(is_typed(cells[n]) for cells in rows) > len(rows)]
+
+
+def _words_and_values(record: Record, typed: list[int]) -> tuple[int, int]:
+    cells = [record.cells[n] for n in typed if n < len(record.cells)]
+    values = sum(map(is_typed, cells))
+    return len(cells) - values - sum(map(is_missing, cells)), values
+
+
+def by_content(
+    mark: str, sample: list[Record], header: bool | None, names: Sequence[str], label: str
+) -> Layout:
+    """A header has words where the rows below it have numbers, dates or booleans.
+
+    ``names`` are those asked for that could be positions too, such as "0".
+    """
+    width = common_width(sample)
+    typed = typed_columns(sample, width)
+
+    def could_be_a_title(record: Record) -> bool:
+        short = len(record.cells) < width or record.used_width == 1 < width
+        has_values = _words_and_values(record, typed)[1]
+        return short and not has_values and not is_missing(record.cells[0])
+
+    is_told = header is not None
+    doubts: tuple[str, ...] = ()
+    titles = list(itertools.takewhile(could_be_a_title, sample[:-1]))
+    first, *rest = sample[len(titles) :]
+    words, values = _words_and_values(first, typed)
+    if header is None:
+        header, doubts = (
+            (True, ()) if words > values else _first_line(first, rest, typed, names, label)
+        )
+    elif header and titles and values > words:
+        first, rest = titles[-1], [first, *rest]  # that is a row, so the line above is the header
+    if header:
+        return _lowest_header(Layout(mark, first, rest), typed, label)
+    # With no header under it, a line that could be a row is one. A short one is then an error.
+    rows_too = [
+        record
+        for record in titles
+        if not _words_and_values(record, typed)[0]
+        and (len(record.cells) >= width or is_told or not typed)
+    ]
+    return Layout(mark, None, sample[sample.index(rows_too[0] if rows_too else first) :], doubts)
+
+
+def _lowest_header(layout: Layout, typed: list[int], label: str) -> Layout:
+    """One word among numbers may be a row's own, unless merged cells above it show a group."""
+    while layout.header and len(layout.body) > 1:
+        lower, *body = layout.body
+        words, values = _words_and_values(lower, typed)
+        groups = layout.header.cells[1 : lower.used_width]
+        has_groups = len(set(filter(None, groups))) < len(groups)
+        if values or words < (1 if has_groups else 2):
+            break
+        doubt = (
+            f"Line {lower.line} of {label} has words where the lines below have numbers, so it is "
+            "taken for a second header and not read as a row. Remove one of the two headers."
+        )
+        layout = Layout(layout.delimiter, lower, body, () if has_groups else (doubt,))
+    return layout
+
+
+def _labels(record: Record, typed: list[int]) -> range | None:
+    """Its numbers, if they go up in equal steps, as years and the numbers of columns do."""
+    cells = [cell for place, cell in enumerate(record.cells) if place in typed and is_typed(cell)]
+    if not cells or not all(map(_WHOLE.fullmatch, cells)):
+        return None
+    numbers = list(map(int, cells))
+    step = numbers[1] - numbers[0] if len(numbers) > 1 else 1
+    run = range(numbers[0], numbers[0] + step * len(numbers), step) if step > 0 else range(0)
+    return run if list(run) == numbers else None
+
+
+def _first_line(
+    first: Record, rest: list[Record], typed: list[int], names: Sequence[str], label: str
+) -> tuple[bool, tuple[str, ...]]:
+    """Whether a first line that looks like the rows is a header, and any doubt of that."""
+    width, labels = len(first.cells), _labels(first, typed)
+    words, _ = _words_and_values(first, typed)
+    has_corner = not first.cells[0] and bool(rest) and all(record.cells[0] for record in rest)
+    counted = list(filter(None, first.cells)) == list(map(str, range(width - (not first.cells[0]))))
+    is_named = bool(names) and set(names) <= set(first.cells)
+    below = [record.cells[n] for record in rest[:8] for n in typed if n < len(record.cells)]
+    are_years = bool(labels and len(labels) > 1 and labels[0] in _YEARS and labels[-1] in _YEARS)
+    years_below = any(_WHOLE.fullmatch(cell) and int(cell) in _YEARS for cell in below)
+    own = [n for n in typed if n < width and _WHOLE.fullmatch(first.cells[n])]
+    stands_out = bool(labels and rest) and not any(
+        _WHOLE.fullmatch(record.cells[n]) for record in rest for n in own if n < len(record.cells)
+    )
+    if (
+        (
+            has_corner and width > 1 and (counted or len(labels or ()) > 2)
+        )  # as pandas writes an index
+        or (are_years and below and not years_below)
+        or (is_named and (words or stands_out or (counted and width > 2)))
+    ):
+        return True, ()
+    if words or (counted and width > 2):
+        raise DataError(f"Line {first.line} of {label} could be a header or a row. {_SAY_WHICH}")
+    if not typed and _stands_above_classes(first, rest):
+        return False, (
+            f"Line {first.line} of {label} is read as a row, but could be a header. {_SAY_WHICH}",
+        )
+    is_a_run = labels is not None and bool(rest) and len(labels) > 2 and not _labels(rest[0], typed)
+    if is_a_run or (is_named and (counted or labels)) or (stands_out and (counted or len(own) > 1)):
+        doubt = f"Line {first.line} of {label} is read as a row, but could be a header of numbers."
+        return False, (f"{doubt} {_SAY_WHICH}",)
+    return False, ()
+
+
+def _stands_above_classes(first: Record, rest: list[Record]) -> bool:
+    """In a table of text: the only line, or one whose cell no row of a class column repeats."""
+    columns = zip(first.cells, *(record.cells for record in rest), strict=False)
+    return (not rest and len(first.cells) > 1) or any(
+        name not in cells and 0 < 2 * len(set(cells)) <= len(cells) for name, *cells in columns
+    )
+
+
+def with_row_names(layout: Layout, sample: list[Record], text: str, label: str) -> Layout:
+    """R's write.table gives its first column, the names of the rows, no place in the header."""
+    header = layout.header or sample[0]
+    rows = sample[sample.index(header) + 1 :]
+    width = len(header.cells) + 1
+    if not rows or not all(header.cells) or any(len(row.cells) != width for row in rows):
+        return layout
+    names = [row.cells[0] for row in rows]
+    if not any(row.cells[-1] for row in rows) or len(set(filter(None, names))) < len(names):
+        return layout
+    typed = typed_columns(rows, width)
+    is_quoted = all(text[record.start] == '"' for record in (header, *rows))
+    is_a_title = layout.header is None and (width == 2 and not (is_quoted and typed))
+    if is_a_title or _words_and_values(rows[0], typed)[0] or any(map(is_typed, header.cells[:1])):
+        return layout
+    doubts: tuple[str, ...] = ()
+    if not is_quoted:
+        if layout.delimiter == "," or not typed:  # a comma too many is the likelier cause
+            return layout
+        doubts = (
+            f"The header of {label} has one cell fewer than its rows, so its first column is taken "
+            "for names of rows, as R writes them. Give every column a name to settle that.",
+        )
+    return Layout(layout.delimiter, header._replace(cells=["", *header.cells]), rows, doubts)
+
+
+def with_a_doubt_of_its_first_row(layout: Layout, label: str) -> Layout:
+    """A line of units, or the lower of two headers, would be a row of the text columns."""
+    if layout.header is None or len(layout.body) < 2:
+        return layout
+    typed = typed_columns(layout.body, layout.width)
+    words, values = _words_and_values(layout.body[0], typed)
+    has_only_dashes = bool(typed) and set(layout.body[0].cells) <= _DASHES
+    if values or not (words or has_only_dashes):
+        return layout
+    doubt = (
+        f"Line {layout.body[0].line} of {label} has no numbers where the lines below have, and is "
+        "read as a row. If it holds units or a second header, remove it."
+    )
+    return layout._replace(doubts=(*layout.doubts, doubt))

@@ -42,7 +42,9 @@ def _survey(data: str, choice: Choice) -> Survey:
     with warnings.catch_warnings(record=True) as doubts:
         table = open_table(data, [], [], CsvOptions())
     options: dict[str, Any] = {}
-    if isinstance(table, CsvTable) and not table.has_header and _starts_with_names(table):
+    by_position = any(name.lstrip("-").isdecimal() for name in split_names(choice.fields, ()))
+    may_have_header = isinstance(table, CsvTable) and not (table.has_header or by_position)
+    if may_have_header and _starts_with_names(table):
         options["header"] = True
         table = open_table(data, [], [], CsvOptions(header=True))
         warn(

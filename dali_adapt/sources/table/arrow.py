@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import decimal
 import itertools
 import uuid
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ class ArrowTable(Table):
     def _stored(self, place: int) -> Cells:
         pieces = self._pieces_at(place)
         kinds = {piece.column.type for piece in pieces} - {pa.null()}
-        if any(map(types.is_nested, kinds)):
+        if any(types.is_nested(kind) and not types.is_run_end_encoded(kind) for kind in kinds):
             raise CellError("segment_by needs single values. Name a column of those", None)
         exact = _exact_type(kinds)
         if exact is None:
@@ -91,6 +92,8 @@ def _column(pieces: list[Piece], wanted: Wanted, fill: Any) -> tuple[Kind, Cells
             if error.place is not None:
                 error.place += sum(reading.length for reading in readings)
             raise
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError) as error:
+            raise CellError(f"{error}. Write it again, with a plain type", None) from None
     return joined(readings, fill is not None)
 
 
@@ -174,8 +177,12 @@ class FrameTable(ArrowTable):
         if uuid.UUID in kinds:
             column = column.map(str, na_action="ignore")
         try:
-            return [Piece(pa.array(column, from_pandas=True))]
-        except (pa.ArrowException, OverflowError) as error:
+            try:
+                return [Piece(pa.array(column, from_pandas=True))]
+            except OverflowError:  # integers beyond int64
+                wide = column.map(decimal.Decimal, na_action="ignore")
+                return [Piece(pa.array(wide, from_pandas=True))]
+        except (pa.ArrowException, ArithmeticError, TypeError, ValueError) as error:
             raise CellError(f"{error}. Give the column values of one type", None) from None
 
 

@@ -15,6 +15,7 @@ from .base import number_kind
 from .texts import repeats_itself, shared_texts
 
 _MICROSECONDS_IN = {"day": 86_400 * 10**6, "s": 10**6, "ms": 1000, "us": 1}
+_MOST_LIST_VALUES = 2**31 - 1
 _EXACT_BELOW = 2.0**53
 
 
@@ -55,6 +56,8 @@ def plain(column: Any) -> Any:
     if isinstance(column, pa.ChunkedArray) and column.num_chunks and _is_encoded(kind):
         return plain(pa.chunked_array(list(map(plain, column.chunks))))
     if isinstance(column, pa.ChunkedArray) and not (is_text(kind) or is_binary(kind)):
+        if types.is_list(kind) and column.get_total_buffer_size() > _MOST_LIST_VALUES:
+            column = column.cast(_with_wide_offsets(kind))
         column = column.combine_chunks() if column.num_chunks else pa.nulls(0, kind)
     if types.is_dictionary(kind):
         values = plain(column.dictionary)
@@ -70,6 +73,10 @@ def plain(column: Any) -> Any:
         return column.storage.cast(pa.bool_())
     # The storage of other extensions, such as pandas' periods, is not their value.
     return plain(column.storage) if name.startswith(("arrow.json", "datasets.")) else column
+
+
+def _with_wide_offsets(kind: Any) -> Any:
+    return pa.large_list(_with_wide_offsets(kind.value_type)) if types.is_list(kind) else kind
 
 
 def _is_encoded(kind: Any) -> bool:

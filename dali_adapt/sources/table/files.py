@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...errors import DataError, missing_file, warn
-from ..paths import WILDCARD, find_files
+from ..paths import WILDCARD, find_files, natural_key
 from ..tabular import plain_name
 
 PARQUET, ARROW, TEXT = "Parquet", "Arrow", "CSV"
@@ -95,16 +95,10 @@ def _expanded(path: str) -> tuple[str, list[Part]]:
     root, levels = os.getcwd(), list(PurePath(path).parts)
     while len(levels) > 1 and os.path.isdir(os.path.join(root, levels[0])):
         root = os.path.abspath(os.path.join(root, levels.pop(0)))
-    matches = list(map(os.path.abspath, find_files([(root, os.path.join(*levels))])))
-    # "**" matches a folder and its files too, and those are found in their own right.
-    parents = set(map(os.path.dirname, matches))
-    files = [
-        file
-        for match in matches
-        if match not in parents
-        for file in (_walk(match) if os.path.isdir(match) else [match])
-    ]
-    parts = [_part(file, root) for file in dict.fromkeys(files)]
+    matches = map(os.path.abspath, find_files([(root, os.path.join(*levels))]))
+    # Each once, though "**" matches a folder and its files too.
+    files = {file for one in matches for file in (_walk(one) if os.path.isdir(one) else [one])}
+    parts = [_part(file, root) for file in sorted(files, key=natural_key)]
     if any(part.format != TEXT for part in parts):
         shown = [p for p in parts if not any(map(_NO_DATA.fullmatch, p.below.split(os.sep)))]
         tables = set(_without_side_files(shown or parts))

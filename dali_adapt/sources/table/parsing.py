@@ -98,12 +98,20 @@ class DecimalClues:
         return "." if usual or has_points else None
 
     def check_commas(self, cells: Any) -> None:
-        """Before 1,2 is taken for a number in a file whose other numbers have points."""
-        if self.given or _matches(cells, _NO_LIST).any() or "." not in self._shown:
-            return
-        if not (commas := _matches(cells, ".*,.*")).any():
+        """Before 1,2 is taken for a number."""
+        commas = _matches(cells, ".*,.*")
+        if self.given or not commas.any() or _matches(cells, _NO_LIST).any():
             return
         place = int(commas.argmax())
+        if "." not in self._shown:
+            pairs = cells.filter(commas)[:_ROWS_SAMPLED_FOR_CLUES].to_pylist()
+            are_sorted = self._delimiter != ";" and not commas.all() and all(map(_ascends, pairs))
+            if are_sorted and not self._is_sure:
+                warn(
+                    f"In {self._label}, {pairs[0]!r} is read as a number with a decimal comma, but "
+                    "could be a list. Say which, with float or str in dtypes=."
+                )
+            return
         doubt = (
             f"{cells[place].as_py()!r} could be a number or a list, since other columns have a "
             f"decimal point, as in {self._shown['.']!r}. Say which, with float or str in dtypes="
@@ -134,6 +142,11 @@ class DecimalClues:
     @cached_property
     def _is_sure(self) -> bool:
         return any(_matches(cells, _NO_LIST).any() for mark, cells in self._telling if mark == ",")
+
+
+def _ascends(pair: str) -> bool:
+    first, _, second = pair.partition(",")
+    return first.isdecimal() and second.isdecimal() and float(first) < float(second)
 
 
 def text_cells(column: Any) -> Cells:

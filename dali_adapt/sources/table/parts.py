@@ -50,7 +50,7 @@ class PartsTable(ArrowTable):
                 if place in at:  # the file's own values come before its folder's name
                     pieces.append(Piece(columns[at[place]], repr(part.path)))
                 elif place in in_folder:
-                    text = pa.scalar(part.partitions[keys[in_folder[place]]], pa.string())
+                    text = pa.scalar(part.partitions[keys[in_folder[place]]], pa.large_string())
                     pieces.append(Piece(pa.repeat(text, length), repr(part.path), is_untyped=True))
                 else:
                     pieces.append(Piece(pa.nulls(length), repr(part.path), is_absent=True))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...errors import MissingExtraError
+from ...errors import MissingExtraError, warn
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, series_edges
@@ -26,11 +26,16 @@ class TableSource(BuiltInSource):
             dict is stacked along a new last axis.
         fill: A dict from a column to the value for its missing cells.
         dtypes: A dict from a column to a NumPy type, ``str``, or a date format such as "%d/%m/%Y".
+            A format with no day, such as "%H:%M", gives microseconds since midnight.
         segment_by: A column whose runs of equal values are the segments.
         header: Whether a CSV file has a line of column names.
         delimiter: The character between its cells.
         decimal: Its decimal mark, "." or ",".
         encoding: Its encoding, by Python's name.
+
+    Raises:
+        DataError: If a value cannot be delivered unchanged, or a file can be read in two ways. The
+            message names the argument that settles it.
     """
 
     def __init__(
@@ -72,7 +77,19 @@ class TableSource(BuiltInSource):
         self._rows = kept_rows(kept, edges)
         del opened, kept, cells  # so that stacking frees each column that it takes in
         self._own_reader()
+        self._warn_of_rounded_stacks()
         return_memory()
+
+    def _warn_of_rounded_stacks(self) -> None:
+        stacks = [entry for entry in self._fields().entries if not isinstance(entry, str)]
+        for name in dict.fromkeys(name for stack in stacks for name in stack):
+            label, held = self._rows["columns"][name]
+            # A column keeps an array of its own only where its stack does not equal it.
+            if isinstance(held, np.ndarray) and held.dtype.kind in "iu":
+                warn(
+                    f"The floats of its stack round the large integers in {label}. Make it a field "
+                    f"of its own, or accept that with dtypes={{{name!r}: float}}."
+                )
 
     def column(self, name: str | int) -> Any:
         """One whole field. An integer is a column's position, where ``fields`` has that."""

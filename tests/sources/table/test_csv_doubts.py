@@ -57,6 +57,14 @@ def test_a_comma_that_no_list_has_settles_the_file(read, mark, number):
     assert read(lines(mark, ("w", "v"), ("1.234", number)), "w") == [1234]
 
 
+def test_label_lists_alone(read):
+    content = "text\tlabels\na\t3\nb\t4,17\n"
+    with pytest.warns(LoaderWarning, match="'4,17' .* could be a list.*dtypes="):
+        assert read(content, "labels") == [3, 4.17]
+    assert read(content, "labels", dtypes={"labels": str}) == ["3", "4,17"]
+    assert read(content.replace("4,17", "61,5"), "labels") == [3, 61.5]
+
+
 def test_addresses_say_nothing_of_the_decimal_mark(read):
     assert read("w\tip\n1.234\t192.168.100.200\n", "w") == [1.234]
 

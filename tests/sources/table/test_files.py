@@ -71,6 +71,7 @@ def test_a_folder_has_the_order_of_pyarrow_and_a_pattern_the_natural_one(tmp_pat
     assert read(tmp_path / "a" / "[0-9]*") == ["a/1", "a/2", "a/10"]
     assert read([paths[2], str(paths[0]), tmp_path / "a" / "1*"]) == ["a.b/1", "B", "a/1", "a/10"]
     assert sorted(read(tmp_path / "**")) == names
+    assert read(f"{tmp_path}/a/**/") == ["a/1", "a/2", "a/10", "a/b/c"]
 
 
 def test_an_existing_path_is_no_pattern(tmp_path, monkeypatch):

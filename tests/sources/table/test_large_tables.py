@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dali_adapt import TableSource
+from dali_adapt import LoaderWarning, TableSource
 from dali_adapt.sources import tabular
 from dali_adapt.sources.readers.base import ReadContext
 
@@ -37,7 +37,8 @@ def test_a_stack_reaches_the_backend_as_rows_of_one_array():
 
 def test_stacked_columns_keep_their_types_values_and_identity():
     columns = {**mixed_columns(), "e": 2**62 + np.arange(ROWS)}  # a float would round these
-    source = TableSource(pa.table(columns), [list(columns)])
+    with pytest.warns(LoaderWarning, match="round the large integers in column 'e'"):
+        source = TableSource(pa.table(columns), [list(columns)])
     apart = TableSource(pa.table(columns), list(columns))
     copies = [pickle.loads(pickle.dumps(source, protocol)) for protocol in (2, 5)]
     for one in (source, copy.copy(source), copy.deepcopy(source), *copies):

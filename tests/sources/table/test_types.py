@@ -130,6 +130,21 @@ def test_decimal_ids(parts, scale):
     assert source.segments == [range(2), range(2, 4), range(4, 5)]
 
 
+def test_a_dataframes_integers_beyond_int64():
+    pandas = require("pandas")
+    frame = pandas.DataFrame({"a": [2**63 + 1, None], "b": [2**70 + 1, 1]}, dtype=object)
+    assert TableSource(frame, "a", fill={"a": 0})[:].tolist() == [2**63 + 1, 0]
+    assert TableSource(frame, "b", dtypes={"b": str})[:] == [str(2**70 + 1), "1"]
+
+
+def test_a_stack_rounds_large_integers_only_where_it_is_told_to():
+    table = pa.table({"id": [LARGE], "n": [1], "x": [0.5]})
+    assert TableSource(table, [["id", "n"], ["n", "x"]])[0][0].tolist() == [LARGE, 1]
+    with pytest.warns(LoaderWarning, match=r"dtypes=\{'id': float\}"):
+        TableSource(table, [["id", "x"]])
+    assert TableSource(table, [["id", "x"]], dtypes={"id": float})[0][0][0] == float(LARGE)
+
+
 def test_keys_of_nanoseconds(parts):
     assert parts(np.array([1, 1, 2], "M8[ns]"), segment_by="x").segments == [range(2), range(2, 3)]
 
@@ -184,10 +199,16 @@ def test_the_types_that_polars_exports(tmp_path):
         assert listed(TableSource(table, "grid", fill={"grid": 0})[:])[1:] == [[[0, 0]], [[3, 4]]]
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)])
-def test_a_tensor_column_with_a_missing_row(axes):
-    values = np.arange(48).reshape(2, 2, 3, 4).transpose(axes)
-    column = pa.FixedShapeTensorArray.from_numpy_ndarray(values).take([0, None, 1])
+@pytest.mark.parametrize(
+    ("permutation", "axes"), [(None, "nabc"), ([1, 0, 2], "nbac"), ([2, 0, 1], "ncab")]
+)
+def test_a_tensor_column_with_a_missing_row(permutation, axes):
+    stored = np.arange(48).reshape(2, 2, 3, 4)
+    values = np.einsum(f"nabc->{axes}", stored)
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 3, 4], permutation=permutation)
+    column = kind.wrap_array(
+        pa.array([stored[0].ravel(), None, stored[1].ravel()], kind.storage_type)
+    )
     with pytest.raises(DataError, match=r"row 1.*fill=\{'x': 0\}"):
         TableSource(pa.table({"x": column}), "x")
     got = TableSource(pa.table({"x": column}), "x", fill={"x": 0})[:].numpy()

@@ -114,7 +114,7 @@ def _lowest_header(layout: Layout, typed: list[int], label: str) -> Layout:
 
 def _labels(record: Record, typed: list[int]) -> range | None:
     """Its numbers, if they go up in equal steps, as years and the numbers of columns do."""
-    cells = [cell for place, cell in enumerate(record.cells) if place in typed and is_typed(cell)]
+    cells = list(filter(is_typed, (record.cells[n] for n in typed if n < len(record.cells))))
     if not cells or not all(map(_WHOLE.fullmatch, cells)):
         return None
     numbers = list(map(int, cells))
@@ -181,11 +181,13 @@ def with_row_names(layout: Layout, sample: list[Record], text: str, label: str) 
     typed = typed_columns(rows, width)
     is_quoted = all(text[record.start] == '"' for record in (header, *rows))
     is_a_title = layout.header is None and (width == 2 and not (is_quoted and typed))
-    if is_a_title or _words_and_values(rows[0], typed)[0] or any(map(is_typed, header.cells[:1])):
+    is_a_short_row = layout.header is None and any(map(is_typed, header.cells))
+    if is_a_title or is_a_short_row or _words_and_values(rows[0], typed)[0]:
         return layout
     doubts: tuple[str, ...] = ()
     if not is_quoted:
-        if layout.delimiter == "," or not typed:  # a comma too many is the likelier cause
+        # Between commas, one too many in each row is the likelier cause.
+        if layout.delimiter == "," or not typed or any(map(is_typed, header.cells)):
             return layout
         doubts = (
             f"The header of {label} has one cell fewer than its rows, so its first column is taken "
@@ -196,12 +198,14 @@ def with_row_names(layout: Layout, sample: list[Record], text: str, label: str) 
 
 def with_a_doubt_of_its_first_row(layout: Layout, label: str) -> Layout:
     """A line of units, or the lower of two headers, would be a row of the text columns."""
-    if layout.header is None or len(layout.body) < 2:
+    if layout.header is None or len(layout.body) < 2 or any(map(is_typed, layout.body[0].cells)):
         return layout
     typed = typed_columns(layout.body, layout.width)
-    words, values = _words_and_values(layout.body[0], typed)
-    has_only_dashes = bool(typed) and set(layout.body[0].cells) <= _DASHES
-    if values or not (words or has_only_dashes):
+    words, _ = _words_and_values(layout.body[0], typed)
+    has_only_dashes = (
+        bool(typed) and layout.body[0].used_width and set(layout.body[0].cells) <= _DASHES
+    )
+    if not (words or has_only_dashes):
         return layout
     doubt = (
         f"Line {layout.body[0].line} of {label} has no numbers where the lines below have, and is "

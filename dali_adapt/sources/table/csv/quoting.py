@@ -64,5 +64,5 @@ def _are_rows(lines: list[Record], text: str, layout: Layout, label: str) -> boo
             "quotes, or one row with a quoted cell. Pass the DataFrame of pandas.read_csv(path, "
             f"sep={layout.delimiter!r}, quoting=3) for the first, or quoting=0 for the second."
         )
-    cells = [cell for one in lines for place, cell in enumerate(one.cells) if place in typed]
+    cells = [one.cells[place] for one in lines for place in typed if place < len(one.cells)]
     return all(is_typed(cell) or is_missing(cell) for cell in cells)

@@ -69,7 +69,7 @@ class CsvTable(Table):
     def _own(self, file: CsvFile, place: int) -> Any:
         """A file's cells of the column that the first file has at that place."""
         first = self._files[0]
-        if file.names == first.names:
+        if file is first or file.names == first.names:
             return file.columns[place]
         if file.has_header and first.has_header and plain_name(first.names[place]):
             return file.columns[file.place(first.names[place], "fields")]

@@ -143,7 +143,7 @@ def _microseconds(column: Any) -> np.ndarray:
     if (beyond := (counts > most) | (counts < -most)).any():
         problem = "it is infinite, or too far from 1970 for int64 microseconds. Replace that value"
         raise CellError(problem, int(beyond.argmax()))
-    return counts * _MICROSECONDS_IN[unit]
+    return np.asarray(counts * _MICROSECONDS_IN[unit])
 
 
 def _decimals(column: Any, dtype: np.dtype[Any] | None) -> np.ndarray:

@@ -64,8 +64,8 @@ def joined(readings: Sequence[Reading], has_fill: bool) -> tuple[Kind, Cells]:
     shapes = {one.kind.shape for one in [first, *present]}
     kind = kind._replace(shape=shapes.pop() if len(shapes) == 1 else None)
     parts = [_as_kind(one, kind, first) for one in readings]
-    columns = zip(*parts, strict=True)
-    return kind, Cells(*(None if own[0] is None else np.concatenate(own) for own in columns))
+    arrays = zip(*parts, strict=True)
+    return kind, Cells._make(None if own[0] is None else np.concatenate(own) for own in arrays)
 
 
 def _axes(reading: Reading, first: Reading) -> int:

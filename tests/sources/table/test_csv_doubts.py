@@ -130,6 +130,11 @@ def test_a_line_of_units_is_no_row_in_silence(read, units):
             assert read(content, field)[-2:] == ["Anna", "Bo"]
 
 
+def test_a_total_after_an_empty_cell(read):
+    with pytest.warns(LoaderWarning, match="last line .*'Total'"):
+        assert read("id,name,x\n1,a,2\n2,b,3\n,Total,5\n", "x") == [2, 3, 5]
+
+
 def test_the_last_column_is_not_the_one_after_a_trailing_delimiter(read):
     content = "x,label,\n0.5,1,\n0.25,0,\n"
     assert (read(content, -1), read(content, -2, -1)) == ([1, 0], [0.5, 0.25])

@@ -134,8 +134,10 @@ class CsvFile:
                 )
 
     def _warn_of_a_total(self) -> None:
-        first = self.columns[0]
-        last = first[-1].as_py() if len(first) > 1 else ""
+        if len(self) < 2:
+            return
+        first = next((column for column in self.columns if column[-1].as_py()), self.columns[0])
+        last = first[-1].as_py()
         if _TOTAL.fullmatch(last) and last not in first[:-1].unique().to_pylist():
             warn(
                 f"The last line of {self.label} starts with {last!r}, and is read as a row. "

@@ -14,6 +14,7 @@ from .records import Record
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _YEARS = range(1800, 2200)
+_MOST_YEARS_APART = 10
 _DASHES = {"", "-", "--", "\u2013", "\u2014"}
 _SAY_WHICH = "Say which, with header=True or header=False."
 
@@ -134,6 +135,7 @@ def _first_line(
     is_named = bool(names) and set(names) <= set(first.cells)
     below = [record.cells[n] for record in rest[:8] for n in typed if n < len(record.cells)]
     are_years = bool(labels and len(labels) > 1 and labels[0] in _YEARS and labels[-1] in _YEARS)
+    are_years &= labels is not None and labels.step <= _MOST_YEARS_APART
     years_below = any(_WHOLE.fullmatch(cell) and int(cell) in _YEARS for cell in below)
     own = [n for n in typed if n < width and _WHOLE.fullmatch(first.cells[n])]
     stands_out = bool(labels and rest) and not any(

@@ -11,6 +11,8 @@ import torch
 from ..errors import DataError
 from .dtypes import BFLOAT16, OBJECT, as_array, has_tensor, objects
 
+_EXACT_IN_FLOAT64 = 2**53
+
 
 def delivered_type(stored: np.dtype[Any], label: str) -> np.dtype[Any]:
     """The type in which values stored as ``stored`` travel to a batch."""
@@ -78,18 +80,78 @@ def array_from_list(items: Sequence[Any], label: str) -> np.ndarray:
     if all(isinstance(item, (int, float, np.number, np.bool_)) for item in items):
         arrays = [np.array(items)]
         if arrays[0].dtype != OBJECT:
-            return arrays[0]
+            return _unrounded(arrays[0], items, label)
     arrays = [as_array(i, label) if isinstance(i, torch.Tensor) else np.asarray(i) for i in items]
     for item, array in zip(items, arrays, strict=True):
         if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
+            refuse_sparse(item, f"A row of {label}")
             raise DataError(
                 f"{label} holds {item!r:.80}, but a field must be all numbers, all arrays of "
                 "numbers, or all text. Use NaN for a missing number."
             )
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    dtype = np.result_type(*dtypes)
+    if len(dtypes) > 1:
+        arrays = [cast_exactly(array, dtype, label) for array in arrays]
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays)
-    dtype = np.result_type(*{array.dtype for array in arrays if array.size} or {arrays[0].dtype})
     return objects([array.astype(dtype, copy=False) for array in arrays])
+
+
+def _unrounded(array: np.ndarray, items: Sequence[Any], label: str) -> np.ndarray:
+    """NumPy makes floats of a list of integers that also holds a float, or two kinds of integer."""
+    large = np.flatnonzero(abs(array) >= _EXACT_IN_FLOAT64) if array.dtype.kind in "fc" else ()
+    for place in large:
+        if isinstance(item := items[place], (int, np.integer)) and int(item) != array[place].item():
+            raise _rounding_error(label, item, array.dtype)
+    return array
+
+
+def cast_exactly(values: np.ndarray, dtype: np.dtype[Any], label: str) -> np.ndarray:
+    """To the common type of several, which may not hold every 64-bit integer."""
+    cast = values.astype(dtype, copy=False)
+    if values.dtype != dtype and values.dtype.kind in "iu" and values.itemsize == 8:
+        with np.errstate(invalid="ignore"):
+            changed = (cast.real.astype(values.dtype) != values) | (cast.real < 0) & (values > 0)
+        if changed.any():
+            raise _rounding_error(label, values[changed][0], dtype)
+    return cast
+
+
+def _rounding_error(label: str, value: Any, dtype: np.dtype[Any]) -> DataError:
+    return DataError(
+        f"{label} mixes types of number, and their common type {dtype} cannot hold the integer "
+        f"{value} exactly. Give all of its values one type."
+    )
+
+
+def exact_common_type(arrays: Sequence[np.ndarray]) -> np.dtype[Any] | None:
+    """A type for all of these numbers, or None. Large integers never become floats."""
+    filled = [array for array in arrays if array.size] or arrays[:1]
+    dtypes = {array.dtype for array in filled}
+    common = np.result_type(*dtypes)
+    if common.kind in "biu" or not any(one.kind in "iu" and one.itemsize == 8 for one in dtypes):
+        return common
+    integers = [n for array in filled if array.dtype.kind in "iu" for n in array.ravel().tolist()]
+    has_floats = any(one.kind in "fc" for one in dtypes)
+    if has_floats and max(map(abs, integers)) <= _EXACT_IN_FLOAT64:
+        return common
+    numbers = [number for array in filled for number in array.ravel().tolist()]
+    if common.kind == "c" or not all(float(number).is_integer() for number in numbers):
+        return None
+    fitting = (t for t in map(np.iinfo, "qQ") if t.min <= min(numbers) and max(numbers) <= t.max)
+    return next((np.dtype(limits.dtype.name) for limits in fitting), None)
+
+
+def refuse_sparse(values: Any, label: str) -> None:
+    """SciPy's and PyData's matrices, which NumPy would take for one object."""
+    if hasattr(type(values), "nnz"):
+        dense = "toarray" if hasattr(values, "toarray") else "todense"
+        raise DataError(
+            f"{label} is a sparse matrix, and a source takes only dense arrays. Pass "
+            f"matrix.{dense}() if that fits in memory, or subclass Source and return "
+            f"matrix[rows].{dense}() from read()."
+        )
 
 
 def stored_array(values: Any, label: str) -> np.ndarray:
@@ -98,6 +160,7 @@ def stored_array(values: Any, label: str) -> np.ndarray:
         return as_array(values, label)
     if isinstance(values, (list, tuple)):
         return array_from_list(values, label)
+    refuse_sparse(values, label)
     if np.ma.is_masked(values):
         raise DataError(f"{label} has masked values. Say what they become, with .filled(value).")
     array = np.asarray(values)

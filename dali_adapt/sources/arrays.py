@@ -14,7 +14,7 @@ import torch
 
 from ..errors import DataError
 from ..pickles import RELEASED_IN_ARRAYS
-from ..rows.conversion import convert, decode_texts, delivered_type, stored_array
+from ..rows.conversion import convert, decode_texts, delivered_type, refuse_sparse, stored_array
 from ..rows.dtypes import OBJECT, RowType, as_array
 from ..rows.fields import Fields, FieldsArgument
 from ..runtime.process import on_fork
@@ -89,6 +89,7 @@ def array_reader(fields: Fields, arrays: Mapping[str, Any]) -> Reader:
 
 
 def _column(array: Any, label: str) -> Column:
+    refuse_sparse(array, label)
     if not isinstance(array, (list, tuple)):
         if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
             raise TypeError(

@@ -19,6 +19,7 @@ from ...sources.hdf5.dataset import Route
 from ...sources.hdf5.file import OpenFiles
 from ...sources.hdf5.find import absolute_patterns, find_files, natural_key
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
+from ...sources.hdf5.links import holder_of
 from .hdf5_guess import DatasetSummary, guesses
 from .recipe import Choice, Survey
 
@@ -131,7 +132,8 @@ def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
         return
     with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
         dataset = files[path].handle()[one.group][one.name]
-        rows = stored_rows(dataset, describe(dataset, files[path], 0), files)
+        holder = holder_of(dataset, files[path], files)
+        rows = stored_rows(dataset, describe(dataset, holder, 0, files), files)
         name, row_bytes = repr(one.shown), rows.info.row_bytes
         size = one.size * one.copies
         keeping = "It fits in the default memory_limit, so only the first epoch pays. Otherwise"

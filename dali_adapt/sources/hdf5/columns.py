@@ -177,10 +177,11 @@ def _common_type(parts: Sequence[StoredRows], lengths: Sequence[int], member: Me
             continue
         alike = kind.dtype == other.dtype != OBJECT and len(kind.shape) == len(other.shape)
         if info.axis is not None or not alike:
+            whole = ", or pass axis=None to make each dataset one sample" if alike else ""
             raise DataError(
                 f"The segments disagree: {first.label} has rows that are {_words(kind, numbers)}, "
                 f"but {info.label} has {_words(other, other_numbers)}. Narrow path= or group= to "
-                "data of one type and shape."
+                f"data of one type and shape{whole}."
             )
         common = RowType(OBJECT, (), ragged=True)
     return common

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import h5py
@@ -13,10 +13,14 @@ import numpy as np
 
 from ...errors import DataError, missing_file
 from ...runtime.process import on_fork
-from ...storage.base import ByteSource
+from ...storage.base import ByteSource, format_of
 from ...storage.files import LocalFile
 
 _MOST_OPEN_HANDLES = 32
+_SOURCE_FOR = {
+    "a NumPy file": 'ArraySource(np.load(path, mmap_mode="r"))',
+    "a SQLite database": "SQLSource",
+}
 _handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()
 
 
@@ -107,10 +111,20 @@ def _open(path: str) -> h5py.File:
             elif lockings and "flag values don't match" in str(error):
                 options["locking"] = lockings.pop(0)  # as another handle in this process has it
             else:
-                raise DataError(f"Cannot open {path!r}: {_cause(error)} ({error})") from error
+                raise DataError(f"Cannot open {path!r}: {_cause(error, path)} ({error})") from error
 
 
-def _cause(error: OSError) -> str:
+def _cause(error: OSError, path: str) -> str:
+    if "signature not found" in str(error) and os.path.isfile(path):
+        with open(path, "rb") as file:
+            kind = format_of(start := file.read(16))
+        if start[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):
+            return (
+                "it is a classic netCDF file, not an HDF5 file. Convert it with nccopy -k nc4, or "
+                "give the variables of a netCDF4.Dataset to ArraySource."
+            )
+        if kind in _SOURCE_FOR:
+            return f"it is {kind}, not an HDF5 file. Use {_SOURCE_FOR[kind]}."
     for sign, cause in (
         ("signature not found", "it is not an HDF5 file. Check the path, and that it is whole."),
         ("truncated file", "it is cut short. Copy or write it again."),
@@ -127,6 +141,7 @@ class OpenFiles:
 
     def __init__(self) -> None:
         self._files: dict[str, HDF5File] = {}
+        self.names_by_address: dict[HDF5File, dict[Any, bytes]] = defaultdict(dict)
 
     def __getitem__(self, path: str) -> HDF5File:
         path = os.path.abspath(path)

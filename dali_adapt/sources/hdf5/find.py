@@ -21,6 +21,11 @@ PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value
 
 _WILDCARD = re.compile(r"[*?\[]")
+_SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+):/", re.I)  # pathlib drops a URL's second slash
+SPARSE_CURE = (
+    "Load it with the library that wrote it, and pass matrix.toarray() to ArraySource, or subclass "
+    "Source and return matrix[rows].toarray() from read()."
+)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -31,15 +36,11 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 def absolute_patterns(path: PathArgument) -> list[tuple[str, str]]:
     """Each path with the folder that it is relative to, which is never taken for a pattern."""
-    if isinstance(path, (h5py.HLObject, bytes)) or hasattr(path, "read"):
-        raise TypeError(f"path must be a file's name, not {path!r}. An open file has a .filename.")
-    several = isinstance(path, Iterable) and not isinstance(path, str)
+    several = isinstance(path, Iterable) and not (isinstance(path, (str, bytes)) or _is_open(path))
     paths: list[Any] = list(path) if several else [path]  # type: ignore[arg-type]
     if not paths:
         raise ValueError("path is an empty list: name at least one file")
-    if not all(isinstance(one, (str, os.PathLike)) for one in paths):
-        raise TypeError(f"path must be a file's name, a list of them or a pattern, not {path!r}")
-    return [(os.getcwd(), os.path.expanduser(one)) for one in paths]
+    return [(os.getcwd(), _local_name(one)) for one in paths]
 
 
 def find_files(patterns: Iterable[tuple[str, str]]) -> Iterator[str]:
@@ -54,27 +55,61 @@ def find_files(patterns: Iterable[tuple[str, str]]) -> Iterator[str]:
         yield from (os.path.join(folder, match) for match in sorted(matches, key=natural_key))
 
 
+def _is_open(path: Any) -> bool:
+    return isinstance(path, h5py.HLObject) or hasattr(path, "read")
+
+
+def _local_name(path: Any) -> str:
+    if _is_open(path):
+        raise TypeError(
+            f"path must be a file's name, not an open {type(path).__name__}. {_instead_of(path)}"
+        )
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(
+            f"path must be a file's name, a list of them or a pattern, not {path!r:.80}"
+        )
+    name: str = os.path.expanduser(path)
+    if (url := _SCHEME.match(name)) and not os.path.exists(url[0]):
+        # Only the scheme is shown, since the rest may hold a password or a signature.
+        raise ValueError(
+            f"path is a URL ({url[1]}://...), and HDF5Source reads only local files. Download the "
+            "file or mount its storage, and pass its path on this machine."
+        )
+    return name
+
+
+def _instead_of(file: Any) -> str:
+    if isinstance(file, h5py.HLObject):
+        if not file:
+            return "Pass the name that it was opened with."
+        if os.path.isfile(file.file.filename):
+            return f"Pass its {'.filename' if isinstance(file, h5py.File) else '.file.filename'}."
+    elif isinstance(name := getattr(file, "name", None), str) and os.path.isfile(name):
+        return "Pass its .name."
+    return (
+        "Save it to disk and pass that path, or give its h5py datasets to ArraySource, as in "
+        'ArraySource(h5py.File(file)["x"]).'
+    )
+
+
 def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
     """The names of the groups that match, each wildcard standing within one level."""
     names = ["/"]
     for level in filter(None, pattern.split("/")):
         parents = names
         # By the way that was walked: past an external link, a group's own name is another file's.
-        names = [
-            posixpath.join(p, name) for p in parents for name in _subgroups(file[p], level, path)
-        ]
+        names = [name for p in parents for name in _subgroups(file[p], p, level, path)]
         if not names:
-            first = file[parents[0]]
             matching = "matching " if _WILDCARD.search(level) else ""
             raise DataError(
                 f"{path!r} has no group {matching}{pattern!r}. "
-                f"Group {first.name!r} has {nearest_first(level, _listing(first))}. "
+                f"Group {parents[0]!r} has {nearest_first(level, _listing(file[parents[0]]))}. "
                 "Give groups as group= and datasets as fields."
             )
     return names
 
 
-def _subgroups(parent: h5py.Group, level: str, path: str) -> list[str]:
+def _subgroups(parent: h5py.Group, way: str, level: str, path: str) -> list[str]:
     if level in parent:
         matches = [level]
     elif _WILDCARD.search(level):
@@ -82,7 +117,8 @@ def _subgroups(parent: h5py.Group, level: str, path: str) -> list[str]:
         matches = sorted((n for n in names if fnmatch.fnmatchcase(n, level)), key=natural_key)
     else:
         matches = []
-    return [name for name in matches if isinstance(_follow(parent, name, path), h5py.Group)]
+    ways = [posixpath.join(way, name) for name in matches]
+    return [one for one in ways if isinstance(_follow(parent, one, path), h5py.Group)]
 
 
 class _Dataset(h5py.Dataset):  # type: ignore[misc]
@@ -93,7 +129,9 @@ class _Dataset(h5py.Dataset):  # type: ignore[misc]
         return self.id.dtype  # type: ignore[no-any-return]
 
 
-def _follow(group: h5py.Group, name: str, path: str) -> Any:
+def _follow(group: h5py.Group, way: str, path: str) -> Any:
+    """What the last level of ``way`` names in the group, or None."""
+    name = posixpath.basename(way)
     try:
         # As group[name], which takes twice as long, since it makes a File for each dataset.
         found = h5py.h5o.open(group.id, name.encode())
@@ -103,11 +141,12 @@ def _follow(group: h5py.Group, name: str, path: str) -> Any:
     except (KeyError, OSError, RuntimeError) as error:
         if name not in group:
             return None
-        link = group.get(name, getlink=True)
-        target = f"{link.path!r} in {link.filename!r}" if hasattr(link, "filename") else None
-        cause = f"it links to {target}, which cannot be opened" if target else "it cannot be opened"
+        link, cause = group.get(name, getlink=True), "it cannot be opened"
+        if not isinstance(link, h5py.HardLink):
+            within = f" in {link.filename!r}" if isinstance(link, h5py.ExternalLink) else ""
+            cause = f"it links to {link.path!r}{within}, which cannot be opened"
         raise DataError(
-            f"Cannot read {posixpath.join(group.name, name)!r} in {path!r}: {cause}. "
+            f"Cannot read {way!r} in {path!r}: {cause}. "
             f"Restore what it refers to, or leave it out. ({error})"
         ) from error
 
@@ -117,39 +156,35 @@ def _listing(group: h5py.Group) -> list[str]:
 
 
 def find_dataset(
-    group: h5py.Group, field: str, path: str, met: dict[str, Any]
+    group: h5py.Group, group_name: str, field: str, path: str, met: dict[Any, Any]
 ) -> tuple[h5py.Dataset, Member]:
     """The dataset that a field names, and the member of it.
 
     ``met`` keeps what the group's other fields have led to, so that each is opened once.
     """
-    node, way = (group.file, "/") if field.startswith("/") else (group, "")
+    node, way = (group.file, "/") if field.startswith("/") else (group, group_name)
     levels = [level for level in field.split("/") if level]
-
-    def place() -> str:
-        return f"group {group.name!r} of {path!r}"
-
+    place = f"group {group_name!r} of {path!r}"
     while isinstance(node, h5py.Group):
         if not levels:
-            listed = nearest_first("", [posixpath.join(field, str(name)) for name in node])
-            raise DataError(f"Field {field!r} in {place()} is a group. Name a dataset: {listed}.")
-        level = levels.pop(0)
-        if (way := f"{way}{level}/") not in met:
-            met[way] = _follow(node, level, path)
-        if met[way] is None:
+            raise _group_error(node, field, place)
+        level, parent = levels.pop(0), way
+        way = posixpath.join(way, level)
+        if (key := (field.startswith("/"), way)) not in met:
+            met[key] = _follow(node, way, path)
+        if met[key] is None:
             raise DataError(
-                f"There is no field {field!r} in {place()}. Group {node.name!r} has "
+                f"There is no field {field!r} in {place}. Group {parent!r} has "
                 f"{nearest_first(level, _listing(node))}."
             )
-        node = met[way]
+        node = met[key]
     if not isinstance(node, h5py.Dataset):
-        raise DataError(f"Field {field!r} in {place()} is a named type. Name a dataset.")
+        raise DataError(f"Field {field!r} in {place} is a named type. Name a dataset.")
     try:
         dtype: np.dtype[Any] = node.dtype.base
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"Field {field!r} in {place()} has a type that h5py cannot read ({error}). "
-            "Leave it out."
+            f"Field {field!r} in {place} has a type that h5py cannot read ({error}). Leave it out."
         ) from error
     member: list[str] = []
     rest = "/".join(levels)
@@ -157,9 +192,19 @@ def find_dataset(
         # A member's own name may hold a slash.
         starts = itertools.accumulate(rest.split("/"), "{}/{}".format)
         fitting = [name for name in starts if name in (dtype.fields or ())]
+        if not fitting and not dtype.names:
+            owner = field.removesuffix("/").removesuffix(rest).rstrip("/")
+            raise DataError(
+                f"There is no field {field!r} in {place}: {owner!r} has no members. "
+                + (
+                    'Only the attributes of a group are fields, as "@name".'
+                    if "@" in rest
+                    else "Name it alone."
+                )
+            )
         if not fitting:
             raise DataError(
-                f"There is no field {field!r} in {place()}. The members there are "
+                f"There is no field {field!r} in {place}. The members there are "
                 f"{nearest_first(rest, dtype.names or ())}."
             )
         member.append(max(fitting, key=len))
@@ -167,20 +212,22 @@ def find_dataset(
     if dtype.names:
         listed = ", ".join(repr(f"{field}/{name}") for name in dtype.names)
         raise DataError(
-            f"Field {field!r} in {place()} has a compound type, for which torch has no tensor. "
+            f"Field {field!r} in {place} has a compound type, for which torch has no tensor. "
             f"Name its members: {listed}."
         )
     return node, tuple(member)
 
 
-def find_attribute(group: h5py.Group, field: str, path: str) -> Any:
-    name = field.removeprefix("@")
-    try:
-        return group.attrs[name]
-    except KeyError:
-        if name in group.attrs:
-            raise
-    listed = nearest_first(field, [f"@{other}" for other in group.attrs])
-    raise DataError(
-        f"There is no attribute {field!r} on group {group.name!r} of {path!r}. It has {listed}."
-    )
+def is_sparse_matrix(group: h5py.Group) -> bool:
+    """In the compressed layout of SciPy, AnnData and 10x, or in MATLAB's."""
+    return "MATLAB_sparse" in group.attrs or all(n in group for n in ("data", "indices", "indptr"))
+
+
+def _group_error(group: h5py.Group, field: str, place: str) -> DataError:
+    if is_sparse_matrix(group):
+        return DataError(
+            f"Field {field!r} in {place} is a sparse matrix, and HDF5Source reads only dense "
+            f"datasets. {SPARSE_CURE}"
+        )
+    listed = nearest_first("", [posixpath.join(field, str(name)) for name in group])
+    return DataError(f"Field {field!r} in {place} is a group. Name a dataset: {listed}.")

@@ -26,7 +26,7 @@ from .via_h5py import H5pyRows
 
 
 def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
-    """Of the characters or numbers, where the heap holds them just as h5py gives them."""
+    """Of the characters or numbers, where the heap holds them in a type of NumPy's."""
     stored = dataset.id.get_type()
     if dataset.file.id.get_create_plist().get_sizes() != (8, 8) or dataset.dtype != object:
         return None
@@ -38,7 +38,7 @@ def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
     ):
         return None
     item = np.dtype(element)
-    plain = item.kind in "iuf" and item.isnative and item.itemsize <= 8 and item.metadata is None
+    plain = item.kind in "iuf" and item.itemsize <= 8 and item.metadata is None
     return item if plain and stored.get_super() == h5py.h5t.py_create(item) else None
 
 
@@ -97,7 +97,8 @@ class HeapRows(StoredRows):
         refused = locate_objects(heap, references, slots, item_bytes, self._known, starts)
         if refused != DONE:
             raise self._damaged(rows, refused)
-        return join_runs(heap, starts, sizes, gap=self._is_text).view(self._item), lengths
+        values = join_runs(heap, starts, sizes, gap=self._is_text).view(self._item)
+        return values if self._item.isnative else values.astype(self._item.name), lengths
 
     @cached_property
     def _known(self) -> np.ndarray:

@@ -21,6 +21,7 @@ from .codecs import Filter, can_decode
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
 from .heap import HeapRows, heap_item_type
+from .links import holder_of, own_name
 from .mapped import MappedRows, TransposedRows
 from .via_h5py import H5pyRows, VirtualRows
 from .virtual import external_files, if_relative, virtual_sources
@@ -36,8 +37,12 @@ _LAYOUTS = {
 }
 
 
-def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> DatasetInfo:
-    label = f"dataset {dataset.name!r} of {file.path!r}"
+def describe(
+    dataset: h5py.Dataset, file: HDF5File, axis: int | None, files: OpenFiles
+) -> DatasetInfo:
+    """``file`` is the one that holds the dataset."""
+    name = own_name(dataset, file, files)
+    label = f"dataset {name!r} of {file.path!r}"
     shape = dataset.shape
     if shape is None:
         raise DataError(f"The {label} is empty, without even a shape. Leave it out.")
@@ -50,7 +55,7 @@ def describe(dataset: h5py.Dataset, file: HDF5File, axis: int | None) -> Dataset
         raise DataError(f"The {label} has shape {shape}, so it has no axis {axis}. Change axis=.")
     dtype = dataset.dtype
     axis = None if axis is None else axis % len(shape)
-    return DatasetInfo(file, dataset.name, dtype.base, (*shape, *dtype.shape), axis)
+    return DatasetInfo(file, name, dtype.base, (*shape, *dtype.shape), axis)
 
 
 def stored_rows(dataset: h5py.Dataset, info: DatasetInfo, files: OpenFiles) -> StoredRows:
@@ -214,10 +219,10 @@ def _virtual_needs(
     needs: list[Watched] = []
     rows_per_chunk = 1
     for path, source in virtual_sources(dataset, info.file, files, info.label):
-        file = files[path]
+        file = holder_of(source, files[path], files)
         same_axes = source.ndim == dataset.ndim
-        inner = describe(source, file, info.axis if same_axes else None)
-        needs += [file, *if_relative(path)]
+        inner = describe(source, file, info.axis if same_axes else None, files)
+        needs += [files[path], file, *if_relative(path)]
         if source.is_virtual:
             deeper, inner_height = _virtual_needs(source, inner, files, depth + 1)
             needs += deeper

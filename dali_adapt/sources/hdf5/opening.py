@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import repeat
@@ -12,21 +12,22 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, warn
-from ...rows.conversion import array_from_list, convert, decode_texts, delivered_type
-from ...rows.dtypes import OBJECT, objects
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .alike import MappedModel
+from .attributes import read_attribute, segment_column
 from .columns import HDF5Column
 from .dataset import StoredRows
 from .file import HDF5File, OpenFiles
-from .find import Member, find_attribute, find_dataset, find_files, find_groups
+from .find import Member, find_dataset, find_files, find_groups
 from .layout import describe, stored_rows
+from .links import holder_of
 from .progress import OpeningProgress
 
 MOST_SEGMENTS = 2_000_000
+_MOST_VALUE_BYTES = 256  # of a dataset that is kept in memory, as an attribute is
 
 
 class HDF5Arguments(NamedTuple):
@@ -43,6 +44,10 @@ class Segment(NamedTuple):
     path: str
     group: str
     length: int | None = None
+
+    @property
+    def place(self) -> str:
+        return f"group {self.group!r} of {self.path!r}"
 
 
 def open_segments(
@@ -88,11 +93,12 @@ class _Opener:
         self._parts: dict[str, list[StoredRows]] = defaultdict(list)
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
-        self._attributes: dict[str, list[Any]] = defaultdict(list)
+        self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._ambiguous: set[str] = set()
 
     def add(self, segment: Segment) -> Segment:
         file = self.files[segment.path]
-        place = f"group {segment.group!r} of {segment.path!r}"
+        place = segment.place
         try:
             lengths = self._add_fields(file, segment)
         except (OSError, KeyError, RuntimeError) as error:
@@ -120,15 +126,15 @@ class _Opener:
         arguments = self._arguments
         group = file.handle()[segment.group]
         lengths = {}
-        met: dict[str, Any] = {}
+        met: dict[Any, Any] = {}
         opened: dict[tuple[object, bool], StoredRows] = {}
         for name in self._names:
             if name.startswith("@"):
-                self._attributes[name].append(find_attribute(group, name, segment.path))
+                self._attributes[name].append(read_attribute(group, name, segment.place))
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
             if (part := model.like_it(group, file) if model else None) is None:
-                dataset, member = find_dataset(group, name, segment.path, met)
+                dataset, member = self._find(group, file, name, segment, met)
                 self._note_member(name, member, segment)
                 if (part := opened.get(key := (dataset.id, constant))) is None:
                     axis = None if constant else arguments.axis
@@ -139,6 +145,30 @@ class _Opener:
                 lengths[name] = part.info.length
         return lengths
 
+    def _find(
+        self, group: h5py.Group, file: HDF5File, name: str, segment: Segment, met: dict[Any, Any]
+    ) -> tuple[h5py.Dataset, Member]:
+        """As in h5py, a leading slash means the root of the file that holds the group."""
+        if not name.startswith("/") or (holder := holder_of(group, file, self.files)) is file:
+            return find_dataset(group, segment.group, name, segment.path, met)
+        linking = None
+        with contextlib.suppress(DataError):
+            linking = find_dataset(file.handle(), "/", name, segment.path, {})
+        try:
+            found = find_dataset(holder.handle(), "/", name, holder.path, met)
+        except DataError:
+            if linking is None:
+                raise
+            return linking
+        if linking is not None and linking[0] != found[0] and name not in self._ambiguous:
+            self._ambiguous.add(name)
+            warn(
+                f"Two files have a field {name!r}: {segment.path!r}, and {holder.path!r}, to which "
+                f"its group {segment.group!r} links. The latter is read, as in h5py. If you mean "
+                "that, open the latter file itself. For the former, give it a second name there."
+            )
+        return found
+
     def _note_member(self, name: str, member: Member, segment: Segment) -> None:
         if self._members.setdefault(name, member) != member:
             raise DataError(
@@ -147,12 +177,10 @@ class _Opener:
             )
 
     def _open(self, dataset: h5py.Dataset, linking: HDF5File, axis: int | None) -> StoredRows:
-        file = linking
-        if dataset.id.fileno != linking.handle().id.fileno:  # an external link was followed
-            file = self.files[os.fsdecode(h5py.h5f.get_name(dataset.id))]
+        file = holder_of(dataset, linking, self.files)
         if file.swmr and not file.written_here:
             dataset.refresh()
-        part = stored_rows(dataset, describe(dataset, file, axis), self.files)
+        part = stored_rows(dataset, describe(dataset, file, axis, self.files), self.files)
         if file is not linking:
             part.files = (*part.files, linking)
         return part
@@ -162,10 +190,15 @@ class _Opener:
         lengths = [segment.length or 0 for segment in segments]
         located = {}
         for name, values in self._attributes.items():
-            column = _attribute_column(name, values, segments)
+            column = segment_column(values, [f"attribute {name!r} of {s.place}" for s in segments])
             located[name] = Located(column, column.row_type, column.label, per_segment=True)
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
+            if _differ_in_number_type(parts):
+                column, constant = _values_of(parts), name in arguments.constants
+                label = f"field {name!r} ({column.label})"
+                located[name] = Located(column, column.row_type, label, per_segment=constant)
+                continue
             by_row = self._members[name] and parts[0].info.axis is not None
             sharing[tuple(map(id, parts)) if by_row else name].append(name)
         for names in sharing.values():
@@ -182,32 +215,17 @@ class _Opener:
         return ColumnReader(arguments.fields, located, edges_of(lengths)), segments
 
 
-def _attribute_column(name: str, values: list[Any], segments: list[Segment]) -> MemoryColumn:
-    labels = [f"attribute {name!r} of group {s.group!r} of {s.path!r}" for s in segments]
-    arrays = [_attribute_array(value, label) for value, label in zip(values, labels, strict=True)]
-    for array, label in zip(arrays, labels, strict=True):
-        first = arrays[0]
-        same_shape = array.shape == first.shape or (
-            array.ndim == first.ndim and first.dtype != OBJECT
-        )
-        if array.dtype != first.dtype or not same_shape:
-            raise DataError(
-                f"The segments disagree: {labels[0]} is {first.dtype} of shape {first.shape}, but "
-                f"{label} is {array.dtype} of shape {array.shape}. Narrow path= or group=."
-            )
-    joined = np.stack(arrays) if arrays[0].dtype == OBJECT else array_from_list(arrays, labels[0])
-    return MemoryColumn(joined, labels[0])
+def _differ_in_number_type(parts: list[StoredRows]) -> bool:
+    """Whether they are a small value for each segment, written as 1 here and as 1.5 there."""
+    infos = [part.info for part in parts]
+    small = (
+        info.axis is None and info.dtype.kind in "biufc" and info.row_bytes <= _MOST_VALUE_BYTES
+        for info in infos
+    )
+    return all(small) and len({info.dtype.name for info in infos}) > 1
 
 
-def _attribute_array(value: Any, label: str) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind in "OU":
-        items = array.ravel().tolist()
-        if not all(isinstance(item, (str, bytes)) for item in items):
-            raise DataError(f"The {label} holds neither numbers nor text. Leave it out.")
-        # h5py keeps bytes that are not UTF-8 as surrogates.
-        raw = [i.encode(errors="surrogateescape") if isinstance(i, str) else i for i in items]
-        return decode_texts(objects(raw)).reshape(array.shape)
-    out = np.empty((1, *array.shape), delivered_type(array.dtype, f"The {label}"))
-    convert(array[None], out, label, np.zeros(1, int))
-    return out.reshape(array.shape)
+def _values_of(parts: list[StoredRows]) -> MemoryColumn:
+    row = np.zeros(1, np.int64)
+    each = (HDF5Column([part], [1], [()]).read_checked(row, np.empty) for part in parts)
+    return segment_column([one.gather()[0, ...] for one in each], [p.info.label for p in parts])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import platform
 from collections.abc import Iterable
 from typing import Any
 
-from ...errors import nearest_first, whole_number
+from ...errors import DataError, nearest_first, whole_number
 from ...rows.fields import FieldsArgument
 from ...storage.files import Stamp
 from ..base import BuiltInSource
@@ -65,13 +66,22 @@ class HDF5Source(BuiltInSource):
             earlier.is_superseded = True
 
     def _new_reader(self) -> Reader:
-        for stamp in self._stamps:
-            Stamp(*stamp).check("the unpickled source")
-        return self._opened_reader(list(map(Segment._make, self._segments)))
+        stamps = [Stamp(*stamp) for stamp in self._stamps]
+        for stamp in stamps:
+            stamp.check("the unpickled source")
+        here = [stamp for stamp in stamps if stamp.machine == platform.node()]
+        return self._opened_reader(list(map(Segment._make, self._segments)), here)
 
-    def _opened_reader(self, known: list[Segment] | None) -> Reader:
+    def _opened_reader(self, known: list[Segment] | None, earlier: Iterable[Stamp] = ()) -> Reader:
         reader, segments = open_segments(self._hdf5_arguments(), known)
         files = {file for column in reader.columns for file in column.files()}
+        # HDF5 searches for a linked file, in the working folder too, and may find a namesake.
+        used = {file.stamp.identity for file in files}
+        if lost := [stamp.path for stamp in earlier if stamp.identity not in used]:
+            raise DataError(
+                f"Cannot read the unpickled source: its links led to {lost[0]!r} when it was made, "
+                "and lead to another file now. Use it in the same working folder, or make it again."
+            )
         self._stamps: list[Any] = [tuple(file.stamp) for file in files]
         self._segments: list[Any] = list(map(tuple, segments))
         return reader

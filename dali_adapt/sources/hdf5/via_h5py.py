@@ -18,7 +18,9 @@ from ...rows.ranges import runs_of
 from ...runtime.allowance import bytes_left, reserve
 from ...storage.base import Watched
 from ..chunks import spans
+from .byte_order import mend_rows
 from .dataset import DatasetInfo, Route, StoredRows, describe_rows
+from .links import opened
 
 # Variable-length values are fetched one by one, so skipped ones cost far more than their size.
 _OBJECT_COST_BYTES = 2048
@@ -79,8 +81,10 @@ class H5pyRows(StoredRows):
         if dataset.ndim == 0 and not dataset.dtype.shape:
             stored, value = np.empty((), info.dtype), stored
             stored[()] = value
-        if info.dtype.hasobject and bytes_left() < math.inf:
-            reserve(object_bytes(stored))
+        if info.dtype.hasobject:
+            mend_rows(stored, info.dtype)
+            if bytes_left() < math.inf:
+                reserve(object_bytes(stored))
         return info.by_row(stored)
 
     @contextlib.contextmanager
@@ -91,7 +95,7 @@ class H5pyRows(StoredRows):
         info.file.check(info.label)  # libhdf5 may crash on a file that has changed under it
         try:
             handle = info.file.handle()
-            dataset = handle[info.name]
+            dataset = opened(handle, info.name)
             if handle.swmr_mode and handle.mode == "r":
                 dataset.refresh()
             now = (*dataset.shape, *dataset.dtype.shape)

@@ -1,15 +1,24 @@
 """Plain h5py, and comparing a source with it."""
 
+import os
+from unittest import mock
+
 import h5py
 import numpy as np
 import torch
 
 from dali_adapt import HDF5Source
 
-from ...helpers import assert_same, joined, load
+from ...helpers import assert_same, joined, load, require
 from ...internals import Route, routes, without_kernels
 
 DIRECT, MAPPED, H5PY = Route.DIRECT, Route.MAPPED, Route.H5PY
+
+
+def netcdf4():
+    """Importing it sets HDF5_PLUGIN_PATH, which the processes of later tests must not inherit."""
+    with mock.patch.dict(os.environ):
+        return require("netCDF4")
 
 
 def as_text(stored):

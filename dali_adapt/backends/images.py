@@ -137,8 +137,13 @@ def as_samples(value: Any, allocate: Allocate = np.empty, takes_bytes: bool = Fa
 
 
 def unequal_error(
-    kinds: list[RowType], compared: list[RowType], whole: str = "batch", cure: str = ""
+    kinds: list[RowType],
+    compared: list[RowType],
+    whole: str = "batch",
+    cure: str = "",
+    sure_cure: str = "",
 ) -> SampleError:
+    """``cure`` is for differing heights and widths, and ``sure_cure`` for any difference."""
     first = kinds[0]
     differs = np.array([kind != compared[0] for kind in compared])
     other = kinds[differs.argmax()]
@@ -152,7 +157,7 @@ def unequal_error(
     return SampleError(
         f"it comes to {other.tensor_dtype} of shape {other.shape}, but the first of its "
         f"{whole} to {first.tensor_dtype} of shape {first.shape}. "
-        + (cure or "Add a crop or a Resize((height, width)), or use batch_size=1."),
+        + (sure_cure or cure or "Add a crop or a Resize((height, width)), or use batch_size=1."),
         differs,
     )
 

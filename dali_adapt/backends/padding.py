@@ -71,7 +71,8 @@ def uneven_batches(
     bounds, pad = bounds_of(sizes), chain.pad
     if pad is None:
         reserve(rows.nbytes)
-        return UnevenBatches([rows.take(slice(*at)).stacked(chain.label) for at in bounds])
+        cure = chain.cure_for_a_late_pad()
+        return UnevenBatches([rows.take(slice(*at)).stacked(chain.label, cure) for at in bounds])
     with chain.naming_the_field():
         rows = rows.packed()
         trailing, filler = rows.trailing_shape(), pad._filler(rows.dtype)

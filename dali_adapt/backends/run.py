@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..rows.dtypes import RowType, as_tensor
 from ..rows.ranges import bounds_of
 from ..rows.slab import Rows, as_ragged
 from ..runtime.allowance import reserve
-from ..runtime.meter import DECODE, TRANSFORM, timed
+from ..runtime.meter import DECODE, TRANSFORM, StepsOfField, count, timed
 from ..transforms.chain import TransformChain
 from ..transforms.decode import Encoded
 from ..transforms.geometry import stacked
@@ -37,6 +38,7 @@ def field_batches(
         texts = rows.gather()
         return [texts[start:stop].tolist() for start, stop in bounds_of(sizes)], rows.nbytes
     plan = backend.plan(chain, kind, rows.on_device)
+    chain.check_range(rows)
     if chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes)):
         batches = []
         for step, (start, stop) in enumerate(bounds_of(sizes)):
@@ -96,20 +98,27 @@ class _Run(NamedTuple):
             if isinstance(value := self._dense(value), DenseRows):
                 return backend.batches(value, self.sizes)
         if not chain.pads_in_caller:
-            raise unequal_error(kinds := kinds_of(value), kinds)
+            kinds = kinds_of(value)
+            can_pad = len({(kind.dtype, kind.shape[1:]) for kind in kinds}) == 1
+            raise unequal_error(
+                kinds, kinds, sure_cure=chain.cure_for_a_late_pad() if can_pad else ""
+            )
         return [value]
 
     def through(self, value: Any, stages: Sequence[Stage], randomness: Any) -> Any:
         for stage in stages:
+            started = perf_counter()
             if stage.work == "encode":
-                value = self.chain.encode(value)
+                done = self.chain.encode(value)
             elif stage.work == "batches":
-                value = uneven_batches(as_ragged(value), self.chain, self.sizes, self.backend)
+                done = uneven_batches(as_ragged(value), self.chain, self.sizes, self.backend)
             else:
                 with self.chain.naming_the_field():
                     value = self._prepared(value, stage)
                     done = _EXECUTORS[stage.executor](self, value, stage, randomness)
-                value = self.through(value, stage.fallback, randomness) if done is None else done
+            steps = StepsOfField(stage.work, tuple(map(type, stage.steps)), self.chain.label)
+            count(steps, perf_counter() - started)
+            value = self.through(value, stage.fallback, randomness) if done is None else done
         return value
 
     def _prepared(self, value: Any, stage: Stage) -> Any:

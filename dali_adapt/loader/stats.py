@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from ..engines.settings import Settings
@@ -25,9 +26,10 @@ from ..runtime.meter import (
     TRANSFORM,
     UPLOAD,
     Meter,
+    StepsOfField,
 )
-from ..sources.base import Source
-from ..transforms import DecodeImage
+from ..sources.base import Source, SubclassReader
+from ..transforms import CodePoints, Dali, DecodeImage, Labels, OneHot, Resize
 
 _NEGLIGIBLE_WAIT = 0.05
 _WASTEFUL_READING = 2
@@ -46,9 +48,10 @@ _DIAGNOSES = {
         "its rows between workers by get_worker_info()."
     ),
     "unbatched": "samples that are fetched one by one. Pass a batch_size or a batch_sampler.",
-    GATHER: (
-        "gathering rows that are in memory already. Raise batch_size, or on a GPU try "
-        'cache="device".'
+    GATHER: "gathering rows that are in memory already. Raise batch_size{device_cache}.",
+    "collate_fn": (
+        "your collate_fn and callables, which run on the loop's own thread. Leave collate_fn out, "
+        "and pad or convert with dali_adapt.transforms: those run ahead of the loop."
     ),
     "sampler": (
         "the sampler, which runs on the loop's own thread. Have it yield whole batches, as a "
@@ -63,6 +66,10 @@ _DIAGNOSES = {
         "reading from storage or the database. Raise num_workers to keep more reads in "
         "flight,{cache} or move the data to a faster disk."
     ),
+    "own read": (
+        "your Source's read(). Raise num_workers if it waits for storage or a network,{cache} or "
+        "have it read all of its rows in one call."
+    ),
     DECODE: (
         "decoding compressed chunks. Raise memory_limit until the data fits,{cache} use more "
         "cores, or compress with a quicker codec such as LZ4."
@@ -71,8 +78,7 @@ _DIAGNOSES = {
         "decoding images. Store them near the size that you train on, use more cores, or decode "
         "JPEG on a GPU with the DALI backend."
     ),
-    UPLOAD: 'the upload and the work on the device. Store a narrower type, or try cache="device".',
-    TRANSFORM: "the transforms. They are quicker on a GPU, with more cores, or after a crop.",
+    UPLOAD: "the upload and the work on the device. Store a narrower type{device_cache}.",
 }
 
 
@@ -136,7 +142,7 @@ def stats_of(meter: Meter, settings: Settings, dataset: Any) -> Stats:
     )
 
 
-def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings, dataset: Any) -> str:
+def _advice(meter: Meter, totals: Mapping[Any, float], settings: Settings, dataset: Any) -> str:
     """From the time after the very first batch, which is what a long run is made of."""
     if meter.batches < 2:
         return "Iterate over the loader first: there is too little to go by."
@@ -161,6 +167,24 @@ def _advice(meter: Meter, totals: Mapping[str, float], settings: Settings, datas
         cause = "stream"
     elif cause == DATASET and isinstance(dataset, Source) and not settings.collates:
         cause = "unbatched"
+    elif cause == CALLABLES and isinstance(dataset, Source) and settings.collate_fn:
+        cause = "collate_fn"
+    elif (
+        cause == READ
+        and isinstance(dataset, Source)
+        and isinstance(dataset._reader(), SubclassReader)
+    ):
+        cause = "own read"
+    by_steps = {
+        key: total - meter.totals_at_startup[key]
+        for key, total in totals.items()
+        if isinstance(key, StepsOfField)
+    }
+    decoding = {key: by_steps.pop(key) for key in list(by_steps) if _has(key, DecodeImage)}
+    if cause == TRANSFORM:
+        return f"{opening} for {_slow_transforms(by_steps or decoding, settings)}"
+    if cause == DECODE and sum(decoding.values()) > spent[DECODE] / 2:
+        cause = "images"
     return f"{opening} for {_diagnosis(cause, waste, settings)}"
 
 
@@ -175,12 +199,50 @@ def _cure_for_stalls(settings: Settings, spent: Mapping[str, float]) -> str | No
 def _diagnosis(cause: str, waste: float, settings: Settings) -> str:
     if cause == PLAN and settings.user_sampler is not None:
         cause = "sampler"
-    steps = (step for own in settings.transform.values() for step in own)
-    if cause == DECODE and any(isinstance(step, DecodeImage) for step in steps):
-        cause = "images"
     if cause in (READ, DECODE) and waste > _WASTEFUL_READING:
         return _DIAGNOSES["waste"].format(cause=cause, waste=waste, cache=_cache_hint(settings))
-    return _DIAGNOSES[cause].format(cache=_cache_hint(settings))
+    device_cache = ', or try cache="device"' * (
+        _is_on_a_gpu(settings) and settings.cache != "device"
+    )
+    return _DIAGNOSES[cause].format(cache=_cache_hint(settings), device_cache=device_cache)
+
+
+def _slow_transforms(seconds: Mapping[StepsOfField, float], settings: Settings) -> str:
+    if not seconds:
+        return "the transforms. Use more cores."
+    slowest = max(seconds, key=seconds.__getitem__)
+    public = (next(k for k in kind.__mro__ if k.__name__[0] != "_") for kind in slowest.kinds)
+    names = " and ".join(dict.fromkeys(kind.__name__ for kind in public)) or "stacking the rows"
+    return f"the transforms, above all {names} of {slowest.field}. {_cure_for(slowest, settings)}"
+
+
+def _cure_for(steps: StepsOfField, settings: Settings) -> str:
+    if steps.work == "encode":
+        stored = "code points" if _has(steps, CodePoints) else "class numbers"
+        cache = "" if settings.cache else ', or pass cache="host", which looks each text up once'
+        return f"Store {stored} in place of the text{cache}."
+    if steps.work == "batches":
+        return "Store a narrower type, or batch rows of like length with a batch_sampler."
+    if _has(steps, OneHot):
+        return "Leave OneHot out: torch's cross_entropy and Embedding take class numbers."
+    if _has(steps, Labels):
+        return "Store the class numbers, and leave Labels out."
+    if _has(steps, Dali):
+        return "Give its graph less to do, or use more cores."
+    cores = (
+        "more cores" if _is_on_a_gpu(settings) or steps.work == "ragged" else "a GPU or more cores"
+    )
+    if _has(steps, Resize):
+        return f"Store the images near the size that you train on, or use {cores}."
+    return f"Use {cores}, or store the data as you train on it."
+
+
+def _has(steps: StepsOfField, kind: type) -> bool:
+    return any(issubclass(one, kind) for one in steps.kinds)
+
+
+def _is_on_a_gpu(settings: Settings) -> bool:
+    return torch.cuda.is_available() if settings.device is None else settings.device.type == "cuda"
 
 
 def _cache_hint(settings: Settings) -> str:

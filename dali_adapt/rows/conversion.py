@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import DataError
-from .dtypes import BFLOAT16, OBJECT, as_array, has_tensor, objects
+from .dtypes import BFLOAT16, OBJECT, as_array, as_tensor, has_tensor, objects
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -109,7 +109,9 @@ def _unrounded(array: np.ndarray, items: Sequence[Any], label: str) -> np.ndarra
 
 def cast_exactly(values: np.ndarray, dtype: np.dtype[Any], label: str) -> np.ndarray:
     """To the common type of several, which may not hold every 64-bit integer."""
-    cast = values.astype(dtype, copy=False)
+    if values.dtype == BFLOAT16 != dtype:
+        values = as_tensor(values).float().numpy()
+    cast = values.astype(dtype, copy=False) if values.size else np.empty(values.shape, dtype)
     if values.dtype != dtype and values.dtype.kind in "iu" and values.itemsize == 8:
         with np.errstate(invalid="ignore"):
             changed = (cast.real.astype(values.dtype) != values) | (cast.real < 0) & (values > 0)

@@ -107,15 +107,21 @@ class RaggedRows(NamedTuple):
         values = join_runs(self.values, self.starts.ravel(), sizes_of(self.shapes).ravel())
         return self.end_to_end(values.astype(self.dtype, copy=False), self.shapes)
 
-    def stacked(self, label: str) -> Any:
-        """Rows that happen to agree in shape, as one new array or tensor."""
+    def stacked(self, label: str, cure: str = "") -> Any:
+        """Rows that happen to agree in shape, as one new array or tensor.
+
+        ``cure`` takes the place of the advice for a loader whose field has no Pad.
+        """
         rows = self.packed()
         shapes = rows.shapes.reshape(-1, rows.shapes.shape[-1])
         if (shapes != shapes[:1]).any():
+            filled = shapes[shapes[:, 0] != 0, 1:]
+            padding = "Give the field a T.Pad() transform, or use batch_size=1."
+            if (filled != filled[:1]).any():
+                padding = "Give the field a crop or a Resize((height, width)), or use batch_size=1."
             raise DataError(
                 f"{label} has rows of different shapes in one batch, such as "
-                f"{' and '.join(_extremes(shapes))}. Give the field a T.Pad() transform, or use "
-                "batch_size=1."
+                f"{' and '.join(_extremes(shapes))}. {cure or padding}"
             )
         shape = [n for n in shapes[:1].ravel().tolist() if n != _NO_AXIS]
         if self.on_device:

@@ -16,6 +16,10 @@ from .ranges import bounds_of
 
 Rows = DenseRows | RaggedRows
 
+_CURE_FOR_INDEXING = (
+    "Index one row at a time, or use a DaliLoader with a T.Pad() transform or with batch_size=1."
+)
+
 
 def as_rows(values: np.ndarray, borrowed: bool = False) -> Rows:
     """From numbers, text, or arrays as objects."""
@@ -46,7 +50,7 @@ def as_ragged(rows: Rows) -> RaggedRows:
 
 
 def as_batch(rows: Rows, label: str) -> Any:
-    """A field of a batch, with no transform: a tensor, or a list of texts."""
+    """A field of a source that is indexed: a tensor, or a list of texts."""
     ragged = isinstance(rows, RaggedRows) and rows.length
-    values = as_ragged(rows).stacked(label) if ragged else rows.gather()
+    values = as_ragged(rows).stacked(label, _CURE_FOR_INDEXING) if ragged else rows.gather()
     return values.tolist() if values.dtype == OBJECT else as_tensor(values)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import profiler
@@ -27,6 +27,14 @@ BYTES_READ, BYTES_USED = "bytes read", "bytes used"
 _SECONDS_WORTH_ASKING_THE_KERNEL = 0.002
 
 
+class StepsOfField(NamedTuple):
+    """Stands in the totals for the seconds of some transforms, which their stage counts too."""
+
+    work: str  # as a plan calls it
+    kinds: tuple[type, ...]
+    field: str
+
+
 class Meter:
     """Of one loader. The loop's thread keeps the attributes; any thread adds to ``totals``."""
 
@@ -37,7 +45,7 @@ class Meter:
         self.stall_seconds = 0.0  # for the first batches of later epochs
         self.callable_seconds = 0.0
         self.last_seen = self.origin = 0.0  # the origin moves on by the time between epochs
-        self.totals_at_startup: Counter[str] = Counter()
+        self.totals_at_startup: Counter[Any] = Counter()
         self._by_thread: dict[int, Counter[str]] = {}  # so that adding needs no lock
 
     def own_totals(self) -> Counter[str]:
@@ -95,7 +103,7 @@ def report_to(meter: Meter | None) -> Meter | None:
     return before
 
 
-def count(name: str, amount: float) -> None:
+def count(name: str | StepsOfField, amount: float) -> None:
     if _here.totals is not None:
         _here.totals[name] += amount
 

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..errors import DataError, whole_number
+from ..errors import DataError, warn, whole_number
 from ..order.shuffle import EpochSeed, uniform_per_sample
 from ..rows.dense import DenseRows
+from ..rows.dtypes import RowType
 from ..rows.ranges import edges_of, range_of, runs_of
 from ..rows.slab import Rows
 from .base import BuiltInSource
@@ -28,7 +29,7 @@ class Clips(BuiltInSource):
 
     ``window`` is a length, or a dict from each field to its row offsets, where an integer drops the
     time axis. With ``per_segment=k``, each epoch of a DaliLoader draws k fresh clips from each
-    segment.
+    segment. A segment that is shorter than a clip gives none, and a LoaderWarning counts those.
     """
 
     def __init__(
@@ -47,11 +48,17 @@ class Clips(BuiltInSource):
         self._per_segment = (
             None if per_segment is None else whole_number("per_segment", per_segment, least=1)
         )
-        self._source_reader = _ClipReader(inner, self._offsets, self._step, self._per_segment)
+        self._source_reader = reader = _ClipReader(
+            inner, self._offsets, self._step, self._per_segment
+        )
+        reader.warn_of_short_segments(known=0)
 
     def _new_reader(self) -> Reader:
         inner = require_reader(self._source, "Clips", checked_often=True)
-        return _ClipReader(inner, self._offsets, self._step, self._per_segment)
+        reader = _ClipReader(inner, self._offsets, self._step, self._per_segment)
+        if isinstance(earlier := self._source_reader, _ClipReader):  # the source has changed
+            reader.warn_of_short_segments(known=len(earlier.short_lengths))
+        return reader
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} clips of {self._source!r})"
@@ -101,6 +108,7 @@ class _ClipReader(ReaderView):
                 f"has {lengths.max():,}. Use a shorter window. A gap in a Subset ends a segment, "
                 "so split by whole segments, or split the Clips."
             )
+        self.short_lengths = lengths[(self._choices == 0) & (lengths > 0)]
         counts = self._choices if per_segment is None else (self._choices > 0) * per_segment
         super().__init__([inner], edges_of(counts))
         self.key_limit = max(self.length, inner.key_limit)
@@ -109,6 +117,16 @@ class _ClipReader(ReaderView):
             kind and kind._replace(shape=(*np.shape(at), *kind.shape))
             for kind, at in zip(inner.types, offsets, strict=True)
         ]
+
+    def warn_of_short_segments(self, known: int) -> None:
+        if len(short := self.short_lengths) > known:
+            warn(
+                f"Clips leave out {len(short):,} of the {len(self._choices):,} segments of "
+                f"{self.labels[0]} ({short.sum():,} of {self.parts[0].length:,} rows), since those "
+                f"are shorter than a clip's {self._span:,} rows. To keep them all, use a window "
+                f"that spans at most {short.min():,}. If you mean to leave them out, call "
+                'warnings.filterwarnings("ignore", "Clips leave out").'
+            )
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
         anchors = self._anchors(rows, context.seed)
@@ -131,6 +149,8 @@ class _ClipReader(ReaderView):
         filled = 0
         for frames in all_frames(anchors, offsets):
             for out, piece in zip(read, inner.fetch(frames, wanted, context), strict=True):
+                if piece.row_type != RowType(out.dtype, out.shape[1:]):  # from a Source subclass
+                    return inner.fetch(np.add.outer(anchors, offsets).ravel(), wanted, context)
                 cast(DenseRows, piece).gather_into(out[filled : filled + len(frames)])
             filled += len(frames)
         return list(map(DenseRows, read))

@@ -27,6 +27,9 @@ class SlabTransform(Transform, ABC):
     @abstractmethod
     def _apply(self, batch: torch.Tensor) -> torch.Tensor: ...
 
+    def _check_values(self, batch: torch.Tensor) -> None:
+        """May warn of values that it was hardly meant for."""
+
     def _of_list(self, values: Any) -> torch.Tensor:
         raise TypeError(f"{self!r} takes a tensor, not a {type(values).__name__}")
 
@@ -35,6 +38,7 @@ class SlabTransform(Transform, ABC):
         if not isinstance(batch, torch.Tensor):
             return self._of_list(batch)
         self._result(RowType.of(batch))
+        self._check_values(batch)
         return self._apply(batch).contiguous()
 
 

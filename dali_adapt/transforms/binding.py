@@ -16,6 +16,7 @@ from ..rows.nested import parts_of, rebuilt
 from . import Dali
 from .base import SampleTransform, Transform
 from .chain import Step, TransformChain
+from .draws import DrawWatch
 from .image import ImageTransform
 
 StepsByKey = Mapping[Any, list[Step]]
@@ -47,6 +48,7 @@ def chains_for(
     indices = {key: field_indices_of(key, fields, "transform") for key in by_key}
     streams = itertools.count()
     masks = set()
+    watches: list[dict[int, DrawWatch]] = [{} for _ in fields.entries]
     for key, steps in by_key.items():
         for step in steps:
             masks |= _masks(step, indices[key], fields)
@@ -60,10 +62,14 @@ def chains_for(
                     len(indices[key]) > 1,
                 )
                 own = {index: step._bound(stream, index in masks, shared) for index in indices[key]}
+            watch = DrawWatch(key, len(own))
             for index, bound in own.items():
                 by_field[index].append(bound)
+                if len(own) > 1:
+                    watches[index][id(bound)] = watch
     chains = [TransformChain(label(index), steps) for index, steps in enumerate(by_field)]
-    for chain in chains:
+    for chain, watched in zip(chains, watches, strict=True):
+        chain.watches = watched
         if late := [step for step in chain.in_caller if isinstance(step, Dali)]:
             raise ValueError(
                 f"{late[0]!r} runs ahead of the loop, so in the transform of {chain.label} it "

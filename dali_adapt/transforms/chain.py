@@ -16,17 +16,19 @@ import torch
 from ..errors import DataError, SampleError
 from ..order.augmentation import SampleNumbers
 from ..rows.dense import DenseRows
-from ..rows.dtypes import RowType, numpy_type
+from ..rows.dtypes import RowType, as_tensor, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
 from ..runtime.allowance import bytes_left, reserve
-from . import Cast, CodePoints, Dali, DecodeImage, Labels, Pad
+from . import Cast, CodePoints, Dali, DecodeImage, Labels, Normalize, Pad, Permute
 from .base import SampleTransform, SlabTransform
+from .draws import DrawWatch
 from .image import ImageTransform
 
 Step = Callable[[Any], Any]
 
 _CODE_POINT_BYTES = 8
+_BYTES_LOOKED_AT, _MOST_ROWS_LOOKED_AT = 1 << 20, 256
 
 
 class TransformChain:
@@ -50,6 +52,8 @@ class TransformChain:
         self.pad: Pad | None = rest.pop(0) if pads else None
         self.after_pad = _take_leading(rest)
         self.in_caller: list[Step] = rest
+        self.watches: dict[int, DrawWatch] = {}  # by id, for steps that several fields share
+        self.unchecked_normalize = _normalize_of_fractions(self.in_reader)
 
     @property
     def in_reader(self) -> Sequence[Any]:
@@ -85,6 +89,25 @@ class TransformChain:
                 if self.pad:
                     self.pad(torch.empty((1, *kind.shape), dtype=kind.tensor_dtype))
 
+    def check_range(self, rows: Rows) -> None:
+        """Show the first rows to a Normalize whose statistics are for values from 0 to 1."""
+        if (normalize := self.unchecked_normalize) is None or not rows.length:
+            return
+        if self.decodes:
+            normalize._check_mean(math.inf, f"the decoded pixels of {self.label}")
+        elif not rows.row_type.is_text:
+            normalize._check_mean(_sampled_mean(rows), f"values of {self.label}")
+        self.unchecked_normalize = None
+
+    def cure_for_a_late_pad(self) -> str:
+        """For rows of differing shapes. Empty unless a callable stands before a Pad."""
+        if self.pads_in_caller or not any(isinstance(step, Pad) for step in self.in_caller):
+            return ""
+        return (
+            "A callable gets a whole batch as one tensor, so move T.Pad() before the field's "
+            "first callable."
+        )
+
     def encode(self, rows: Rows) -> Rows:
         if self.encoder is None:
             return rows
@@ -105,7 +128,8 @@ class TransformChain:
 
         def call(step: Step, value: Any) -> Any:
             if sample_numbers is None or not _treats_each_sample(step):
-                return step(value)
+                watch = self.watches.get(id(step))
+                return step(value) if watch is None else watch.call(step, value)
             try:
                 randomness = sample_numbers.randomness(len(value))
                 return cast(SampleTransform, step)._with_randomness(value, randomness)
@@ -132,6 +156,7 @@ class TransformChain:
         """For values that only torch can work on."""
         chain = TransformChain(self.label, ())
         chain.steps = chain.in_caller = list(self.steps)
+        chain.watches = self.watches
         return chain
 
     @contextmanager
@@ -179,6 +204,29 @@ def leading(steps: Sequence[Any], kind: Any) -> list[Any]:
 
 def gives_lengths(step: Step) -> bool:
     return isinstance(step, Pad) and step.return_lengths
+
+
+def _normalize_of_fractions(steps: Sequence[Any]) -> Normalize | None:
+    """One that gets the stored values, or a file's pixels, and expects them to be from 0 to 1."""
+    for step in steps:
+        if isinstance(step, Normalize):
+            return step if step._expects_fractions else None
+        is_photo = isinstance(step, DecodeImage) and step.mode != "UNCHANGED"  # else maybe a mask
+        is_number = isinstance(step, Cast) and step.dtype != torch.bool
+        if not (is_photo or is_number or isinstance(step, (Permute, ImageTransform, Pad))):
+            return None
+    return None
+
+
+def _sampled_mean(rows: Rows) -> float:
+    count = min(_MOST_ROWS_LOOKED_AT, _BYTES_LOOKED_AT * rows.length // max(1, rows.nbytes) + 1)
+    some = rows.take(slice(None, None, -(-rows.length // count)))
+    if isinstance(some, RaggedRows):
+        values = some.values[:_BYTES_LOOKED_AT] if some.on_device else some.compacted().values
+    else:
+        values = some.lent().gather() if not some.on_device else some.base
+    tensor = values if isinstance(values, torch.Tensor) else as_tensor(values)
+    return math.nan if tensor.is_complex() else float(tensor.float().nanmean())
 
 
 def _runs_on_slabs(step: Any) -> bool:

@@ -182,6 +182,8 @@ def _nearest(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> tor
 
 
 def _bilinear(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> torch.Tensor:
+    if images.is_complex():
+        return torch.complex(*(_bilinear(p, size, by_numpy) for p in (images.real, images.imag)))
     *leading, height, width = images.shape
     if images.is_cuda and max(height / size[0], width / size[1]) > _MOST_REDUCTION_ON_A_GPU:
         return _bilinear(images.cpu(), size, True).to(images.device)

@@ -51,8 +51,7 @@ class ImageTransform(SampleTransform):
         return sample._replace(shape=(*sample.shape[:-2], *operations[-1].sizes[0].tolist()))
 
     def _check_type(self, dtype: torch.dtype) -> None:
-        if dtype.is_complex:
-            raise SampleError(f"{self!r} takes real numbers, not {dtype}.")
+        """Raises SampleError for numbers that it cannot work on."""
 
     def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Samples:
         if not isinstance(batch, torch.Tensor):
@@ -61,6 +60,9 @@ class ImageTransform(SampleTransform):
             batch = list(map(torch.as_tensor, batch))
         if not len(batch):
             return batch  # type: ignore[no-any-return]
+        if any(kind.dtype.kind == "c" for kind in kinds_of(batch)):  # a lazy conjugate has no bits
+            is_whole = isinstance(batch, torch.Tensor)
+            batch = batch.resolve_conj() if is_whole else [one.resolve_conj() for one in batch]
         result = stacked(
             through_operations(batch, draw_operations(self._parts(), kinds_of(batch), randomness))
         )
@@ -116,7 +118,7 @@ def _require_shared_sizes(
 def _check_for_mask(step: ImageTransform, kind: RowType) -> None:
     blends = isinstance(step, Resize) and not (step.masks or step._of_mask)
     like_a_mask = kind.tensor_dtype in (torch.bool, torch.int32, torch.int64) or (
-        len(kind.shape) == 2 and not kind.tensor_dtype.is_floating_point
+        len(kind.shape) == 2 and kind.dtype.kind in "iu"
     )
     if blends and step._is_shared and like_a_mask:
         warn(
@@ -207,8 +209,7 @@ class RandomCrop(ImageTransform):
         return f"RandomCrop({self.size}{options})"
 
     def _check_type(self, dtype: torch.dtype) -> None:
-        super()._check_type(dtype)
-        if dtype.is_floating_point:
+        if dtype.is_floating_point or dtype.is_complex:
             fits = not math.isfinite(self.fill) or abs(self.fill) <= torch.finfo(dtype).max
         else:
             low, high = (

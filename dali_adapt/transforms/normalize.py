@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ..errors import whole_number
+from ..errors import warn, whole_number
 from ..kernels.normalize import Statistics
 from ..rows.dtypes import RowType
 from ..sources.wrappers import require_reader
@@ -23,14 +23,20 @@ FLOAT32_HOLDS = (
 # Rounding the mean to float32 shifts a result by up to 6e-8 * mean / std.
 _MOST_MEAN_PER_STD = 32
 _NARROW_STD_RANGE = (1e-15, 1e15)  # DALI's GPU kernel squares it
+_MOST_MEAN_OF_FRACTIONS = 4  # far above 1, and below that of MNIST's mostly black pixels, 33
+_MOST_PIXEL_CHANNELS = 4
 
 
 class Normalize(SlabTransform):
     """``(x - mean) / std`` as float32.
 
     ``mean`` and ``std`` are scalars, vectors along ``axis``, or arrays that broadcast to a sample's
-    shape. Auto is -3 (channels) for samples of three or more axes, else -1.
+    shape. Auto is -3 (channels) for samples of three or more axes, else -1. Nothing is rescaled
+    first, so statistics from 0 to 1 on values from 0 to 255 get a LoaderWarning.
     """
+
+    _not_pickled = ("_has_seen_values", "_is_fitted")
+    _has_seen_values = _is_fitted = False
 
     def __init__(self, mean: Any, std: Any, *, axis: Axis = "auto") -> None:
         self._mean = _statistic("mean", mean)
@@ -61,13 +67,33 @@ class Normalize(SlabTransform):
     def fit(cls, source: Any, field: str | int, *, axis: Axis = "auto") -> Normalize:
         """Measure a field's mean and population std in one float64 pass that ignores NaN.
 
-        ``axis=None`` gives scalars. A constant feature gets std 1.
+        ``axis=None`` gives scalars. A constant feature gets std 1. A stacked field gets statistics
+        for each of its columns. Samples that look channel-last get a LoaderWarning, unless ``axis``
+        is given.
         """
         reader = require_reader(source, "Normalize.fit")
         index = reader.fields.indices_of(field, "Normalize.fit")[0]
         axis = _checked_axis(axis)
-        mean, std = field_moments(reader, index, lambda shape: _resolved_axis(axis, shape))
-        return cls(mean, std, axis=axis)
+        is_stacked, shapes = not isinstance(reader.fields.entries[index], str), set()
+
+        def kept_axis(shape: tuple[int, ...]) -> int | None:
+            shapes.add(shape)
+            return _resolved_axis(-1 if axis == "auto" and is_stacked else axis, shape)
+
+        mean, std = field_moments(reader, index, kept_axis)
+        if axis == "auto" and len(shape := max(shapes)) >= 3:
+            if is_stacked:
+                axis = -1
+            elif all(map(_looks_channel_last, shapes)):
+                warn(
+                    f"Normalize.fit takes axis -3 for the channels of {reader.labels[index]}, and "
+                    f"so fits {shape[-3]} means to samples of shape {shape}. If the channels are "
+                    "last, pass axis=-1, and put Normalize before any Permute. If you mean that "
+                    "axis, pass axis=-3."
+                )
+        fitted = cls(mean, std, axis=axis)
+        fitted._is_fitted = True
+        return fitted
 
     def __repr__(self) -> str:
         mean, std = (
@@ -78,6 +104,26 @@ class Normalize(SlabTransform):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_on_device": {}}
+
+    @property
+    def _expects_fractions(self) -> bool:
+        """Whether its statistics are those of values from 0 to 1, as torchvision's are."""
+        return bool(((self._mean > 0) & (self._mean < 1)).all() and (abs(self._std) <= 1).all())
+
+    def _check_values(self, batch: torch.Tensor) -> None:
+        if not self._has_seen_values and batch.numel():
+            if self._expects_fractions and not batch.is_meta:
+                self._check_mean(float(batch.detach().float().nanmean()), "values")
+            self._has_seen_values = True
+
+    def _check_mean(self, mean: float, what: str) -> None:
+        if mean > _MOST_MEAN_OF_FRACTIONS:
+            warn(
+                f"Normalize has statistics for values from 0 to 1, but gets {what} that are far "
+                f"larger: {self!r} does not rescale them first. For values from 0 to 255, multiply "
+                "mean and std by 255. If you mean it, call "
+                'warnings.filterwarnings("ignore", "Normalize has statistics").'
+            )
 
     def _statistics(self, sample: RowType) -> Statistics:
         mean, std = np.broadcast_arrays(
@@ -99,6 +145,11 @@ class Normalize(SlabTransform):
                 cure = (
                     f"Pass axis={fitting[-1]}" if fitting else "Give one for each, or one for all"
                 )
+                if self._is_fitted:
+                    cure = (
+                        "Normalize.fit measures samples as they are stored, so give it the axis "
+                        "that the channels have there, and put it before any Permute"
+                    )
                 raise ValueError(
                     f"Normalize's {name} has {value.size} values, but a sample of shape {shape} "
                     f"has {shape[axis]} along axis {axis}. {cure}."
@@ -156,6 +207,16 @@ def _statistic(name: str, value: Any) -> np.ndarray:
 
 def _checked_axis(axis: Axis) -> Axis:
     return axis if axis is None or axis == "auto" else whole_number('axis, unless "auto",', axis)
+
+
+def _looks_channel_last(shape: tuple[int, ...]) -> bool:
+    """As colour pixels, a few bands of a large image, or any bands of a square one."""
+    if len(shape) < 3:
+        return False
+    height, width, bands = shape[-3:]
+    side = min(height, width)
+    few = bands <= max(_MOST_PIXEL_CHANNELS, side // _MOST_PIXEL_CHANNELS)
+    return side > _MOST_PIXEL_CHANNELS and (few or height == width != bands)
 
 
 def _resolved_axis(axis: Axis, shape: tuple[int, ...]) -> int | None:

@@ -74,6 +74,43 @@ def test_the_advice_names_the_right_cause(cause, tmp_path, monkeypatch):
     assert [words for words in set(CAUSES.values()) if words in advice] == [CAUSES[cause]]
 
 
+def advice_for(*arguments, **options):
+    with load(*arguments, 4, memory_limit=20_000, **options) as loader:
+        list(loader)
+        return loader.stats().advice
+
+
+WORDS = ["cat", "zebra"] * 60
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "steps", "words"),
+    [
+        (T.Labels, "_encode", [T.Labels(WORDS[:2])], "Labels of array 'y'. Store class numbers"),
+        (T.CodePoints, "_encode", [T.CodePoints(), T.Pad()], "CodePoints of array 'y'. Store code"),
+        (T.Pad, "_filler", [T.CodePoints(), T.Pad()], "Pad of array 'y'. Store a narrower"),
+        (T.OneHot, "_apply", [T.Labels(WORDS[:2]), T.OneHot(2)], "Leave OneHot out"),
+    ],
+)
+def test_the_advice_fits_the_slow_transform(monkeypatch, owner, method, steps, words):
+    monkeypatch.setattr(owner, method, slowed(getattr(owner, method), 0.05))
+    source = ArraySource({"x": X, "y": WORDS})
+    advice = advice_for(source, transform={"x": T.Normalize(1, 2), "y": steps})
+    assert words in advice and "GPU" not in advice and "crop" not in advice
+
+
+def test_a_cache_looks_each_text_up_once_as_the_advice_says(monkeypatch):
+    counts, encode = [], T.Labels._encode
+    monkeypatch.setattr(T.Labels, "_encode", lambda s, v: counts.append(len(v)) or encode(s, v))
+    with load(ArraySource([WORDS]), 4, transform=T.Labels(WORDS[:2]), cache="host") as loader:
+        assert len(list(loader)) == len(list(loader)) and sum(counts) == len(WORDS)
+
+
+def test_the_users_own_code_is_named():
+    assert "your collate_fn" in advice_for(ArraySource(X), collate_fn=slowed(len))
+    assert "your Source's read()" in advice_for(Numbers(120, slowed(len, 0.05)))
+
+
 def test_workers_that_start_anew_are_named_for_a_stall():
     loader = load(list(X), 20, num_workers=1, worker_init_fn=slowed(int, 0.5))
     for _ in range(3):

@@ -1,3 +1,6 @@
+import pickle
+import warnings
+
 import h5py
 import numpy as np
 import pytest
@@ -5,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
-from dali_adapt import ArraySource, Clips, DataError, HDF5Source
+from dali_adapt import ArraySource, Clips, DataError, HDF5Source, LoaderWarning
 
 from ..helpers import epoch, ids, load
 
@@ -15,6 +18,7 @@ def series(lengths):
     return ConcatDataset([ArraySource(np.arange(n) + 1000 * s) for s, n in enumerate(lengths)])
 
 
+@pytest.mark.filterwarnings("ignore:Clips leave out")
 @given(st.lists(st.integers(0, 12), max_size=4), st.integers(1, 6), st.integers(1, 4))
 def test_clips_are_the_windows_within_each_segment(lengths, window, step):
     lengths = [*lengths, window]
@@ -44,13 +48,15 @@ def test_each_field_has_its_own_offsets_and_constants_have_none(tmp_path, backen
     assert clips.segments == [range(2), range(2, 4)]
 
 
+@pytest.mark.filterwarnings("ignore:Clips leave out")
 def test_a_gap_in_a_subset_ends_a_segment():
     subset = Subset(series([4, 3]), [0, 1, 3, 4, 5, 6])
     assert ids(load(Clips(subset, 2))) == [[0, 1], [1000, 1001], [1001, 1002]]
 
 
 def test_per_segment_draws_fresh_distinct_clips_evenly():
-    clips = Clips(series([12, 2, 300]), 3, per_segment=4)
+    with pytest.warns(LoaderWarning, match="leave out 1 of the 3"):
+        clips = Clips(series([12, 2, 300]), 3, per_segment=4)
     loader = load(clips, 8, seed=0)
     starts = np.array([ids(loader) for _ in range(300)])[:, :, 0]
     assert (starts[:, :4] < 10).all() and (starts[:, 4:] // 1000 == 2).all()
@@ -74,3 +80,22 @@ def test_per_segment_draws_fresh_distinct_clips_evenly():
 def test_a_window_that_cannot_work_is_refused_at_once(window, error, words):
     with pytest.raises(error, match=words):
         Clips(ArraySource({"x": np.ones(5), "y": np.ones(5)}), window)
+
+
+def test_short_segments_are_counted_once_and_both_cures_work():
+    source = series([9, 2, 0, 3])
+    with pytest.warns(LoaderWarning, match=r"2 of the 4 segments.*5 of 14 rows.*most 2") as caught:
+        clips = Clips(source, 5)
+    assert len(ids(load(pickle.loads(pickle.dumps(clips)), 2))) == 5
+    assert Clips(source, 2)[:].unique().numel() == 14
+    with warnings.catch_warnings():
+        exec(str(caught[0].message).partition("call ")[2].rstrip("."))
+        assert len(Clips(source, 5)) == 5
+
+
+def test_a_segment_that_becomes_too_short_is_counted_then():
+    subset = Subset(ArraySource(np.arange(9)), [0, 1, 2, 3])
+    clips = Clips(subset, 2)
+    subset.indices.append(7)
+    with pytest.warns(LoaderWarning, match="leave out 1 of the 2"):
+        assert len(clips) == 3

@@ -112,6 +112,7 @@ def test_changed_indices_show_in_the_next_epoch_and_its_states(monkeypatch, form
         assert ids(loader) == [row % 100 for row in indices]
 
 
+@pytest.mark.filterwarnings("ignore:Clips leave out")
 def test_clips_do_not_convert_a_long_list_of_indices_again(monkeypatch):
     monkeypatch.setattr(wrappers, "_MOST_COPIED", 0)
     clips = Clips(ConcatDataset([subset := Subset(ArraySource(np.arange(9)), [1, 2, 3, 4])]), 2)

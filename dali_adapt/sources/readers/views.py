@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +16,20 @@ from ...rows.dtypes import RowType
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of, range_of, run_edges
 from ...rows.slab import Rows, concatenate
+from ...runtime.threads import Once
 from ..column import Column
 from .base import ChooseBlocks, ReadContext, Reader
+from .joining import (
+    as_type,
+    common_number_type,
+    holds_sequences,
+    joined_type,
+    number_type,
+    sampled_number_types,
+    with_numbers,
+)
+
+_FEW_PARTS = 16  # so few that reading a row of each costs next to nothing
 
 
 class ReaderView(Reader):
@@ -33,11 +46,15 @@ class ReaderView(Reader):
         super().__init__(first.fields, self._part_edges if edges is None else edges, first.types)
         if len(parts) == 1:
             self.labels = first.labels
+        self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]
             if len(parts) > 1:
                 known = {n: part.types[own] for n, part, own in owners if part.length}
-                self.types[index] = self._common_type(index, known)
+                self.types[index] = kind = self._common_type(index, known)
+                if None in known.values() or (kind and kind.ragged):
+                    fields = [(part, own) for _, part, own in owners]
+                    self._number_types[index] = Once(partial(sampled_number_types, fields))
             if all(own in part.constant_fields for _, part, own in owners):
                 self.constant_fields |= {index}
         self.key_limit = int(self._key_edges[-1])
@@ -56,16 +73,36 @@ class ReaderView(Reader):
             number: self.parts[number].fetch(own, [self._own[number][i] for i in wanted], context)
             for number, _, own in routes
         }
-        if len(routes) == 1:
+        if len(routes) == 1 and not self._number_types:
             return found[routes[0][0]]
-        restore = np.empty(len(rows), np.int64)
-        restore[np.concatenate([places for _, places, _ in routes])] = np.arange(len(rows))
+        restore = None
+        if len(routes) > 1:
+            restore = np.empty(len(rows), np.int64)
+            restore[np.concatenate([places for _, places, _ in routes])] = np.arange(len(rows))
         joined = []
         for place, index in enumerate(wanted):
-            pieces = {number: fields[place] for number, fields in found.items()}
-            self._common_type(index, {n: piece.row_type for n, piece in pieces.items()})
-            joined.append(concatenate(list(pieces.values()), context.allocate).take(restore))
+            pieces = self._alike(index, {n: fields[place] for n, fields in found.items()})
+            joined.append(concatenate(pieces, context.allocate).take(restore))
         return joined
+
+    def _alike(self, index: int, pieces: dict[int, Rows]) -> list[Rows]:
+        """Each part's rows of a field, in one type, whichever parts the slab happens to touch."""
+        if (sampled := self._number_types.get(index)) is None:
+            return list(pieces.values())
+        declared, kinds = self.types[index], {piece.row_type for piece in pieces.values()}
+        if declared and declared.ragged:
+            kinds.add(declared)
+        are_uneven = len(kinds) > 1 or any(kind.ragged for kind in kinds)
+        if all(map(holds_sequences, kinds)) and (are_uneven or len(self.parts) <= _FEW_PARTS):
+            seen = (dtype for dtype in map(number_type, pieces.values()) if dtype is not None)
+            if dtypes := sampled().union(seen):
+                dtype, label = common_number_type(dtypes), self.labels[index]
+                pieces = {n: with_numbers(piece, dtype, label) for n, piece in pieces.items()}
+        types = {number: piece.row_type for number, piece in pieces.items()}
+        kind = self._common_type(index, types, may_be_ragged=not self.has_clips)
+        if kind and declared and declared.ragged:
+            kind = joined_type({kind, declared}, False) or kind
+        return [as_type(piece, kind or piece.row_type) for piece in pieces.values()]
 
     def stored_rows(
         self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
@@ -134,9 +171,13 @@ class ReaderView(Reader):
         own = rows[places] - self._part_edges[owners]
         return places, own, owners[edges[:-1]].tolist(), edges.tolist()
 
-    def _common_type(self, index: int, types: dict[int, RowType | None]) -> RowType | None:
+    def _common_type(
+        self, index: int, types: Mapping[int, RowType | None], may_be_ragged: bool = False
+    ) -> RowType | None:
         holders = {kind: number for number, kind in types.items() if kind is not None}
         if len(holders) > 1:
+            if joined := joined_type(holders, may_be_ragged):
+                return joined
             described = " but ".join(
                 f"{self.parts[number].labels[self._own[number][index]]} "
                 f"in dataset {number} is {kind}"

@@ -304,3 +304,25 @@ def test_a_cast_is_not_dropped_on_a_guess_at_the_type_of_images(way):
     assert (
         next(iter(load(ArraySource(images), 2, transform=steps, backend=way))).dtype == torch.uint8
     )
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize("shape", [(9, 12), (2, 9, 12), (1, 130, 131)])
+def test_complex_values_move_as_their_parts_do(way, dtype, shape):
+    real, imaginary = (noise(5, *shape, dtype="f8", seed=seed) for seed in (0, 1))
+    x = (real + 1j * imaginary).astype(dtype)
+    flips = [T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
+    for steps in ([T.RandomCrop(8, padding=2), *flips, T.CenterCrop(6)], [T.RandomResizedCrop(5)]):
+        got = through(x, steps, way)
+        expected = through(real, steps, way) + 1j * through(imaginary, steps, way)
+        assert got.dtype == dtype
+        assert_allclose(got, expected, atol=0 if len(steps) > 1 else 1e-2)
+
+
+def test_complex_values_are_filled_shared_and_conjugated():
+    x = (noise(2, 3, 3) * 1j).astype("c8")
+    steps = {(0, 1): [T.RandomCrop(5, padding=1, fill=7), T.Resize(5)]}
+    ((first, _),) = load(ArraySource([x, x]), 2, transform=steps)
+    assert_array_equal(first, np.pad(x, [(0, 0), (1, 1), (1, 1)], constant_values=7))
+    flipped = T.RandomHorizontalFlip(1)(torch.from_numpy(x).conj())
+    assert_array_equal(flipped, x.conj()[..., ::-1])

@@ -8,7 +8,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -17,36 +18,58 @@ from ...errors import describe_bytes
 from ...runtime.formatting import counted
 from ...sources.hdf5.dataset import Route
 from ...sources.hdf5.file import OpenFiles
-from ...sources.hdf5.find import absolute_patterns, find_files, natural_key
+from ...sources.hdf5.find import absolute_patterns, find_files, find_groups, natural_key
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
 from ...sources.hdf5.links import holder_of
-from .hdf5_guess import DatasetSummary, guesses
+from .hdf5_conventions import first_dimension, is_anndata, packed_by, role_of, role_of_group
+from .hdf5_guess import SPLIT, DatasetSummary, guesses
 from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32
 _MANY_GROUPS = 8  # fewer may be training, validation and test, which must not be joined
+_SEVERAL_GROUPS = 5  # fewer may be inputs, targets and the like
 _MOST_JUDGED = 8
+_FILES_COMPARED, _GROUPS_COMPARED = 32, 256
 _GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
 _UNREADABLE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     files = OpenFiles()
-    more = sum(1 for _ in find_files(absolute_patterns(data))) - 1
-    title = f"HDF5 file {first!r}" + (f", the first of {more + 1:,}" if more else "")
+    paths = list(find_files(absolute_patterns(data)))
+    title = f"HDF5 file {first!r}" + (f", the first of {len(paths):,}" if paths[1:] else "")
     survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
     try:
         root = files[first].handle()
-        found = list(_limited(_walk(root, "/", "/", 1, set(), survey.remarks), survey.remarks))
+        walk = _Walk(set(), survey.remarks, is_anndata(root))
+        found = list(_limited(walk.datasets(root, "/", "/", 1, ""), survey.remarks))
         survey.rows = list(map(_row, found))
         largest = sorted(found, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
         survey.slow = [note for one in largest for note in _slow(one, files, first)]
     finally:
         files.drop_handles()
-    for recipe in guesses(data, found, choice, survey.remarks):
+    for recipe in guesses(data, found, choice, survey.remarks, partial(_rows_differ, paths)):
         if survey.settle(recipe, given=bool(choice.fields)):
             break
     return survey
+
+
+def _rows_differ(paths: list[str], pattern: str, names: list[str]) -> bool:
+    """Whether one of these datasets differs after its first axis between some of the segments."""
+    files, shapes, paths = OpenFiles(), defaultdict(set), _spread(paths, _FILES_COMPARED)
+    with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
+        for path in paths:
+            root = files[path].handle()
+            for group in _spread(find_groups(root, pattern, path), _GROUPS_COMPARED // len(paths)):
+                for name in names:
+                    if (dataset := root[group][name]).size:
+                        shapes[name].add(dataset.shape[1:])
+    files.drop_handles()
+    return any(len(seen) > 1 for seen in shapes.values())
+
+
+def _spread(names: list[str], most: int) -> list[str]:
+    return [names[at] for at in np.linspace(0, len(names) - 1, min(most, len(names)), dtype=int)]
 
 
 def _limited(found: Iterator[DatasetSummary], remarks: list[str]) -> Iterator[DatasetSummary]:
@@ -57,29 +80,45 @@ def _limited(found: Iterator[DatasetSummary], remarks: list[str]) -> Iterator[Da
         yield one
 
 
-def _walk(
-    group: h5py.Group, path: str, pattern: str, copies: int, seen: set[Any], remarks: list[str]
-) -> Iterator[DatasetSummary]:
-    if group.id in seen or path.count("/") > _MOST_DEPTH:
-        return
-    seen.add(group.id)
-    subgroups = []
-    for name in sorted((name for name in group if isinstance(name, str)), key=natural_key):
-        try:
-            kind = group.get(name, getclass=True)
-            if kind is h5py.Group:
-                subgroups.append(name)
-            elif kind is not h5py.Datatype:
-                dataset = group[name]
-                layout = describe_layout(dataset.id.get_create_plist())
-                yield DatasetSummary(
-                    pattern, copies, path, name, dataset.shape, dataset.dtype, layout
-                )
-        except _UNREADABLE as error:
-            remarks.append(f"{posixpath.join(path, name)!r} cannot be opened ({error}).")
-    for level, names in _families(group, subgroups).items():
-        places = posixpath.join(path, names[0]), posixpath.join(pattern, level)
-        yield from _walk(group[names[0]], *places, copies * len(names), seen, remarks)
+class _Walk(NamedTuple):
+    seen: set[Any]
+    remarks: list[str]
+    in_anndata: bool
+
+    def datasets(
+        self, group: h5py.Group, path: str, pattern: str, copies: int, role: str
+    ) -> Iterator[DatasetSummary]:
+        """``role`` is that of the group which it lies in."""
+        if group.id in self.seen or path.count("/") > _MOST_DEPTH:
+            return
+        self.seen.add(group.id)
+        with contextlib.suppress(*_UNREADABLE):
+            role = role or role_of_group(group, path, self.remarks)
+        subgroups = []
+        for name in sorted((name for name in group if isinstance(name, str)), key=natural_key):
+            way = posixpath.join(path, name)
+            try:
+                kind = group.get(name, getclass=True)
+                if kind is h5py.Group:
+                    subgroups.append(name)
+                elif kind is not h5py.Datatype:
+                    dataset = group[name]
+                    layout = describe_layout(dataset.id.get_create_plist())
+                    one = DatasetSummary(
+                        pattern, copies, path, name, dataset.shape, dataset.dtype, layout, role
+                    )
+                    with contextlib.suppress(*_UNREADABLE):  # odd attributes leave it plain data
+                        one = one._replace(
+                            role=role or role_of(dataset, group, way, self.in_anndata)
+                        )
+                        one = one._replace(packed_by=packed_by(dataset))
+                        one = one._replace(dimension=first_dimension(dataset))
+                    yield one
+            except _UNREADABLE as error:
+                self.remarks.append(f"{way!r} cannot be opened ({error}).")
+        for level, names in _families(group, subgroups).items():
+            places = posixpath.join(path, names[0]), posixpath.join(pattern, level)
+            yield from self.datasets(group[names[0]], *places, copies * len(names), role)
 
 
 def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
@@ -88,7 +127,8 @@ def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
     def are_alike(some: list[str]) -> bool:
         return len({frozenset(parent[name]) for name in (*some[:2], some[-1])}) == 1
 
-    if len(names) > _MANY_GROUPS and are_alike(names):
+    few = _MANY_GROUPS if any(map(SPLIT.search, names)) else _SEVERAL_GROUPS
+    if len(names) > few and are_alike(names):
         return {"*": names}
     numbered = defaultdict(list)
     for name in names:
@@ -102,6 +142,7 @@ def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
 
 def _row(one: DatasetSummary) -> list[str]:
     name = one.shown + (f" (the first of {one.copies:,})" if one.copies > 1 else "")
+    name += f" ({one.role})" if one.role else ""
     size = "varies" if one.dtype.hasobject else describe_bytes(one.size)
     return [
         name,
@@ -128,7 +169,7 @@ def _type(dtype: np.dtype[Any]) -> str:
 
 
 def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
-    if not one.shape or not one.size:
+    if not one.shape or not one.size or one.role:
         return
     with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
         dataset = files[path].handle()[one.group][one.name]

@@ -45,32 +45,49 @@ class Recipe:
     steps: dict[int, list[Call]] = field(default_factory=dict)
     source: Source | None = None  # once it has been tried
     rows: tuple[str, ...] = ()  # then also what a row of each field is
+    one_at_a_time: bool = False  # since its rows differ in shape, beyond what Pad can even out
 
     def tried(self) -> Recipe:
         """With its source, and the transforms without which it gives no batches. May raise."""
         source = self.kind(*self.arguments, self.fields, **self.options)
         reader, steps, described = source._reader(), {}, []
         for index, kind in enumerate(reader.types):
-            uneven = kind is None or kind.dtype.hasobject
+            uneven = (kind is None or kind.dtype.hasobject) and not self.one_at_a_time
             rows = np.arange(min(len(source), _ROWS_TRIED if uneven else 1))
             (found,) = reader.read(rows, [index])
             described.append(str(found.row_type))
-            if needed := _needed_steps(found.gather(), reader.labels[index]):
+            if not self.one_at_a_time and (
+                needed := _needed_steps(found.gather(), reader.labels[index])
+            ):
                 steps[index] = needed
         return replace(self, steps=steps, source=source, rows=tuple(described))
 
-    def loader(self, batch_size: int = BATCH_SIZE, **options: Any) -> DaliLoader:
+    @property
+    def batch_size(self) -> int:
+        return 1 if self.one_at_a_time else BATCH_SIZE
+
+    def loader(self, batch_size: int | None = None, **options: Any) -> DaliLoader:
         transform = {
             index: [getattr(T, name)(*arguments) for name, arguments in calls]
             for index, calls in self.steps.items()
         }
-        return DaliLoader(self.source, batch_size, True, transform=transform, **options)
+        return DaliLoader(
+            self.source,
+            batch_size or self.batch_size,
+            True,
+            transform=transform,
+            **options,
+        )
 
     def code(self) -> str:
         name = self.kind.__name__
         arguments = [self.shown_place or self.arguments[0], *self.arguments[1:], self.fields]
         written = [*map(_literal, arguments), *(f"{k}={v!r}" for k, v in self.options.items())]
-        options = ["source", f"batch_size={BATCH_SIZE}", "shuffle=True"]
+        options = [
+            "source",
+            f"batch_size={self.batch_size}",
+            "shuffle=True",
+        ]
         imports = [f"from dali_adapt import DaliLoader, {name}"]
         if self.steps:
             imports.append("from dali_adapt import transforms as T")

@@ -6,6 +6,7 @@ Choosing how to read a dataset takes several times as long as telling that it is
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -15,6 +16,8 @@ from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File
 from .layout import MOST_ROW_BYTES
 from .mapped import MappedRows
+
+WithPacking = Callable[[Any, DatasetInfo], DatasetInfo]  # adds what a dataset's attributes say
 
 _ONE_RUN = np.zeros(1, np.int64)
 
@@ -32,16 +35,18 @@ class MappedModel:
         mapped = type(part) is MappedRows and part.layout == "contiguous" and not part.info.axis
         return cls(field, dataset, part) if mapped and dataset.dtype.kind in "biufc" else None
 
-    def like_it(self, group: h5py.Group, file: HDF5File) -> StoredRows | None:
+    def like_it(
+        self, group: h5py.Group, file: HDF5File, with_packing: WithPacking
+    ) -> StoredRows | None:
         """The same field of another group, or None where anything at all needs a closer look."""
         if file.written_here or file.swmr or not file.plain:
             return None
         try:
-            return self._checked(h5py.h5o.open(group.id, self._field), file)
+            return self._checked(h5py.h5o.open(group.id, self._field), file, with_packing)
         except (OSError, KeyError, RuntimeError, ValueError):
             return None
 
-    def _checked(self, found: Any, file: HDF5File) -> StoredRows | None:
+    def _checked(self, found: Any, file: HDF5File, with_packing: WithPacking) -> StoredRows | None:
         model = self._part.info
         if not isinstance(found, h5py.h5d.DatasetID) or found.fileno != file.handle().id.fileno:
             return None
@@ -56,6 +61,6 @@ class MappedModel:
         if size // info.length > MOST_ROW_BYTES or not file.bytes.holds(offset + size):
             return None
         file.bytes.map(info.label)
-        part = MappedRows(info, _ONE_RUN, np.array([offset]))
+        part = MappedRows(with_packing(found, info), _ONE_RUN, np.array([offset]))
         part.layout = self._part.layout
         return part

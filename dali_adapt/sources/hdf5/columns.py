@@ -26,6 +26,7 @@ from .dataset import DatasetInfo, StoredRows
 from .find import Member
 from .heap import HeapRows
 from .mapped import MappedRows
+from .packing import Packing, unpacked_type
 
 _FEW_PARTS = 16
 _SMALL_ROW_BYTES = 64 << 10
@@ -40,7 +41,14 @@ class HDF5Column(Column):
     ) -> None:
         self._members = members
         self._infos = [part.info for part in parts]
-        self.member_types = [_common_type(parts, lengths, member) for member in members]
+        # An empty dataset adds no rows, and writers often leave its type and shape at a default.
+        filled = [
+            i for i, length in zip(self._infos, lengths, strict=True) if length
+        ] or self._infos[:1]
+        self._unpacked = None  # the type of all segments' numbers, once those of any are packed
+        if any(info.packing is not None for info in filled):
+            self._unpacked = unpacked_type(info.dtype for info in filled)
+        self.member_types = [_common_type(filled, member, self._unpacked) for member in members]
         first = parts[0].info
         if len(members) == 1:
             row_type = self.member_types[0]
@@ -53,8 +61,11 @@ class HDF5Column(Column):
         heights = np.clip([part.rows_per_chunk for part in parts], 1, np.maximum(lengths, 1))
         self.chunking = Chunking(edges_of(lengths), heights)
         self._parts, self._part_edges = _joined(parts, lengths)
+        decoded = "" if self._unpacked is None else f"; unpacked to {self._unpacked}"
         self._described = list(
-            dict.fromkeys(f"{part.layout}; path: {part.path}, since {part.why}" for part in parts)
+            dict.fromkeys(
+                f"{part.layout}; path: {part.path}, since {part.why}{decoded}" for part in parts
+            )
         )
         # Python runs once for each part that a slab touches, which outweighs copying small rows.
         scattered = len(self._parts) > _FEW_PARTS and first.row_bytes < _SMALL_ROW_BYTES
@@ -115,16 +126,20 @@ class HDF5Column(Column):
             yield self._parts[owner], rows[start:stop] - self._part_edges[owner], start, stop
 
     def _is_delivered_as_stored(self, info: DatasetInfo, byte_order: Any) -> bool:
+        if self._unpacked is not None:
+            return False
         dtype = info.dtype.newbyteorder(byte_order)
         return dtype == self.row_type.dtype and not dtype.hasobject and not dtype.names
 
     def _read_converting(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
         info = part.info
         chunks_at_once = max(1, _CONVERTED_BYTES // max(1, part.rows_per_chunk * info.row_bytes))
-        counted = np.arange(len(rows)) if part.takes_any_order else rows
+        counted = np.arange(len(rows)) if part.takes_any_order or part.rows_per_chunk == 1 else rows
         for start, stop in runs_of(counted // (part.rows_per_chunk * chunks_at_once)):
             stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
+            if self._unpacked is not None:
+                stored = (info.packing or Packing()).unpacked(stored, self._unpacked)
             for number, member in enumerate(self._members):
                 target = (
                     out[start:stop] if len(self._members) == 1 else out[start:stop][str(number)]
@@ -149,9 +164,13 @@ def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) 
         out[...] = objects([np.asarray(row, dtype) for row in stored.flat]).reshape(stored.shape)
 
 
-def _member_type(info: DatasetInfo, member: Member) -> tuple[RowType, np.dtype[Any]]:
+def _member_type(
+    info: DatasetInfo, member: Member, unpacked: np.dtype[Any] | None
+) -> tuple[RowType, np.dtype[Any]]:
     """The type of a row, and of the numbers in it."""
     dtype, shape = info.dtype, info.row_shape
+    if unpacked is not None and dtype.kind in "iuf":
+        return RowType(unpacked, shape), unpacked
     for name in member:
         dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
     label = f"The {info.label}" + (f" (member {'/'.join(member)!r})" if member else "")
@@ -165,14 +184,14 @@ def _member_type(info: DatasetInfo, member: Member) -> tuple[RowType, np.dtype[A
     return RowType(OBJECT, shape, ragged=True), delivered_type(np.dtype(element), label)
 
 
-def _common_type(parts: Sequence[StoredRows], lengths: Sequence[int], member: Member) -> RowType:
-    # An empty dataset adds no rows, and writers often leave its type and shape at a default.
-    filled = [part.info for part, length in zip(parts, lengths, strict=True) if length]
-    first, *others = filled or [parts[0].info]
-    kind, numbers = _member_type(first, member)
+def _common_type(
+    infos: Sequence[DatasetInfo], member: Member, unpacked: np.dtype[Any] | None
+) -> RowType:
+    first, *others = infos
+    kind, numbers = _member_type(first, member, unpacked)
     common = kind
     for info in others:
-        other, other_numbers = _member_type(info, member)
+        other, other_numbers = _member_type(info, member, unpacked)
         if (other, other_numbers) == (kind, numbers):
             continue
         alike = kind.dtype == other.dtype != OBJECT and len(kind.shape) == len(other.shape)
@@ -200,7 +219,7 @@ def _joined(
         place, (part, _) = entry
         info = part.info
         joinable = isinstance(part, MappedRows) and info.dtype.kind not in "Mm"
-        return (part.files, info.dtype, info.row_shape) if joinable else place
+        return (part.files, info.dtype, info.row_shape, info.packing) if joinable else place
 
     joined: list[StoredRows] = []
     joined_lengths = []

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...storage.base import Watched
 from .file import HDF5File
+from .packing import Packing
 
 Item = TypeVar("Item")
 
@@ -26,6 +27,7 @@ class DatasetInfo:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     axis: int | None  # with None, the whole dataset is one row
+    packing: Packing | None = None  # where the user has asked for decoding
 
     @property
     def label(self) -> str:

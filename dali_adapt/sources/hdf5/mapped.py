@@ -40,7 +40,7 @@ class MappedRows(StoredRows):
 
     @classmethod
     def join(cls, parts: Sequence[MappedRows], lengths: Sequence[int]) -> MappedRows:
-        """The first ``lengths`` rows of datasets of one file and type, as if they were one."""
+        """The first ``lengths`` rows of datasets of one file, type and packing, as one."""
         edges = edges_of(lengths)
         starts, offsets = [], []
         for part, length, edge in zip(parts, lengths, edges, strict=False):
@@ -49,7 +49,7 @@ class MappedRows(StoredRows):
             offsets.append(part._offsets[used])
         first = parts[0].info
         shape = (int(edges[-1]), *first.row_shape)
-        info = DatasetInfo(first.file, first.name, first.dtype, shape, 0)
+        info = DatasetInfo(first.file, first.name, first.dtype, shape, 0, first.packing)
         return cls(info, np.concatenate(starts), np.concatenate(offsets))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -19,11 +20,12 @@ from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .alike import MappedModel
 from .attributes import read_attribute, segment_column
 from .columns import HDF5Column
-from .dataset import StoredRows
+from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
 from .find import Member, find_dataset, find_files, find_groups
 from .layout import describe, stored_rows
 from .links import holder_of
+from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
 
 MOST_SEGMENTS = 2_000_000
@@ -38,6 +40,7 @@ class HDF5Arguments(NamedTuple):
     axis: int | None
     constants: frozenset[str]
     fields: Fields
+    decode: bool | None
 
 
 class Segment(NamedTuple):
@@ -54,7 +57,7 @@ def open_segments(
     arguments: HDF5Arguments, known: Sequence[Segment] | None
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
-    opener = _Opener(arguments)
+    opener = _Opener(arguments, warns=known is None)
     progress = OpeningProgress(" groups" if arguments.group.strip("/") else " files")
     try:
         segments = []
@@ -86,7 +89,8 @@ def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment
 
 
 class _Opener:
-    def __init__(self, arguments: HDF5Arguments) -> None:
+    def __init__(self, arguments: HDF5Arguments, warns: bool) -> None:
+        """It ``warns`` of doubtful fields, unless that was done when the source was made."""
         self.files = OpenFiles()
         self._arguments = arguments
         self._names = arguments.fields.names()
@@ -94,7 +98,9 @@ class _Opener:
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
         self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._warns = warns
         self._ambiguous: set[str] = set()
+        self._left_packed = ""  # the first such dataset, in words
 
     def add(self, segment: Segment) -> Segment:
         file = self.files[segment.path]
@@ -133,7 +139,7 @@ class _Opener:
                 self._attributes[name].append(read_attribute(group, name, segment.place))
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
-            if (part := model.like_it(group, file) if model else None) is None:
+            if (part := model.like_it(group, file, self._with_packing) if model else None) is None:
                 dataset, member = self._find(group, file, name, segment, met)
                 self._note_member(name, member, segment)
                 if (part := opened.get(key := (dataset.id, constant))) is None:
@@ -160,7 +166,12 @@ class _Opener:
             if linking is None:
                 raise
             return linking
-        if linking is not None and linking[0] != found[0] and name not in self._ambiguous:
+        if (
+            self._warns
+            and linking is not None
+            and linking[0] != found[0]
+            and name not in self._ambiguous
+        ):
             self._ambiguous.add(name)
             warn(
                 f"Two files have a field {name!r}: {segment.path!r}, and {holder.path!r}, to which "
@@ -180,12 +191,29 @@ class _Opener:
         file = holder_of(dataset, linking, self.files)
         if file.swmr and not file.written_here:
             dataset.refresh()
-        part = stored_rows(dataset, describe(dataset, file, axis, self.files), self.files)
+        info = self._with_packing(dataset.id, describe(dataset, file, axis, self.files))
+        part = stored_rows(dataset, info, self.files)
         if file is not linking:
             part.files = (*part.files, linking)
         return part
 
+    def _with_packing(self, dataset: h5py.h5d.DatasetID, info: DatasetInfo) -> DatasetInfo:
+        if self._arguments.decode:
+            attributes = packing_attributes(dataset, info.dtype)
+            return replace(info, packing=packing_of(attributes, info.dtype, info.label))
+        if self._arguments.decode is None and self._warns and not self._left_packed:
+            attributes = packing_attributes(dataset, info.dtype)
+            if attributes and (names := misleading_attributes(attributes, info.dtype)):
+                self._left_packed = f"The {info.label} has {' and '.join(names)}"
+        return info
+
     def finish(self, segments: list[Segment]) -> tuple[ColumnReader, list[Segment]]:
+        if self._left_packed:
+            warn(
+                f"{self._left_packed}, so its stored numbers are not all its real values. Pass "
+                "decode=True for floats with NaN where a value is missing, or decode=False if you "
+                "want the stored numbers."
+            )
         arguments = self._arguments
         lengths = [segment.length or 0 for segment in segments]
         located = {}

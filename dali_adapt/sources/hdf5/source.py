@@ -28,7 +28,13 @@ class HDF5Source(BuiltInSource):
         group: Where the fields are; it may hold wildcards. Each match in each file is a segment.
         axis: The sample axis. With None, each segment is one sample.
         constants: Fields that have one value for each segment, which every row of it gets.
+        decode: With True, a dataset that has netCDF's ``scale_factor``, ``add_offset``,
+            ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
+            value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
+            a field is packed or an integer field has a fill value.
     """
+
+    _decode: bool | None = None  # for pickles that have none
 
     def __init__(
         self,
@@ -38,11 +44,14 @@ class HDF5Source(BuiltInSource):
         group: str = "/",
         axis: int | None = 0,
         constants: Iterable[str] = (),
+        decode: bool | None = None,
     ) -> None:
         super().__init__(fields)
         names = self._fields().names()
         if not isinstance(group, str):
             raise TypeError(f"group must be a name or a pattern, not {group!r}")
+        if decode is not None and not isinstance(decode, bool):
+            raise TypeError(f"decode must be True, False or None, not {decode!r}")
         constants = frozenset([constants] if isinstance(constants, str) else constants)
         for name in constants.difference(names):
             listed = nearest_first(str(name), names)
@@ -55,6 +64,7 @@ class HDF5Source(BuiltInSource):
                     "that has rows, or pass axis=None for one sample from each group."
                 )
         self._request = absolute_patterns(path), group, axis, constants
+        self._decode = decode
         self.refresh()
 
     def refresh(self) -> None:
@@ -88,10 +98,10 @@ class HDF5Source(BuiltInSource):
 
     def _hdf5_arguments(self) -> HDF5Arguments:
         fields = self._fields()
-        return HDF5Arguments(*self._request, fields)
+        return HDF5Arguments(*self._request, fields, self._decode)
 
     def __repr__(self) -> str:
-        patterns, group, _, _, fields = self._hdf5_arguments()
+        patterns, group, _, _, fields, _ = self._hdf5_arguments()
         paths = [os.path.join(*pattern) for pattern in patterns]
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         rows = sum(length for _, _, length in self._segments)

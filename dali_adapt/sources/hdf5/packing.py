@@ -1,0 +1,100 @@
+"""Numbers that are stored packed or with a fill value, by the conventions of netCDF and CF."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from ...errors import DataError
+
+_SCALING, _FILLS = ("scale_factor", "add_offset"), ("_FillValue", "missing_value")
+
+
+class Packing(NamedTuple):
+    """What the attributes of one dataset say of its numbers."""
+
+    scale: float = 1.0
+    offset: float = 0.0
+    kind: str | None = None  # "u" or "i", where the integers are stored as the other kind
+    fills: tuple[float, ...] = ()
+
+    def unpacked(self, stored: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        if self.kind:
+            stored = stored.view(f"{stored.dtype.byteorder}{self.kind}{stored.itemsize}")
+        if (self.scale, self.offset) == (1, 0):
+            values = stored.astype(dtype)
+        else:
+            values = stored.astype(np.float64)  # so that a large offset costs no digits
+            values *= self.scale
+            values += self.offset
+        for fill in self.fills:
+            values[stored == fill] = np.nan
+        return values.astype(dtype, copy=False)
+
+
+def packing_attributes(dataset: h5py.h5d.DatasetID, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Those that it has. It is called for every dataset, of which most have no attributes."""
+    if dtype.kind not in "iuf" or not h5py.h5a.get_num_attrs(dataset):
+        return {}
+    names = [n for n in (*_SCALING, "_Unsigned", *_FILLS) if h5py.h5a.exists(dataset, n.encode())]
+    return {name: h5py.Dataset(dataset, readonly=True).attrs[name] for name in names}
+
+
+def misleading_attributes(attributes: dict[str, Any], dtype: np.dtype[Any]) -> list[str]:
+    """The names of those without which the stored numbers pass for values that they are not."""
+    neutral = dict(zip(_SCALING, ([1], [0]), strict=True))
+    names = [n for n in _SCALING if n in attributes and _numbers(attributes[n]) != neutral[n]]
+    if _other_kind(attributes, dtype):
+        names.append("_Unsigned")
+    return names + [name for name in _FILLS if name in attributes and dtype.kind != "f"]
+
+
+def packing_of(attributes: dict[str, Any], dtype: np.dtype[Any], label: str) -> Packing | None:
+    if not attributes:
+        return None
+    scaling = []
+    for name, default in zip(_SCALING, (1, 0), strict=True):
+        numbers = _numbers(attributes.get(name, default))
+        if len(numbers) != 1 or not np.isfinite(numbers[0]):
+            raise DataError(
+                f"The {label} cannot be decoded: its {name} is {attributes[name]!r:.80}, not one "
+                "finite number. Pass decode=False, and convert the stored values with a transform."
+            )
+        scaling.append(float(numbers[0]))
+    kind = _other_kind(attributes, dtype)
+    fills = [number for name in _FILLS for number in _numbers(attributes.get(name, ()))]
+    if dtype.kind == "f":  # a wider 1e20 means the nearest number that the data can hold
+        with np.errstate(over="ignore"):
+            fills = np.array(fills, float).astype(dtype).tolist()
+    elif kind:  # given either as stored or as meant
+        span, lowest = 256**dtype.itemsize, np.iinfo(f"{kind}{dtype.itemsize}").min
+        fills = [(n - lowest) % span + lowest for n in fills if -span // 2 <= n < span]
+    return Packing(scaling[0], scaling[1], kind, tuple(dict.fromkeys(n for n in fills if n == n)))
+
+
+def unpacked_type(stored: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """float32, unless that cannot hold one of the stored types."""
+    narrow = all(np.can_cast(dtype, np.float32) for dtype in set(stored))
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def _other_kind(attributes: dict[str, Any], dtype: np.dtype[Any]) -> str | None:
+    said = [_text(word).lower() for word in np.ravel(attributes.get("_Unsigned", ())).tolist()]
+    return {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, "".join(said)))
+
+
+def _numbers(value: Any) -> list[Any]:
+    """Some writers give a number as text. Anything else is left out."""
+    numbers = []
+    for item in np.ravel(value).tolist():
+        with contextlib.suppress(ValueError):
+            numbers.append(item if isinstance(item, (int, float)) else float(_text(item)))
+    return numbers
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -109,7 +109,7 @@ class _Run(NamedTuple):
         for stage in stages:
             started = perf_counter()
             if stage.work == "encode":
-                done = self.chain.encode(value)
+                done: Any = self.chain.encode(value)
             elif stage.work == "batches":
                 done = uneven_batches(as_ragged(value), self.chain, self.sizes, self.backend)
             else:

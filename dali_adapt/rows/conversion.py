@@ -101,7 +101,7 @@ def array_from_list(items: Sequence[Any], label: str) -> np.ndarray:
 def _unrounded(array: np.ndarray, items: Sequence[Any], label: str) -> np.ndarray:
     """NumPy makes floats of a list of integers that also holds a float, or two kinds of integer."""
     large = np.flatnonzero(abs(array) >= _EXACT_IN_FLOAT64) if array.dtype.kind in "fc" else ()
-    for place in large:
+    for place in map(int, large):
         if isinstance(item := items[place], (int, np.integer)) and int(item) != array[place].item():
             raise _rounding_error(label, item, array.dtype)
     return array
@@ -141,8 +141,9 @@ def exact_common_type(arrays: Sequence[np.ndarray]) -> np.dtype[Any] | None:
     numbers = [number for array in filled for number in array.ravel().tolist()]
     if common.kind == "c" or not all(float(number).is_integer() for number in numbers):
         return None
-    fitting = (t for t in map(np.iinfo, "qQ") if t.min <= min(numbers) and max(numbers) <= t.max)
-    return next((np.dtype(limits.dtype.name) for limits in fitting), None)
+    if min(numbers) >= -(2**63) and max(numbers) < 2**63:
+        return np.dtype(np.int64)
+    return np.dtype(np.uint64) if min(numbers) >= 0 and max(numbers) < 2**64 else None
 
 
 def refuse_sparse(values: Any, label: str) -> None:

@@ -26,6 +26,7 @@ from .readers.base import Reader
 from .readers.columns import whole_columns
 
 _THREAD_SAFE_LIBRARIES = ("h5py", "torch", "zarr")
+_NETCDF_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _slicing_lock = threading.RLock()  # one for all: netCDF4, for one, is unsafe even across files
 
 
@@ -113,6 +114,9 @@ class SlicedColumn(Column):
         self._thread_safe = type(array).__module__.split(".")[0] in _THREAD_SAFE_LIBRARIES
         if isinstance(array, torch.Tensor):
             stored = as_array(array[:0], label).dtype
+        elif length and any(hasattr(array, name) for name in _NETCDF_PACKING):
+            with _slicing_lock:  # netCDF4 unpacks what it reads, but its dtype is the stored one
+                stored = array[0:1].dtype
         else:
             stored = np.dtype(array.dtype)
         # h5py marks its strings so, and gives them as bytes.
@@ -145,3 +149,9 @@ class SlicedColumn(Column):
             wanted = span[rows[start:stop] - first]
             wanted = decode_texts(wanted) if self._encoded else wanted
             convert(wanted, out[start:stop], self.label, rows[start:stop])
+            is_other = wanted.dtype.kind in "biufc" and wanted.dtype.name != out.dtype.name
+            if is_other and not np.array_equal(wanted, out[start:stop], out.dtype.kind in "fc"):
+                raise DataError(
+                    f"Rows {first} to {last} of {self.label} came back as {wanted.dtype}, and its "
+                    f"dtype, {out.dtype}, cannot hold them. Give it the dtype that its slices have."
+                )

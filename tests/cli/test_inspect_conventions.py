@@ -69,11 +69,13 @@ def test_netcdf_dimensions_coordinates_and_packing(tmp_path, capsys):
             file.createDimension(name, 3)
         file.createVariable("lat", "f8", ["lat"])[:] = [10, 20, 30]
         file.createVariable("label", "i1", ["sample"])[:] = [0, 1, 2]
+        file.createDimension("unused", 3)
+        file.createVariable("sample", "i2", ["sample"])[:] = [7, 8, 9]
         sst = file.createVariable("sst", "i4", ["sample", "lat"])
         sst.scale_factor, sst.add_offset = 0.5, 280.0
         sst[:] = np.full((3, 3), 281.5)
     ran = run_its_code(printed := inspected(capsys, path))
-    assert ran["source"]._fields().entries == ("sst", "label")
+    assert ran["source"]._fields().entries == ("sst", "sample", "label")
     assert ran["batch"][0].unique().tolist() == [281.5]
     assert "(scale_factor, add_offset): '/sst'" in words(printed)
 

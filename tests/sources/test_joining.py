@@ -97,6 +97,15 @@ def test_clips_of_even_and_of_uneven_rows():
     assert batch.tolist() == [[[1, 2], [3, 0]], EVEN] and batch.dtype == torch.int64
 
 
+def test_cached_clips_of_parts_whose_types_differ():
+    parts = [Clips(part("array", UNEVEN, dtype), 2) for dtype in ("f4", "i2")]
+    plain, cached = (
+        next(iter(load(ConcatDataset(parts), 6, transform=T.Pad(), cache=cache)))[0]
+        for cache in (None, "host")
+    )
+    assert cached.equal(plain) and cached.dtype == torch.float32
+
+
 def test_an_integer_that_the_common_type_would_round_is_refused():
     parts = [part("array", [[2**60 + 1], [1, 2]], "i8"), part("array", UNEVEN, "f4")]
     with pytest.raises(DataError, match=f"cannot hold the integer {2**60 + 1}"):

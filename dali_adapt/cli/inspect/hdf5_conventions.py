@@ -17,7 +17,7 @@ SPARSE = "a part of a sparse matrix"
 
 _PANDAS_LABELS = re.compile(r"(axis\d+|block\d+_items|index)(_(level|label)\d+)?")
 # All but X, layers, obsm and obs describe genes or the whole study, and so do an obs's categories.
-_ANNDATA_CELLS = re.compile(r"/(X|raw/X|(layers|obsm)/.*|obs(/(?!_index$)[^/]+(/codes)?)?)")
+_ANNDATA_CELLS = re.compile(r"/(X|raw/X|(layers|obsm)(/.*)?|obs(/(?!_index$)[^/]+(/codes)?)?)")
 
 
 def role_of_group(group: h5py.Group, path: str, remarks: list[str]) -> str:

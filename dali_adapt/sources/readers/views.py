@@ -202,7 +202,7 @@ def map_stored(reader: Reader, replace: Callable[[Reader], Reader]) -> Reader:
     if not (isinstance(reader, ReaderView) and reader.has_clips):
         return replace(reader)
     other = copy.copy(reader)
-    other.types = [None] * len(reader.fields)
+    other.types, other._number_types = [None] * len(reader.fields), {}
     other.parts = [map_stored(part, replace) for part in reader.parts]
     return other
 

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from dali_adapt import Clips, DataError, HDF5Source, LoaderWarning
+from dali_adapt import ArraySource, Clips, DataError, HDF5Source, LoaderWarning
 
 from ...helpers import joined, load, write
 from .oracle import netcdf4
@@ -126,6 +126,28 @@ def test_a_state_tells_decoded_from_stored_values(tmp_path):
     np.testing.assert_array_equal(joined(loaders[1]), joined(batches))
     with pytest.raises(ValueError, match="data"):
         loaders[2].load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", ["narrow scale", "offset", "only unsigned"])
+def test_a_variable_of_netcdf4_in_an_array_source_is_not_cut_to_its_stored_type(tmp_path, name):
+    path = written(tmp_path / "a.nc", *VARIABLES[name])
+    expected = by_netcdf4(path)
+    with netcdf4().Dataset(path) as file:
+        np.testing.assert_array_equal(ArraySource(file["x"])[:], expected)
+
+
+def test_slices_that_do_not_fit_their_arrays_dtype_are_refused():
+    class Halves:
+        shape, dtype = (4,), np.dtype("i2")
+
+        def __getitem__(self, rows):
+            return np.arange(4)[rows] / 2
+
+    assert ArraySource(Halves())[2] == 1
+    with pytest.raises(DataError, match="came back as float64"):
+        ArraySource(Halves())[1]
+    Halves.dtype = np.dtype("f8")
+    assert ArraySource(Halves())[1] == 0.5
 
 
 def test_bad_arguments_and_attributes(tmp_path):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import platform
 from collections.abc import Iterable
 from typing import Any
 
-from ...errors import nearest_first, whole_number
+from ...errors import DataError, nearest_first, whole_number
 from ...rows.fields import FieldsArgument
 from ...storage.files import Stamp
 from ..base import BuiltInSource
@@ -27,7 +28,13 @@ class HDF5Source(BuiltInSource):
         group: Where the fields are; it may hold wildcards. Each match in each file is a segment.
         axis: The sample axis. With None, each segment is one sample.
         constants: Fields that have one value for each segment, which every row of it gets.
+        decode: With True, a dataset that has netCDF's ``scale_factor``, ``add_offset``,
+            ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
+            value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
+            a field is packed or an integer field has a fill value.
     """
+
+    _decode: bool | None = None  # for pickles that have none
 
     def __init__(
         self,
@@ -37,11 +44,14 @@ class HDF5Source(BuiltInSource):
         group: str = "/",
         axis: int | None = 0,
         constants: Iterable[str] = (),
+        decode: bool | None = None,
     ) -> None:
         super().__init__(fields)
         names = self._fields().names()
         if not isinstance(group, str):
             raise TypeError(f"group must be a name or a pattern, not {group!r}")
+        if decode is not None and not isinstance(decode, bool):
+            raise TypeError(f"decode must be True, False or None, not {decode!r}")
         constants = frozenset([constants] if isinstance(constants, str) else constants)
         for name in constants.difference(names):
             listed = nearest_first(str(name), names)
@@ -54,6 +64,7 @@ class HDF5Source(BuiltInSource):
                     "that has rows, or pass axis=None for one sample from each group."
                 )
         self._request = absolute_patterns(path), group, axis, constants
+        self._decode = decode
         self.refresh()
 
     def refresh(self) -> None:
@@ -65,23 +76,32 @@ class HDF5Source(BuiltInSource):
             earlier.is_superseded = True
 
     def _new_reader(self) -> Reader:
-        for stamp in self._stamps:
-            Stamp(*stamp).check("the unpickled source")
-        return self._opened_reader(list(map(Segment._make, self._segments)))
+        stamps = [Stamp(*stamp) for stamp in self._stamps]
+        for stamp in stamps:
+            stamp.check("the unpickled source")
+        here = [stamp for stamp in stamps if stamp.machine == platform.node()]
+        return self._opened_reader(list(map(Segment._make, self._segments)), here)
 
-    def _opened_reader(self, known: list[Segment] | None) -> Reader:
+    def _opened_reader(self, known: list[Segment] | None, earlier: Iterable[Stamp] = ()) -> Reader:
         reader, segments = open_segments(self._hdf5_arguments(), known)
         files = {file for column in reader.columns for file in column.files()}
+        # HDF5 searches for a linked file, in the working folder too, and may find a namesake.
+        used = {file.stamp.identity for file in files}
+        if lost := [stamp.path for stamp in earlier if stamp.identity not in used]:
+            raise DataError(
+                f"Cannot read the unpickled source: its links led to {lost[0]!r} when it was made, "
+                "and lead to another file now. Use it in the same working folder, or make it again."
+            )
         self._stamps: list[Any] = [tuple(file.stamp) for file in files]
         self._segments: list[Any] = list(map(tuple, segments))
         return reader
 
     def _hdf5_arguments(self) -> HDF5Arguments:
         fields = self._fields()
-        return HDF5Arguments(*self._request, fields)
+        return HDF5Arguments(*self._request, fields, self._decode)
 
     def __repr__(self) -> str:
-        patterns, group, _, _, fields = self._hdf5_arguments()
+        patterns, group, _, _, fields, _ = self._hdf5_arguments()
         paths = [os.path.join(*pattern) for pattern in patterns]
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         rows = sum(length for _, _, length in self._segments)

@@ -66,10 +66,8 @@ class H5pyBatches(Batches):
         if type(source) is not HDF5Source or source._hdf5_arguments().axis != 0:
             return False
         names, segments = source._fields().entries, _segments_of(source)
-        if (
-            source._hdf5_arguments().constants
-            or len({one.path for one in segments}) > _MOST_OPEN_FILES
-        ):
+        arguments, files = source._hdf5_arguments(), {one.path for one in segments}
+        if arguments.constants or arguments.decode or len(files) > _MOST_OPEN_FILES:
             return False
         try:
             with h5py.File(segments[0].path, "r") as file:

@@ -11,7 +11,8 @@ import h5py
 from rich.text import Text
 
 from ...errors import DataError, missing_file, without_passwords
-from ...sources.hdf5.find import absolute_patterns, find_files
+from ...sources.hdf5.find import absolute_patterns
+from ...sources.paths import find_files
 from ...storage.base import format_of
 from ..terminal import console, one_line, print_table
 from .hdf5 import survey_hdf5

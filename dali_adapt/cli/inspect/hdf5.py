@@ -18,9 +18,10 @@ from ...errors import describe_bytes
 from ...runtime.formatting import counted
 from ...sources.hdf5.dataset import Route
 from ...sources.hdf5.file import OpenFiles
-from ...sources.hdf5.find import absolute_patterns, find_files, find_groups, natural_key
+from ...sources.hdf5.find import absolute_patterns, find_groups
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
 from ...sources.hdf5.links import holder_of
+from ...sources.paths import find_files, natural_key
 from .hdf5_conventions import first_dimension, is_anndata, packed_by, role_of, role_of_group
 from .hdf5_guess import SPLIT, DatasetSummary, guesses
 from .recipe import Choice, Survey

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import fnmatch
-import glob
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
 
-from ...errors import DataError, missing_file, nearest_first
+from ...errors import DataError, nearest_first
+from ..paths import WILDCARD, natural_key
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value
 
-_WILDCARD = re.compile(r"[*?\[]")
 _SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+):/", re.I)  # pathlib drops a URL's second slash
 SPARSE_CURE = (
     "Load it with the library that wrote it, and pass matrix.toarray() to ArraySource, or subclass "
     "Source and return matrix[rows].toarray() from read()."
 )
-
-
-def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts 2 before 10."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 
 def absolute_patterns(path: PathArgument) -> list[tuple[str, str]]:
@@ -41,18 +34,6 @@ def absolute_patterns(path: PathArgument) -> list[tuple[str, str]]:
     if not paths:
         raise ValueError("path is an empty list: name at least one file")
     return [(os.getcwd(), _local_name(one)) for one in paths]
-
-
-def find_files(patterns: Iterable[tuple[str, str]]) -> Iterator[str]:
-    for folder, pattern in patterns:
-        literal = os.path.join(folder, pattern)
-        if os.path.exists(literal) or not _WILDCARD.search(pattern):
-            yield literal
-            continue
-        matches = glob.glob(pattern, root_dir=folder, recursive=True)
-        if not matches:
-            raise missing_file(literal, "No file matches the pattern")
-        yield from (os.path.join(folder, match) for match in sorted(matches, key=natural_key))
 
 
 def _is_open(path: Any) -> bool:
@@ -100,7 +81,7 @@ def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
         # By the way that was walked: past an external link, a group's own name is another file's.
         names = [name for p in parents for name in _subgroups(file[p], p, level, path)]
         if not names:
-            matching = "matching " if _WILDCARD.search(level) else ""
+            matching = "matching " if WILDCARD.search(level) else ""
             raise DataError(
                 f"{path!r} has no group {matching}{pattern!r}. "
                 f"Group {parents[0]!r} has {nearest_first(level, _listing(file[parents[0]]))}. "
@@ -112,7 +93,7 @@ def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
 def _subgroups(parent: h5py.Group, way: str, level: str, path: str) -> list[str]:
     if level in parent:
         matches = [level]
-    elif _WILDCARD.search(level):
+    elif WILDCARD.search(level):
         names = (name for name in parent if isinstance(name, str))
         matches = sorted((n for n in names if fnmatch.fnmatchcase(n, level)), key=natural_key)
     else:

@@ -16,13 +16,14 @@ from ...errors import DataError, warn
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
+from ..paths import find_files
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .alike import MappedModel
 from .attributes import read_attribute, segment_column
 from .columns import HDF5Column
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
-from .find import Member, find_dataset, find_files, find_groups
+from .find import Member, find_dataset, find_groups
 from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of

@@ -31,4 +31,5 @@ def test_the_oldest_versions_that_are_tested_are_the_lowest_that_are_admitted():
     project = (ROOT / "pyproject.toml").read_text().split("dependencies = ", 1)[1]
     admitted = versions(project, ">=")
     assert admitted.pop("nvidia-dali-cuda130") == admitted["nvidia-dali-cuda120"]
+    del admitted["accelerate"], admitted["transformers"]  # that run leaves the frameworks out
     assert admitted == versions((ROOT / "constraints-oldest.txt").read_text(), "==")

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, Subset
 from ..rows.conversion import decode_texts
 from ..rows.dtypes import as_tensor, holds_arrays
 from ..rows.ranges import edges_of, range_of, runs_of, storage_order
+from ..sources.hdf5.byte_order import foreign_item_type
 from ..sources.hdf5.opening import Segment
 from ..sources.hdf5.source import HDF5Source
 from ..sources.readers.base import Reader
@@ -135,6 +136,8 @@ def _segments_of(source: HDF5Source) -> list[Segment]:
 
 def _is_plain(dataset: h5py.Dataset) -> bool:
     dtype = dataset.dtype
+    if foreign_item_type(dtype) is not None:  # h5py gives such rows with their bytes swapped
+        return False
     return bool(dtype.kind in "biufcS" or h5py.check_vlen_dtype(dtype) is not None)
 
 

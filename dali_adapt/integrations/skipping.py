@@ -8,8 +8,11 @@ returns the loader's next batch, having counted the steps that were dropped.
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from accelerate.data_loader import SkipBatchSampler
 
 from ..order.own_state import size_of
 
@@ -44,7 +47,12 @@ class EmptySteps:
         return len(self._prepared)
 
     def __iter__(self) -> Iterator[list[int]]:
-        """One step more than there are batches, in which the loader finds its end."""
+        if not isinstance(sys._getframe(1).f_locals.get("self"), SkipBatchSampler):
+            raise rebuilt_error()
+        return self._steps()
+
+    def _steps(self) -> Iterator[list[int]]:
+        """One more than there are batches, in which the loader finds its end."""
         count = None if self._prepared._loader._is_stream else size_of(self)
         cursor = Cursor(self._prepared._batches_from)
         for cursor.step in itertools.count() if count is None else range(count + 1):

@@ -34,8 +34,5 @@ def seeded_globally(key: int) -> Iterator[None]:
 
 def global_states() -> Any:
     """Two of these are equal if nothing was drawn between them."""
-    return (
-        random.getstate(),
-        pickle.dumps(np.random.get_state()),
-        torch.get_rng_state().numpy().tobytes(),
-    )
+    of_numpy = pickle.dumps(np.random.get_state(legacy=False))
+    return random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes()

@@ -5,15 +5,13 @@ The draws are left as they are: two views of one image, for a contrastive loss, 
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..errors import warn
+from ..runtime.generators import global_states
 
 _BATCHES_WATCHED = 8
 
@@ -47,9 +45,5 @@ class DrawWatch:
 
 
 def _generator_states(value: Any) -> tuple[Any, ...]:
-    """Of Python's, NumPy's and torch's global generators."""
-    of_torch = [torch.get_rng_state()]
-    if isinstance(value, torch.Tensor) and value.is_cuda:
-        of_torch.append(torch.cuda.get_rng_state(value.device))
-    of_numpy = pickle.dumps(np.random.get_state(legacy=False))
-    return random.getstate(), of_numpy, *(state.numpy().tobytes() for state in of_torch)
+    on_gpu = isinstance(value, torch.Tensor) and value.is_cuda
+    return global_states(), on_gpu and torch.cuda.get_rng_state(value.device).numpy().tobytes()

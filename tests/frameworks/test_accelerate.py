@@ -44,7 +44,7 @@ def test_skipping_and_loading_go_on_with_the_same_batches(
     first, second = list(plain), ids(plain)
     loader = prepare(accelerator, LOADERS[name]())
     if restored and skipped < 5:
-        list(itertools.islice(_ := iter(loader), skipped))
+        list(itertools.islice(loader, skipped))
         accelerator.save_state(tmp_path)
         accelerator = accelerate.Accelerator(cpu=True)
         loader = prepare(accelerator, LOADERS[name]())

@@ -175,11 +175,12 @@ def test_a_stream_with_a_place_is_not_read_again():
 
 
 def test_a_sharded_stream_resumes_on_other_ranks_from_any_ranks_state():
-    ranks, delivered = ranks_of(Placed(26), 2, 2), []
+    ranks, delivered = [load(Placed(26), 2, shard=(rank, 2)) for rank in range(2)], []
     for loader in ranks:
         batches = iter(loader)
         delivered += ids(itertools.islice(batches, 2))
-    assert ranks[0].state_dict() == (state := ranks[1].state_dict())
+    state = ranks[1].state_dict()
+    assert ranks[0].state_dict() == state
     for loader in ranks_of(Placed(26), 3, 4):
         loader.load_state_dict(state)
         delivered += ids(loader)

@@ -1,4 +1,5 @@
 import gc
+import os
 import re
 import signal
 
@@ -34,6 +35,7 @@ settings.load_profile("seeded")
 def pytest_configure():
     # A shell's background job ignores SIGINT, and the children of the Ctrl-C tests would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_runtest_setup(item):

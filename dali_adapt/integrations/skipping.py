@@ -78,7 +78,7 @@ class WithoutRows:
         return len(self._dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        yield from self._dataset
 
     def __getitem__(self, index: Any) -> Any:
         return self._dataset[index]

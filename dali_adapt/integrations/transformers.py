@@ -28,7 +28,7 @@ _STATE_NAME = "dali_loader"
 _ORDER_OPTIONS = ("shuffle", "sampler", "batch_sampler")
 
 
-class Trainer(transformers.Trainer):
+class Trainer(transformers.Trainer):  # type: ignore[misc]
     """``transformers.Trainer``, which trains, evaluates and predicts through a DaliLoader.
 
     The batch sizes, the seed, the ``dataloader_*`` settings and the ``data_collator`` are taken

@@ -6,7 +6,7 @@ import copy
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from types import GenericAlias
@@ -20,13 +20,12 @@ from ..cache.filling import known_bytes
 from ..cache.reader import stored_part
 from ..engines.base import Engine, EpochStream
 from ..engines.settings import Settings
-from ..engines.slabs import listed_rows
 from ..errors import warn, whole_number
-from ..order.position import Epoch, Position, Progress, Tracker
+from ..order.position import Position, Progress, Tracker
 from ..order.samplers import SamplerDriver
-from ..order.sharding import REMAINDERS, ShardProgress
+from ..order.sharding import REMAINDERS
 from ..order.state import State
-from ..pickles import Pickled, plain
+from ..pickles import plain
 from ..runtime.meter import Meter
 from ..transforms.binding import needs_dali, steps_by_key
 from . import arguments, lightning
@@ -36,6 +35,7 @@ from .explain import explanation
 from .facades import BatchSamplerFacade, SamplerFacade, SequentialFacade, check_rebuilding
 from .iterator import BatchIterator
 from .own_states import OwnStates
+from .resumable import Resumable
 from .snapshot import DatasetSnapshot
 from .stats import Stats, stats_of
 
@@ -47,7 +47,7 @@ _AS_GIVEN = (
 )
 
 
-class DaliLoader(Pickled):
+class DaliLoader(Resumable):
     """Batches of torch tensors on the device, in place of ``torch.utils.data.DataLoader``.
 
     It takes a source or any other Dataset, and DataLoader's arguments. On a source,
@@ -71,9 +71,6 @@ class DaliLoader(Pickled):
     """
 
     _not_pickled = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter", "_own")
-    _cycles = 0  # epochs that Lightning has run within epochs of its own
-    _has_begun_since_loading = False
-    _seen: DatasetSnapshot | None
     _running: tuple[DatasetSnapshot, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -148,7 +145,7 @@ class DaliLoader(Pickled):
         )
         arguments.check_combination(dataset, settings)
         self._tracker = Tracker()
-        self._restored: State | None = None
+        self._restored = None
         self._warned_of_ranks = False
         self._start_afresh()
         if (reader := self._snapshot().reader) is None:
@@ -224,62 +221,6 @@ class DaliLoader(Pickled):
             self._running[1].expect(epoch)
         self._sampler_driver.tell(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the loader's position, as a small JSON-compatible dict that all ranks agree on.
-
-        If the sampler or IterableDataset has a ``state_dict`` of its own, the result holds that
-        too. It may then differ between ranks, unless ``shard`` splits the epoch.
-        """
-        position = self._tracker.now()
-        if position.splits and self._tracker.latest and self._begun is not None:
-            snapshot, sampler_epoch = self._begun  # as they were, whatever has happened since
-            identity = snapshot.identity() if position.finished else snapshot.epoch_identity()
-        else:
-            snapshot, sampler_epoch = self._snapshot(), self._sampler_driver.epoch
-            identity = snapshot.identity()
-        order = self._order_name(snapshot) if position.splits else ""
-        own = self._own.saved(self._tracker.described(), position, self._settings)
-        if self._restored is not None and not self._tracker.described():
-            order = self._restored.order if position.splits else order
-            own = self._loaded_own_state(position) or own
-        seed = lightning.global_seed() if self._seed is None else self._seed
-        return State(seed, position, *identity, order, sampler_epoch, own, self._cycles).as_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on where ``state`` was saved.
-
-        Raises:
-            DataError: If the state was saved from other data.
-            ValueError: If it was saved within an epoch that had another order, or is damaged.
-        """
-        if isinstance(state, Mapping) and not state:
-            return
-        saved, snapshot = State.parse(state), self._snapshot()
-        saved.require_data(*snapshot.identity())
-        position = saved.position
-        if position.finished:
-            if self._order_name(snapshot) != saved.order or not snapshot.keeps_position:
-                position = Position(position.epoch + 1)
-        elif position.splits:
-            group_may_come = (
-                self._settings.shard is True and self._settings.current_shard().world_size == 1
-            )
-            if snapshot.has_own_order or not group_may_come:
-                saved.require_order(self._order_name(snapshot))
-            if not (snapshot.keeps_position or self._own.can_continue(saved.own, self._settings)):
-                warn(
-                    f"Epoch {position.epoch} starts again from its beginning. A state keeps only "
-                    "the epoch with in_order=False, and for an IterableDataset unless that has a "
-                    "state_dict, and the same num_workers and ranks as when it was saved."
-                )
-                saved = saved._replace(own=None)
-                position = Position(position.epoch)
-        saved = saved._replace(own=self._own.load(saved.own, self._settings))
-        self._seed, self._tracker, self._restored = saved.seed, Tracker(position), saved
-        self._cycles, self._has_begun_since_loading = saved.cycles, False
-        if saved.sampler_epoch is not None:
-            self._sampler_driver.tell(saved.sampler_epoch)
-
     def stats(self) -> Stats:
         """Where the time has gone so far. It prints as a table of stages, with advice."""
         return stats_of(self._meter, self._settings, self._dataset)
@@ -348,18 +289,6 @@ class DaliLoader(Pickled):
         twin.__setstate__({**state, "_seed": seed})
         return twin
 
-    def _skip_to(self, step: int) -> int:
-        """Start the coming epoch at that step. Returns how many batches are left to discard."""
-        position, settings = self._tracker.coming(), self._settings
-        wanted = ShardProgress(settings.current_shard().world_size, step * settings.step_size)
-        resized = any(split.world_size != wanted.world_size for split in position.splits)
-        if position.splits == (wanted,) or resized:  # a restored position knows better
-            return 0
-        if position.splits or (step and not self._is_stream):
-            splits = (wanted,) if step and not self._is_stream else ()
-            self._tracker, self._restored = Tracker(Position(position.epoch, splits)), None
-        return step if self._is_stream else 0
-
     def _paused(self) -> AbstractContextManager[None]:
         running = self._running and self._running[1].owner.is_here
         return self._running[1].paused() if self._running and running else nullcontext()
@@ -370,25 +299,11 @@ class DaliLoader(Pickled):
         self._sampler_driver = SamplerDriver(settings.user_sampler, *batching, stream)
         self._own = OwnStates(self._sampler_driver, stream)
         self._seen = None
-        self._begun: tuple[DatasetSnapshot, int | None] | None = None  # with the sampler's epoch
+        self._begun = None
         self._choice = BackendChoice(self._settings.backend, self._settings.device)
         self._meter = Meter()
         self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-    def _snapshot(self) -> DatasetSnapshot:
-        if self._seen is None or not self._seen.is_current():
-            self._seen = DatasetSnapshot(self._dataset, self._settings)
-        return self._seen
-
-    def _order_name(self, snapshot: DatasetSnapshot) -> str:
-        return snapshot.order_name(self._sampler_driver.ranks(self._settings.current_shard()))
-
-    def _items_per_epoch(self) -> int:
-        sampler: Any = self._settings.user_sampler
-        return self._settings.current_shard().count(
-            len(self._dataset if sampler is None else sampler)
-        )
 
     def _begin_epoch(self) -> tuple[EpochStream, Progress, Tracker]:
         snapshot, settings = self._snapshot(), self._settings
@@ -400,34 +315,14 @@ class DaliLoader(Pickled):
         if (settings.drop_last or settings.shard) and lightning.is_predicting():
             lightning.check_predicting(self._dataset, settings)
         position = self._coming_position(snapshot)
-        engine, epoch = self._engine(snapshot), self._epoch_at(position, snapshot)
-        progress = Progress(epoch, settings.step_size, self._steps_left(epoch), self._may_peek())
-        if settings.gathered and snapshot.has_own_order and not settings.drop_last:
-            last_rows = epoch.shard.rows_in_last_step(epoch.length, epoch.splits)
-            progress.real_rows[progress.total_steps or 0] = last_rows
+        engine, progress = self._engine(snapshot), self._progress_from(position, snapshot)
         sampled = self._own.begin(progress, position, self._loaded_own_state(position), settings)
         sampler_epoch = self._sampler_driver.epoch  # before the sampler is iterated
-        stream = engine.begin(epoch, sampled)
+        stream = engine.begin(progress.epoch, sampled)
         self._tracker.begin(progress)
         snapshot.begin_epoch()
         self._begun, self._has_begun_since_loading = (snapshot, sampler_epoch), True
         return stream, progress, self._tracker
-
-    def _loaded_own_state(self, position: Position) -> dict[str, Any] | None:
-        """It holds for the rest of the epoch that it was saved in, or else for the first one."""
-        holds = position.splits or not self._has_begun_since_loading
-        return self._restored.own if self._restored and holds else None
-
-    def _coming_position(self, snapshot: DatasetSnapshot) -> Position:
-        """A restored one is checked again, since data, group and sampler may have changed."""
-        position, saved = self._tracker.coming(), self._restored
-        if saved is not None and position.splits:
-            if saved.sampler_epoch not in (None, self._sampler_driver.epoch):
-                self._tracker.set_epoch(position.epoch + 1)
-                return self._tracker.coming()
-            saved.require_data(*snapshot.identity())
-            saved.require_order(self._order_name(snapshot))
-        return position
 
     def _engine(self, snapshot: DatasetSnapshot) -> Engine:
         if not (self._running and self._running[0] is snapshot and self._running[1].owner.is_here):
@@ -435,45 +330,3 @@ class DaliLoader(Pickled):
             self._running = snapshot, snapshot.start(self._choice)
             self._engines.add(self._running[1])
         return self._running[1]
-
-    def _may_peek(self) -> bool:
-        try:
-            return bool(self._settings.shard) and self._settings.steps(self._items_per_epoch()) > 1
-        except (TypeError, NotImplementedError):  # a sampler with no length
-            return True
-
-    def _epoch_at(self, position: Position, snapshot: DatasetSnapshot) -> Epoch:
-        if self._seed is None:
-            self._seed = lightning.agreed_global_seed()
-        return Epoch.at(
-            position,
-            self._seed,
-            self._settings.current_shard(),
-            snapshot.length if snapshot.has_own_order else 0,
-        )
-
-    def _steps_left(self, epoch: Epoch) -> int | None:
-        """For the first rank, which never has fewer than another."""
-        settings, first = self._settings, epoch.shard._replace(rank=0)
-        sampler: Any = settings.user_sampler
-        if sampler is None:
-            spans = first.spans(epoch.length, epoch.splits)
-            return None if self._is_stream else settings.steps(sum(map(len, spans)))
-        try:
-            return settings.steps(max(0, first.count(len(sampler)) - epoch.splits[-1].delivered))
-        except (TypeError, NotImplementedError):
-            return None
-
-    def _row_count(self) -> int:
-        by_batches = self._settings.batch_sampler is not None
-        return len(self._dataset) if by_batches else self._items_per_epoch()
-
-    def _coming_rows(self) -> Iterator[int]:
-        if self._settings.user_sampler is not None:
-            own = self._settings.sampler
-            yield from range(len(self._dataset)) if own is None else own
-            return
-        snapshot = self._snapshot()
-        epoch = self._epoch_at(self._tracker.coming(), snapshot)
-        for rows in listed_rows(epoch.ordered(snapshot.order), epoch.spans(1, False), 1):
-            yield from rows

@@ -20,7 +20,7 @@ from ...rows.fields import Fields, fields_of
 from ...rows.nested import Path, UnevenList, is_text, leaves_of, map_leaves, parts_of
 from ...rows.ranges import checked_rows
 from ...rows.slab import Rows, as_rows
-from ...runtime.torch_private import from_a_worker
+from ...runtime.torch_private import from_a_worker, shut_down_workers
 from ..settings import Settings
 from .worker_errors import explained
 from .workers import worker_options
@@ -32,14 +32,16 @@ def batches_in_order(dataset: Any, settings: Settings, size: int, collate: Any) 
     options = {**worker_options(settings), "generator": torch.Generator()}
     options.pop("in_order", None)
     options["generator"].manual_seed(torch.initial_seed())
-    count = 0
+    count, batches = 0, None
     try:
-        for batch in DataLoader(dataset, size, collate_fn=collate, **options):
+        for batch in (batches := iter(DataLoader(dataset, size, collate_fn=collate, **options))):
             count += size
             yield batch
     except Exception as error:
         record = from_a_worker(error)
         raise (explained(error, record, dataset) if record else error) from error.__cause__
+    finally:
+        shut_down_workers(batches)  # left to the collector, each would be waited for in vain
     if count < len(dataset):
         raise RuntimeError(f"The Dataset raised StopIteration near sample {count}")
 

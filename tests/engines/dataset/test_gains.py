@@ -239,6 +239,13 @@ def test_an_error_keeps_its_type_and_takes_only_its_own_batch(workers, transform
     assert outcomes(by_a_sampler) == [[0], [1], Fussy]
 
 
+def test_an_error_while_a_cache_fills_stops_the_workers():
+    before = set(psutil.Process().children())
+    with pytest.raises(Fussy) as _held:
+        list(load(Made(60, fussy), 2, num_workers=2, cache="host"))
+    assert set(psutil.Process().children()) <= before
+
+
 def test_a_worker_that_dies():
     loader = load(Made(8, dies), num_workers=1, persistent_workers=True)
     with pytest.raises(RuntimeError, match="exited unexpectedly"):

@@ -1,22 +1,19 @@
-"""A throwaway PostgreSQL cluster for tests and benchmarks. Run it to install the server."""
+"""A throwaway PostgreSQL cluster for tests and benchmarks. Run it to install all servers."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import pwd
 import shutil
-import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-_IS_ROOT = os.geteuid() == 0
-# The server refuses to run as root, and another user may not see into root's checkout.
-_PREFIX = Path("/usr/local/lib/dali-adapt-postgres" if _IS_ROOT else f"{sys.prefix}/postgres")
+from . import debian
+from .debian import IS_ROOT, free_port, handed_over, prefix
+from .servers import MARIADB, PGBOUNCER
+
+_PREFIX = prefix("postgres")
 
 
 def server_folder() -> Path | None:
@@ -38,13 +35,8 @@ class Cluster:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._as_user: dict[str, Any] = {}
-        if _IS_ROOT:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self._as_user = handed_over(folder)
+        self.port = free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
         self._run("initdb", "--username=postgres", "--encoding=UTF8", "--locale=C", "--no-sync")
         (folder / "data/pg_hba.conf").write_text(
@@ -90,7 +82,7 @@ def install() -> None:
         packages = ["--channel", "conda-forge", "postgresql", "pgvector"]
         subprocess.run([conda, "create", *options, *packages], check=True, umask=0o022)
     elif found is None and shutil.which("apt-get"):
-        apt = ["apt-get"] if _IS_ROOT else ["sudo", "apt-get"]
+        apt = ["apt-get"] if IS_ROOT else ["sudo", "apt-get"]
         subprocess.run([*apt, "update"], check=True)
         subprocess.run([*apt, "install", "--yes", "postgresql"], check=True)
     elif found is None:
@@ -99,3 +91,4 @@ def install() -> None:
 
 if __name__ == "__main__":
     install()
+    debian.install(MARIADB, PGBOUNCER)

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...sources.sql.database import Database
-from ...sources.sql.drivers.sqlite import SQLiteDatabase
 from ...sources.sql.keyed import KeyedReader
 from ...sources.sql.source import SQLSource
-from ...sources.sql.syntax import quoted
+from ...sources.sql.syntax import is_name, name_parts, quoted
 from ...sources.sql.url import address_of, database_at
 from .recipe import Choice, Recipe, Survey, split_names, stacked_columns
 
@@ -18,9 +17,10 @@ _POSTGRES_ESTIMATE = "SELECT reltuples::int8 FROM pg_class WHERE oid = $1::regcl
 _POSTGRES_COLUMNS = """
     SELECT attname::text, format_type(atttypid, atttypmod), attnum = ANY(coalesce(c.conkey, '{}'))
     FROM pg_attribute LEFT JOIN pg_constraint c ON conrelid = attrelid AND contype = 'p'
-    WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+    WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped
+      AND has_column_privilege(attrelid, attnum, 'SELECT') ORDER BY attnum"""
 _FLOAT = re.compile(r"(real|float\d*|double( precision)?|numeric|decimal)(\(.*\))?", re.I)
-_INTEGER = re.compile(r"(tiny|small|big)?int(eger|\d)?", re.I)
+_INTEGER = re.compile(r"(tiny|small|medium|big)?int(eger|\d)?( unsigned)?", re.I)
 _MOST_GUESSES = 5
 _ROWS_WORTH_A_CACHE = 100_000
 
@@ -32,12 +32,14 @@ class _Table(NamedTuple):
 
 
 def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
-    database = database_at(address_of(data))
-    is_file = isinstance(database, SQLiteDatabase)
-    title = f"{'SQLite' if is_file else 'PostgreSQL'} database {database.label}"
-    survey = Survey(title, ["table", "rows", "column", "type", ""])
+    database = database_at(address := address_of(data))
+    kind, read, advice = {
+        "sqlite": ("SQLite database", _sqlite_tables, ""),
+        "postgres": ("PostgreSQL database", _postgres_tables, "set PGPASSWORD"),
+        "sqlalchemy": ("Database", _reflected_tables, "put it into the URL"),
+    }[address[0]]
+    survey = Survey(f"{kind} {database.label}", ["table", "rows", "column", "type", ""])
     try:
-        read = _sqlite_tables if is_file else _postgres_tables
         tables = database.run(
             lambda link: list(read(link, database.tables(link))),
             "list the tables of",
@@ -60,8 +62,8 @@ def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
         if survey.settle(recipe, given=bool(choice.fields or choice.key)) and survey.recipe:
             survey.slow += _slow(survey.recipe.source)
             break
-    if shown is not None and shown != data:
-        survey.remarks.append("The code holds no password. If one is needed, set PGPASSWORD.")
+    if database.hides_secrets:
+        survey.remarks.append(f"The code holds no password. If one is needed, {advice}.")
     return survey
 
 
@@ -101,6 +103,13 @@ def _postgres_tables(connection: Any, tables: list[tuple[str, bool]]) -> Iterato
             (estimate,) = connection.execute(f"SELECT count(*) FROM {name}").fetchone()
         columns = connection.execute(_POSTGRES_COLUMNS, [name]).fetchall()
         yield _Table(name, None if is_view else estimate, columns)
+
+
+def _reflected_tables(link: Any, tables: list[tuple[str, bool]]) -> Iterator[_Table]:
+    for name, is_view in tables:
+        written = quoted(name) if name_parts(name) != [name] or not is_name(name) else name
+        rows = None if is_view else link.count_rows(name)
+        yield _Table(written, rows, link.columns(name))
 
 
 def _kind(declared: str) -> str:

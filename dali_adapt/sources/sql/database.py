@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
 import weakref
@@ -23,6 +24,25 @@ RETRY_SECONDS = 30.0  # long enough for a server to restart
 _MOST_DROPS = 8  # a query that ends its own connection must not be sent for ever
 _LONGEST_PAUSE = 1.0
 
+# By what the database has said. The first that matches counts.
+_CURES = {
+    "permission denied|command denied": "Use an account that may read it, or have it granted.",
+    "read.only transaction|readonly database": "Give a query that only reads.",
+    "statement timeout|max_statement_time|maximum statement execution|lock timeout": (
+        "Raise that timeout for the account, or make the query quicker."
+    ),
+    "bindings|binding parameter|placeholder|format string|parameters|string formatting": (
+        "Check that params has a value of a plain type for each placeholder, and no more."
+    ),
+    "duplicate column name": "Give the columns of the result names of their own, with AS.",
+    "closed the connection|terminating connection|lost connection|gone away": (
+        "The connection was lost. Check that the database is up, and see its log."
+    ),
+    "division by zero|out of range|overflow|invalid input|conversion error|cannot convert": (
+        "The query fails on a value in the data. Leave such rows out, or change the expression."
+    ),
+}
+
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 # Closing one in a forked child would end its parent's session.
 _inherited_connections: list[Any] = []
@@ -32,7 +52,10 @@ class Database(ABC):
     label: str  # never holds a password
     address: tuple[Any, ...]  # the arguments that make it again
     query_class: type[Query]
+    hides_secrets = False  # whether its ``url``, if it has one, lacks a password that was given
     is_in_process = False  # whether a library in this process does the database's work
+    keeps_connections = True  # between reads
+    is_private = False  # whether only this thread can reach it, so that its rows have to be kept
 
     def __init__(self) -> None:
         self._idle: dict[Hashable, list[Any]] = {}
@@ -104,8 +127,9 @@ class Database(ABC):
 
     def _problem(self, error: Exception, doing: str) -> BaseException:
         said = without_passwords(str(error).strip())
-        cure = "Check the query and the names in it."
-        if doing == "connect to" and self.is_in_process:
+        fitting = (cure for words, cure in _CURES.items() if re.search(words, said, re.I))
+        cure = next(fitting, "Check the query and the names in it.")
+        if doing == "connect to" and re.search("sqlite|duckdb", type(error).__module__):
             cure = "Check that it is a whole database, and that it may be read."
         elif doing == "connect to":
             cure = "Check the address and the account, and that the database is up."
@@ -126,12 +150,17 @@ class Database(ABC):
             sound = True
             raise
         finally:
-            if sound:
+            if sound and self.keeps_connections:
                 self._idle.setdefault(self._borrower(), []).append(connection)
             else:
                 _close(connection)
             if generation != self._generation:
                 _close_all(self._idle)
+
+
+def abandon(connection: Any) -> None:
+    """For a connection that this process has inherited from its parent."""
+    _inherited_connections.append(connection)
 
 
 def _close(connection: Any) -> None:

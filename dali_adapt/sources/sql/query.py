@@ -12,10 +12,11 @@ import numpy as np
 from ...errors import DataError, describe_bytes, nearest_first
 from ...runtime.allowance import bytes_left
 from ..tabular import CellError, Cells, Kind
-from .syntax import has_order
+from .syntax import STANDARD, Lexer, Order, order_of
 
 MOST_KEYLESS_BYTES = 512 << 20
 ROWS_AT_ONCE = 1 << 14
+INFINITE_TIME = "the time is infinite. Replace it with NULLIF or LEAST in the query"
 
 
 class Found(NamedTuple):
@@ -25,17 +26,29 @@ class Found(NamedTuple):
     columns: list[Cells | CellError]
 
 
+class Table(NamedTuple):
+    """What a name stands for, as a SELECT on the same connection would understand it."""
+
+    name: str  # for messages
+    sql: str  # selects all that the account may read of it
+    key: list[str]  # its primary key, if that may be read
+    withheld: Sequence[str] | None = ()  # the columns that may not be read; None if they are unseen
+    parts: Sequence[str] = ()  # of its full name
+
+
 class Query(ABC):
     """Columns go by their position, and methods get a connection.
 
-    Lookups raise OverAllowance before they take in much more than ``bytes_left()``. They reserve
-    nothing, since they may be tried again.
+    Lookups raise OverAllowance before they take in much more than ``bytes_left()``. They also raise
+    it where the database cannot send so much at once. They reserve nothing, since they may be
+    tried again.
 
     Its attributes are part of the format of pickles. Codecs are made from them.
     """
 
     names: list[str]
     table: str | None = None
+    withheld: Sequence[str] | None = ()  # as in Table
     _sql: str
     _not_pickled: ClassVar[tuple[str, ...]] = ("_codecs",)
 
@@ -68,6 +81,9 @@ class Query(ABC):
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
         """Fill in ``kinds``."""
 
+    def prepare_keys(self, connection: Any, series: Sequence[int]) -> None:  # noqa: B027
+        """Settle the form in which the columns of the key, and these, travel without loss."""
+
     def has_missing(self, column: int) -> bool:
         """Whether ``find_kinds`` has come across a NULL."""
         return False
@@ -77,8 +93,8 @@ class Query(ABC):
         return True
 
     @abstractmethod
-    def scan(self, connection: Any, columns: Sequence[int]) -> Generator[list[Any]]:
-        """Lists of rows in key order. Values compare as the database's do, and serve as keys."""
+    def scan(self, connection: Any, columns: Sequence[int], by_key: bool) -> Generator[list[Any]]:
+        """Lists of rows, in key order or the query's own. Their values serve as keys."""
 
     @abstractmethod
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
@@ -89,12 +105,31 @@ class Query(ABC):
         """For a key that is one integer."""
 
     @abstractmethod
-    def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
-        """Every row, in the query's order or else a canonical one. It fills in ``kinds``."""
+    def whole(
+        self, connection: Any, columns: Sequence[int], series: Sequence[int]
+    ) -> list[Cells | CellError]:
+        """Every row, in the query's order or else a canonical one. It fills in ``kinds``.
+
+        After ``columns`` come those of ``series``, in any form that keeps their values apart.
+        """
 
     @property
-    def is_ordered(self) -> bool:
-        return has_order(self._sql)
+    def order(self) -> Order | None:
+        return order_of(self._sql, self._lexer)
+
+    @property
+    def _lexer(self) -> Lexer:
+        return STANDARD
+
+    def _ties_by_key(self) -> str:
+        """The query, with the key at the end of its ORDER BY: all ranks need one order."""
+        if (order := self.order) is None or not order.takes_more:
+            return self._sql
+        positions = "".join(f", {column + 1}" for column in self.key)
+        return self._sql[: order.end] + positions + self._sql[order.end :]
+
+    def column_label(self, column: int) -> str:
+        return f"column {self.names[column]!r} of {self.label}"
 
     @property
     def label(self) -> str:

@@ -6,11 +6,11 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import warn
+from ...errors import DataError, nearest_first, warn
 from ...rows.fields import FieldsArgument
 from ..base import BuiltInSource
 from ..readers.base import Reader
@@ -22,35 +22,43 @@ from ..tabular import (
     by_field,
     kept_reader,
     kept_rows,
+    plain_name,
     series_edges,
 )
 from .database import Database
-from .keyed import KeyedReader, Keys
+from .key_columns import Keys
+from .keyed import KeyedReader
+from .params import refuse_params
 from .query import Query
 from .syntax import Params
 from .url import address_of, database_at
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL, Engine
 
 
 class SQLSource(BuiltInSource):
     """The rows of a table or a query. The database is opened read-only.
 
     Args:
-        database: A ``postgresql://`` or ``sqlite:///`` URL, the path of a SQLite file, or a
-            function that returns a new DB-API connection.
+        database: A database's URL, a SQLAlchemy engine or URL, the path of a SQLite file, a
+            libpq string such as ``"host=... dbname=..."``, or a function that returns a new DB-API
+            connection.
         query: A table's name, or a SELECT.
         fields: A column's name, or a list or dict of names. A list within the list or dict is
             stacked along a new last axis.
-        key: A unique column of the result, or a tuple of columns. Rows are numbered in key order
-            and fetched by key. A table's default is its primary key or rowid. With no key, the
-            result is read once and kept.
-        params: Values for the query's placeholders: ``%s`` for PostgreSQL, ``?`` for SQLite.
+        key: A unique column of the result, or a tuple of columns. Rows are fetched by key, and
+            numbered by the query's ORDER BY or else in key order. A table's default is its primary
+            key or rowid. With no key, the result is read once and kept.
+        params: Values for the query's placeholders: ``%s`` for PostgreSQL and MySQL, ``?`` for
+            SQLite, or with a dict ``:name`` for any URL or engine.
         fill: A dict from a column to the value for its NULLs.
         segment_by: A column whose runs of equal values are the segments.
     """
 
     def __init__(
         self,
-        database: str | os.PathLike[str] | Callable[[], Any],
+        database: str | os.PathLike[str] | Engine | URL | Callable[[], Any],
         query: str,
         fields: FieldsArgument,
         *,
@@ -76,10 +84,12 @@ class SQLSource(BuiltInSource):
         self._database = address_of(database)
         opened = database_at(self._database)
         try:
-            read = partial(self._survey_rows, opened, query, _plain(params))
+            read = partial(self._survey_rows, opened, query, params)
             self._rows = opened.run(read, "run the query on", patient=False)
         finally:
             opened.release()
+        if self._database[0] == "sqlalchemy" and "keys" not in self._rows:
+            self._database = ("sqlalchemy", None)  # the rows pickle, whether or not an engine does
         self._source_reader = self._new_reader(opened)
 
     def __repr__(self) -> str:
@@ -100,21 +110,26 @@ class SQLSource(BuiltInSource):
         """The keys, or with no key the rows themselves, as plain data."""
         query = database.query(connection, sql, params)
         self._holder = f"{query.label} in {database.label}"
-        place = ColumnNames(query.names, self._holder).place
+        if query.table is not None:
+            refuse_params(params, query.table)
+        place = partial(self._place, query, ColumnNames(query.names, self._holder))
         columns = {name: place(name, "fields") for name in self._fields().names()}
         series = [place(self._segment_by, "segment_by")] if self._segment_by else []
         key = self._key or (query.default_key(connection) if query.table else [])
         if not key:
             return self._read_once(connection, query, columns, series)
         query.key = [place(name, "key") for name in key]
+        query.prepare_keys(connection, series)
         query.find_kinds(connection, list(dict.fromkeys(columns.values())))
         for name, column in columns.items():
             rule = self._rule(query, name, column)
             if query.has_missing(column) and not rule.takes_missing:
                 raise rule.missing_error(None).located(rule.label, str)
-        keys = Keys(key, [], self._holder)
-        with contextlib.closing(query.scan(connection, [*query.key, *series])) as scanned:
-            edges = keys.take_in(scanned, bool(series))
+        keys, edges = self._numbered(connection, query, key, series)
+        if database.is_private:
+            rules = {name: (c, self._rule(query, name, c)) for name, c in columns.items()}
+            reader = KeyedReader(self._fields(), edges, database, query, keys, rules)
+            return reader.kept()
         if not query.is_indexed(connection):
             warn(
                 f"Lookups by the key {', '.join(map(repr, key))} of {self._holder} have no index "
@@ -124,19 +139,56 @@ class SQLSource(BuiltInSource):
         saved = {"query": query.saved(), "keys": (key, keys.columns)}
         return {"columns": columns, "edges": edges, **saved}
 
+    def _place(self, query: Query, names: ColumnNames, name: str, argument: str) -> int:
+        if query.withheld != () and plain_name(name) not in map(plain_name, query.names):
+            self._check_permission(query, name, argument)
+        return names.place(name, argument)
+
+    def _check_permission(self, query: Query, name: str, argument: str) -> None:
+        if query.withheld is None or plain_name(name) in map(plain_name, query.withheld):
+            raise DataError(
+                f"{argument} names {name!r}, but the account has permission to read only "
+                f"{nearest_first(name, query.names)} of {self._holder}. Have the column granted, "
+                "or leave it out."
+            )
+
+    def _numbered(
+        self, connection: Any, query: Query, key: list[str], series: list[int]
+    ) -> tuple[Keys, np.ndarray]:
+        """The keys in the order of the rows, and the segments' edges."""
+
+        def scanned(by_key: bool) -> tuple[Keys, np.ndarray]:
+            keys = Keys(key, [], self._holder)
+            with contextlib.closing(query.scan(connection, [*query.key, *series], by_key)) as rows:
+                return keys, keys.take_in(rows, bool(series))
+
+        in_key_order = scanned(True)  # only this order shows that they are unique
+        if query.order is None:
+            return in_key_order
+        keys, edges = scanned(False)
+        if keys.equals(in_key_order[0]) or keys.equals(scanned(False)[0]):
+            return keys, edges
+        warn(
+            f"The ORDER BY of {self._holder} gives another order each time, so rows are numbered "
+            "in key order, which all ranks and resumed runs agree on. Leave the ORDER BY out, and "
+            "for a random order give the loader shuffle=True."
+        )
+        return in_key_order
+
     def _read_once(
         self, connection: Any, query: Query, columns: dict[str, int], series: list[int]
     ) -> dict[str, Any]:
-        if series and not query.is_ordered:
+        if series and query.order is None:
             raise ValueError(
                 "segment_by needs rows in an order of your choosing. Give key=, or end the query "
                 "with an ORDER BY."
             )
-        wanted = list(dict.fromkeys([*columns.values(), *series]))
-        read = dict(zip(wanted, query.whole(connection, wanted), strict=True))
+        wanted = list(dict.fromkeys(columns.values()))
+        read = query.whole(connection, wanted, series)
+        by_column = dict(zip(wanted, read, strict=False))
 
-        def cells(column: int) -> Cells:
-            if isinstance(found := read[column], CellError):
+        def cells(column: int, found: Cells | CellError) -> Cells:
+            if isinstance(found, CellError):
                 raise found.located(
                     f"column {query.names[column]!r} of {self._holder}", "row {}".format
                 )
@@ -145,8 +197,9 @@ class SQLSource(BuiltInSource):
         kept = {}
         for name, column in columns.items():
             rule = self._rule(query, name, column)
-            kept[name] = rule.label, rule.deliver(cells(column), "row {}".format)
-        edges = series_edges(cells(series[0])) if series else None
+            found = cells(column, by_column[column])
+            kept[name] = rule.label, rule.deliver(found, "row {}".format)
+        edges = series_edges(cells(series[0], read[-1])) if series else None
         return kept_rows(kept, edges)
 
     def _rule(self, query: Query, name: str, column: int) -> ColumnRule:
@@ -159,12 +212,3 @@ def _checked_key(key: Any) -> list[str]:
     if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"key must be a column's name or a tuple of them, not {key!r}")
     return list(names)
-
-
-def _plain(params: Any) -> Any:
-    """A copy with Python's own numbers. SQLite would take NumPy's for blobs, and match nothing."""
-    if isinstance(params, Mapping):
-        return {name: _plain(value) for name, value in params.items()}
-    if isinstance(params, (list, tuple)):
-        return [_plain(value) for value in params]
-    return params.tolist() if isinstance(params, (np.ndarray, np.generic)) else params

@@ -1,65 +1,136 @@
-"""The little that has to be known of a user's SQL. Only its placeholders are ever rewritten."""
+"""The little that has to be known of a user's SQL: its tokens, its ORDER BY and its names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from ...errors import DataError
 
 Params = Sequence[Any] | Mapping[str, Any] | None
+Lexer = re.Pattern[str]
 
-_TOKEN = re.compile(
-    r"""(?P<comment>--[^\n]*|/\*.*?\*/)
-      | (?P<quoted>[Ee]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" | `[^`]*`
-          | \[[^]'"[]*;[^]'"[]*\]
-          | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag))
-      | (?P<placeholder>%(?:\((?P<name>[^)]+)\))?[sbt]\b)
-      | %% | \w[\w$]* | \S""",
-    re.S | re.X,
+
+def _lexer(comments: str, quotes: str) -> Lexer:
+    return re.compile(
+        rf"""(?P<comment>{comments})
+          | (?P<quoted>{quotes} | '(?:[^']|'')*' | "(?:[^"]|"")*" | `(?:[^`]|``)*`)
+          | (?P<placeholder>%(?:\((?P<name>[^)]+)\))?[sbt]\b)
+          | %% | :: | \w[\w$]* | \S""",
+        re.S | re.X,
+    )
+
+
+STANDARD = _lexer(
+    r"--[^\n]* | /\*(?:(?!\*/|/\*).|/\*(?:(?!\*/).)*\*/)*\*/ | /\*.*?\*/",  # comments nest
+    r"""[Ee]'(?:[^'\\]|\\.|'')*' | \[[^]'"[]*;[^]'"[]*\]
+      | (?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?P=tag)""",
 )
+SQLITE = _lexer(r"--[^\n]* | /\*.*?(?:\*/|\Z)", r"\[[^]]*\]")
+MYSQL = _lexer(
+    r"(?:\#|--(?=\s|\Z))[^\n]* | /\*.*?\*/",
+    r""" '(?:[^'\\]|\\.|'')*' | "(?:[^"\\]|\\.|"")*" """,
+)
+
 _WRITING = {
     *("ALTER", "ATTACH", "CALL", "COPY", "CREATE", "DELETE", "DO", "DROP", "GRANT", "INSERT"),
     *("MERGE", "PRAGMA", "REPLACE", "SET", "TRUNCATE", "UPDATE", "VACUUM"),
 }
+_READING = {
+    *("DESCRIBE", "FROM", "PIVOT", "SELECT", "SHOW", "SUMMARIZE", "TABLE", "UNPIVOT", "VALUES"),
+    *("EXPLAIN", "WITH"),
+}
+_OF_A_QUERY = {"SELECT", "FROM", "VALUES", "TABLE", "UNION", "INTERSECT", "EXCEPT"}
+_CUTTING = {"LIMIT", "OFFSET", "FETCH"}
+_PART = r""""(?:[^"]|"")+"|`(?:[^`]|``)+`|\[[^]]+\]|[^."`[]+"""
 
 
-def _tokens(sql: str) -> Iterator[re.Match[str]]:
-    return (token for token in _TOKEN.finditer(sql) if not token["comment"])
+def tokens(sql: str, lexer: Lexer = STANDARD) -> list[re.Match[str]]:
+    return [token for token in lexer.finditer(sql) if not token["comment"]]
 
 
-def is_one_word(sql: str) -> bool:
-    return len(sql.split()) == 1 and "(" not in sql and "*" not in sql
+def is_name(sql: str, lexer: Lexer = STANDARD) -> bool:
+    """Whether it can only be meant for a table's name."""
+    words = [token[0].upper() for token in tokens(sql, lexer)]
+    if not words or {"(", "*"}.intersection(words) or set(words) == {";"}:
+        return False
+    is_statement = words[0] in _READING | _WRITING or {"SELECT", "FROM"}.intersection(words)
+    return len(sql.split()) == 1 or not is_statement
 
 
-def one_query(sql: str) -> str:
+def name_parts(name: str) -> list[str]:
+    """Of ``schema."table"`` and the like, without their quotes."""
+    name = name.strip().rstrip(";").rstrip()
+    if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", name):
+        return [name]
+    return [unquoted(part) for part in re.findall(_PART, name)]
+
+
+def one_query(sql: str, lexer: Lexer = STANDARD) -> str:
     """Without its trailing semicolon, ready to stand in brackets."""
-    tokens = list(_tokens(sql))
-    while tokens and tokens[-1][0] == ";":
-        tokens.pop()
-    if not tokens:
+    found = tokens(sql, lexer)
+    while found and found[-1][0] == ";":
+        found.pop()
+    if not found:
         raise ValueError("query is empty: give a table's name or a SELECT")
-    words = [token[0].upper() for token in tokens]
+    words = [token[0].upper() for token in found]
     if words[0] in _WRITING or ";" in words:
         what = "several statements" if ";" in words else f"a statement that may write ({words[0]})"
         raise DataError(
             f"query holds {what}, but the database is opened read-only. Give one SELECT, or a "
             "table's name."
         )
-    return sql[: tokens[-1].end()] + "\n"
+    return sql[: found[-1].end()] + "\n"
 
 
-def has_order(sql: str) -> bool:
-    """Whether the whole result has an ORDER BY, not just a window or a part of it."""
-    depth, outermost, ordered = 0, len(sql), set()
-    for token in _tokens(sql):
+class Order(NamedTuple):
+    """The ORDER BY of a whole result."""
+
+    end: int  # in the text
+    is_cut: bool  # whether a LIMIT follows, so that the order also chooses the rows
+    takes_more: bool  # whether more terms may follow without changing the rows
+
+
+def order_of(sql: str, lexer: Lexer = STANDARD) -> Order | None:
+    """None where only a window or a part of the query is ordered."""
+    return _order_among(tokens(sql, lexer))
+
+
+def _order_among(found: list[re.Match[str]]) -> Order | None:
+    words: list[str] = []  # those outside brackets, with "(" for each pair of them
+    spans: list[list[int]] = []
+    depth = 0
+    for place, token in enumerate(found):
+        if not depth:
+            is_member = place and found[place - 1][0] == "."
+            words.append("" if is_member else token[0].upper())
+            spans.append([place, place])
+        spans[-1][1] = place
         depth += (token[0] == "(") - (token[0] == ")")
-        if token[0] not in "()":
-            outermost = min(outermost, depth)
-        if token[0].upper() == "ORDER":
-            ordered.add(depth)
-    return outermost in ordered
+    by = next((n for n in range(1, len(words)) if words[n - 1 : n + 1] == ["ORDER", "BY"]), None)
+    if by is not None:
+        ending = _CUTTING | {"FOR", "LOCK"}
+        last = next((n for n in range(by + 2, len(words)) if words[n] in ending), len(words)) - 1
+        is_cut = bool(_CUTTING.intersection(words[last + 1 :]))
+        return Order(found[spans[last][1]].end(), is_cut, not is_cut and words[by + 1 :] != ["ALL"])
+    cut = next((n for n, word in enumerate(words) if word in _CUTTING), len(words))
+    if not cut or words[cut - 1] != "(" or _OF_A_QUERY.intersection(words):
+        return None
+    first, last = spans[cut - 1]  # the whole query is in brackets, perhaps after a WITH
+    inner = _order_among(found[first + 1 : last])
+    return inner._replace(takes_more=False) if inner and cut < len(words) else inner
+
+
+def has_named_placeholders(sql: str, params: Params, lexer: Lexer = STANDARD) -> bool:
+    """Whether the values are for ``:name``, as SQLAlchemy writes it."""
+    if not isinstance(params, Mapping):
+        return False
+    found = tokens(sql, lexer)
+    return not any(token["name"] for token in found) and any(
+        mark[0] == ":" and token[0] in params for mark, token in pairwise(found)
+    )
 
 
 def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
@@ -78,11 +149,20 @@ def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
             raise ValueError(f"params has no value for the placeholder {token[0]}") from None
         return f"${list(values).index(key) + 1}"
 
-    sql = _TOKEN.sub(replace, sql)
+    sql = STANDARD.sub(replace, sql)
     if not isinstance(params, Mapping) and len(values) != len(params):
-        raise ValueError(f"params has {len(params)} value(s), but query has {len(values)} %s")
+        raise ValueError(
+            f"params has {len(params)} value(s), but query has {len(values)} %s. On PostgreSQL, "
+            "write %s for each value."
+        )
     return sql, list(values.values())
 
 
 def quoted(name: str, mark: str = '"') -> str:
     return mark + name.replace(mark, mark * 2) + mark
+
+
+def unquoted(name: str) -> str:
+    if name[0] == "[":
+        return name[1:-1]
+    return name[1:-1].replace(name[0] * 2, name[0]) if name[0] in '"`' else name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from typing import Any
@@ -10,16 +11,17 @@ from urllib.parse import unquote
 from ...errors import DataError, missing_file, without_passwords
 from ...storage.files import Stamp
 from .database import Database
-from .drivers.dbapi import CallableDatabase
+from .drivers.function import CallableDatabase
 from .drivers.sqlite import SQLiteDatabase
 
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9]*)(?:\+\w+)?://(.*?)\s*", re.S)
 _SECRET_OPTION = re.compile(r"(?<=[?&;])((?:ssl)?password)=([^&]*)&?", re.I)
 _HOST = r"(?:\[[^\]@]*\]|[^:@/?,\[]*)(?::\d*)?"
 _PLACE = re.compile(rf"{_HOST}(?:,{_HOST})*(?:/[^@?]*)?(?:\?(?:\w+=.*)?)?", re.S)
+_LIBPQ = re.compile(r"\s*(?:\w+\s*=.*\s)?(?:host|hostaddr|dbname|service|user|password)\s*=", re.S)
 _FORMS = (
-    'a "postgresql://" or "sqlite:///" URL, the path of a SQLite file, or a function that returns '
-    "a DB-API connection"
+    'a URL such as "postgresql://", "mysql+pymysql://" or "sqlite:///", a SQLAlchemy engine, the '
+    "path of a SQLite file, or a function that returns a DB-API connection"
 )
 
 
@@ -30,11 +32,21 @@ def database_at(address: tuple[Any, ...]) -> Database:
         from .drivers.postgres import PostgresDatabase
 
         return PostgresDatabase(*arguments)
+    if driver == "sqlalchemy":
+        from .drivers.alchemy import EngineDatabase
+
+        return EngineDatabase(*arguments)
     return SQLiteDatabase(*arguments) if driver == "sqlite" else CallableDatabase(*arguments)
 
 
 def address_of(given: Any) -> tuple[Any, ...]:
     """A driver's name, and its arguments. Pickles hold it."""
+    if _is_sqlalchemys(given):
+        return _engine_address(given)
+    if getattr(given, "__name__", "") == "raw_connection" and _is_sqlalchemys(
+        engine := getattr(given, "__self__", None)
+    ):
+        return _engine_address(engine, plain=False)
     if hasattr(given, "cursor"):
         raise TypeError(
             "database is an open connection, but each thread and process needs its own. "
@@ -48,15 +60,67 @@ def address_of(given: Any) -> tuple[Any, ...]:
     url = _URL.fullmatch(text)
     scheme = url[1].lower() if url else None
     if url and scheme in ("postgresql", "postgres"):
-        return "postgres", *_split_secrets(url[2])
-    if url and scheme == "sqlite" and url[2].startswith("/"):
-        return _sqlite_address(url[2][1:])
-    if not os.path.exists(text) and (
-        url or "@" in text.partition(":")[2] or without_passwords(text) != text
-    ):
-        found = f"a {scheme}:// URL of this form" if url else "this text"
-        raise ValueError(f"database must be {_FORMS}; {found} is none of them.")
+        shown, secrets = _split_secrets(url[2])
+        if "+" in text.partition(":")[0]:  # in SQLAlchemy's options, + is a space
+            place, mark, options = shown.partition("?")
+            shown = place + mark + options.replace("+", "%20")
+        return "postgres", shown, secrets
+    if url and scheme == "sqlite":
+        path = url[2][1:]
+        if not url[2].startswith("/") or path in ("", ":memory:"):
+            raise ValueError(
+                "database is a sqlite:// URL that names no file. Write sqlite:///path, or for a "
+                "database in memory give its engine."
+            )
+        if os.path.exists(os.path.expanduser(path)) or not re.search("[?%]", path):
+            return _sqlite_address(path)
+    if os.path.exists(text):
+        return _sqlite_address(text)
+    if url:
+        if url[2].partition(":")[2].count("@") > 1:  # a part of the password would be the host
+            raise ValueError("database is a URL with an @ in its password. Write %40 for it.")
+        return _engine_address(text.strip())
+    if is_libpq_string(text):
+        return _libpq_address(text)
+    if "@" in text.partition(":")[2] or without_passwords(text) != text:
+        raise ValueError(f"database must be {_FORMS}; this text is none of them.")
     return _sqlite_address(text)
+
+
+def is_libpq_string(text: str) -> bool:
+    return _LIBPQ.match(text) is not None
+
+
+def _libpq_address(text: str) -> tuple[Any, ...]:
+    from .drivers.postgres import libpq_arguments
+
+    if (arguments := libpq_arguments(text)) is None:
+        raise ValueError(
+            "database is not a libpq string of the form host=... port=... dbname=... user=.... "
+            "Check its keywords, and put a value with spaces in single quotes."
+        )
+    return "postgres", *arguments
+
+
+def _is_sqlalchemys(given: Any) -> bool:
+    return any(kind.__module__.startswith("sqlalchemy.") for kind in type(given).__mro__)
+
+
+def _engine_address(given: Any, *, plain: bool = True) -> tuple[Any, ...]:
+    """With ``plain``, a driver of our own takes over where it reaches the same database."""
+    from .drivers.alchemy import engine_of
+    from .drivers.alchemy_recipe import LiveEngine, plain_place
+
+    engine = engine_of(given)
+    place = plain_place(engine) if plain else None
+    if isinstance(place, str):
+        return _sqlite_address(place)
+    if place is not None and importlib.util.find_spec("psycopg"):
+        from .drivers.postgres import libpq_arguments
+
+        if arguments := libpq_arguments(**place):
+            return "postgres", *arguments
+    return "sqlalchemy", LiveEngine(engine)
 
 
 def _sqlite_address(path: str) -> tuple[Any, ...]:

@@ -5,9 +5,10 @@ import uuid
 
 import pytest
 
+from benchmarks import servers
 from dali_adapt import SQLSource
 
-from ...helpers import require
+from ...helpers import require, unavailable
 
 
 class Database:
@@ -15,13 +16,14 @@ class Database:
 
     def __init__(self, name, address, connection):
         self.name, self.address, self.connection = name, address, connection
-        self.mark = "%s" if name == "postgres" else "?"
+        self.mark = "%s" if name in ("postgres", "mariadb") else "?"
 
     def run(self, sql, *params):
-        if params and self.name == "postgres":
+        if params and self.mark == "%s":
             sql = sql.replace("%", "%%").replace("?", "%s")
-        cursor = self.connection.execute(sql, *[params] * bool(params))
-        return cursor.fetchall() if cursor.description else None
+        cursor = self.connection if self.name == "duckdb" else self.connection.cursor()
+        cursor.execute(sql, *[params] * bool(params))
+        return list(cursor.fetchall()) if cursor.description else None
 
     def table(self, definition, rows, name="t"):
         self.run(f"CREATE TABLE {name} ({definition})")
@@ -66,3 +68,30 @@ def duckdb(tmp_path):
 @pytest.fixture(params=["postgres", "sqlite", "duckdb"])
 def database(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def mariadb_port():
+    if servers.MARIADB.find() is None:
+        unavailable("MariaDB is not installed; make test installs it")
+    with servers.throwaway_mariadb() as port:
+        yield port
+
+
+@pytest.fixture
+def mariadb(mariadb_port):
+    name, options = f"test_{uuid.uuid4().hex}", {"host": "127.0.0.1", "port": mariadb_port}
+    with require("pymysql").connect(user="root", autocommit=True, **options) as connection:
+        database = Database("mariadb", f"mysql+pymysql://root@127.0.0.1:{mariadb_port}/{name}", connection)
+        database.run(f"CREATE DATABASE {name}")
+        database.run(f"USE {name}")
+        database.options = {**options, "user": "root", "database": name}
+        yield database
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_port(cluster):
+    if servers.PGBOUNCER.find() is None:
+        unavailable("PgBouncer is not installed; make test installs it")
+    with servers.throwaway_pgbouncer(cluster.port) as port:
+        yield port

@@ -262,7 +262,8 @@ def test_a_password_works_and_is_never_shown(long, cluster, password):
         (f"postgresql://{place}?user={user};password={password}x", "t"),
         (f"postgresql://{user}:{password}@{place}?application_name=a@127.0.0.1", "t"),
         (f"mysql://{user}:{password}@{place}", "t"),
-        (f"host=127.0.0.1 password={password}", "t"),
+        (f"host=127.0.0.1 port={cluster.port} user={user} password={password}x", "t"),
+        (f"host=127.0.0.1 port={cluster.port} password=x {password}", "t"),
         (lambda: psycopg.connect(f"nope://{user}:{password}@{place}"), "t"),
     ]:
         with pytest.raises(ValueError) as caught:

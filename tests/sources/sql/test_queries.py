@@ -10,7 +10,7 @@ import pytest
 from dali_adapt import Clips, DataError, LoaderWarning, SQLSource
 from dali_adapt import transforms as T
 from dali_adapt.sources.sql import query as result
-from dali_adapt.sources.sql.keyed import Keys
+from dali_adapt.sources.sql.key_columns import Keys
 
 from ...helpers import assert_same, epoch, ids, load, require
 

@@ -3,122 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from ....errors import DataError
+from ....rows.dtypes import objects
 from ....runtime.allowance import OverAllowance, bytes_left
-from ....runtime.process import Owner
-from ...tabular import CellError, Cells
+from ...tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells
 from .. import query as limits
-from ..database import Database
+from ..decimals import are_ids, decimal_survey
+from ..key_columns import comparable
+from ..params import plain_params, refuse_params
 from ..query import ROWS_AT_ONCE, Found, Query
-from ..syntax import Params, is_one_word, one_query, quoted
-from .dbapi_values import cells_of, kind_of
+from ..syntax import Lexer, Params, one_query, quoted
+from ..texts import decoded, stored_key
+from .dbapi_values import UNSIGNED, cells_of, kind_of, leaves, value_bytes
+from .dialects import DIALECTS, Dialect, SQLite, dialect_of
+from .dialects.base import KeyForm, Travel
+from .link import Bound, Link, doubles_percent
 
 _ROWS_SAMPLED_FOR_TYPES = 1000
-_MOST_BOUND_KEYS = 250  # within every database's limits on parameters and on nesting
-_NUMBER_BYTES = 8
 _ROWS_BETWEEN_COUNTS = 16  # of bytes: the next row may be far larger than all before it
+_MOST_KEY_CHARACTERS = 1 << 20  # in one statement, well within MySQL's limit on a packet
 _POSTGRES_DRIVERS = {"psycopg", "psycopg2", "pg8000"}
-_PRIMARY_KEY_IN_SQLITE = "SELECT name FROM pragma_table_info({table}) WHERE pk ORDER BY pk"
-_PRIMARY_KEY = """
-       SELECT k.column_name FROM information_schema.table_constraints c
-       JOIN information_schema.key_column_usage k ON k.constraint_name = c.constraint_name
-        AND k.table_schema = c.table_schema AND k.table_name = c.table_name
-       WHERE c.constraint_type = 'PRIMARY KEY' AND c.table_name = {table}
-       ORDER BY k.ordinal_position"""
-
-
-class CallableDatabase(Database):
-    is_in_process = True  # it may be
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        super().__init__()
-        self._make, self.address, self.query_class = make, (make,), CursorQuery
-        named = getattr(make, "func", make)  # a partial's repr would show its arguments
-        self.label = f"the database from {getattr(named, '__name__', type(named).__name__)}()"
-        self._lends_one: bool | None = None
-        self._owner = Owner()
-
-    def query(self, connection: Any, query: str, params: Params) -> Query:
-        return CursorQuery.of(connection, query, params)
-
-    def _connect(self) -> Any:
-        connection = self._make()
-        if not hasattr(connection, "cursor"):
-            raise DataError(
-                f"The function given as database returned a {type(connection).__name__}, which is "
-                "not a DB-API connection."
-            )
-        if self._lends_one is None:
-            other = self._make()
-            self._lends_one = other is connection
-            if not self._lends_one:
-                other.close()
-        if self._lends_one and not self._owner.is_here:
-            raise DataError(
-                "The function given as database returns the same connection each time, and that "
-                "cannot cross into another process. Have it open a new one."
-            )
-        return _Borrowed(connection) if self._lends_one else connection
-
-    def _gate(self) -> contextlib.AbstractContextManager[Any]:
-        stack = contextlib.ExitStack()
-        stack.enter_context(super()._gate())
-        if self._lends_one:
-            stack.enter_context(_one_at_a_time)
-        return stack
-
-    def _borrower(self) -> Hashable:
-        return threading.current_thread()  # many drivers insist
-
-    def _was_dropped(self, error: Exception, connection: Any) -> bool:
-        names = {kind.__name__ for kind in type(error).__mro__}
-        return bool(names & {"OperationalError", "InterfaceError", "ConnectionError"})
-
-
-_one_at_a_time = threading.Lock()
-
-
-class _Borrowed:
-    """The user's own connection, which we neither close nor roll back."""
-
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
-
-
-def _unwrapped(connection: Any) -> Any:
-    return connection.connection if isinstance(connection, _Borrowed) else connection
-
-
-def _packages(connection: Any) -> list[str]:
-    return [kind.__module__.split(".")[0] for kind in type(_unwrapped(connection)).__mro__]
-
-
-class Bound:
-    """A query's parameters, with ours added after them in the driver's style."""
-
-    def __init__(self, params: Params, style: str) -> None:
-        by_name = isinstance(params, Mapping) or (params is None and style == "named")
-        self.values: Any = dict(params or {}) if by_name else list(params or ())
-        self._style = style
-
-    def add(self, value: Any) -> str:
-        percent, number = self._style in ("format", "pyformat"), len(self.values) + 1
-        if isinstance(self.values, dict):
-            self.values[name := f"dali_{number}"] = value
-            return f"%({name})s" if percent else f"{':' if self._style == 'named' else '$'}{name}"
-        self.values.append(value)
-        return (
-            "%s"
-            if percent
-            else {"qmark": "?", "sqlite": f"?{number}"}.get(self._style, f":{number}")
-        )
 
 
 class Room:
@@ -134,62 +44,107 @@ class Room:
 
 
 class CursorQuery(Query):
+    _not_pickled = ("_codecs", "_travels")
+    _dialect_name = Dialect.name
+    _primary_key: Sequence[str] = ()
+    _written: Sequence[str] = ()  # the columns' names in a subquery, where these differ
+    _travels: Sequence[Travel] = ()  # only while the source is made
+    _key_forms: Mapping[int, tuple[str, ...]] = {}
+    _value_forms: Mapping[int, str] = {}
+    _stored_text: Sequence[int] = ()  # the columns of text that travel as bytes
+
     def __init__(self, query: str, params: Params, style: str, mark: str = '"') -> None:
         super().__init__()
-        self._doubles_percent = style in ("format", "pyformat")
+        self._doubles_percent = doubles_percent(style)
         self._sql = query.replace("%", "%%") if self._doubles_percent and params is None else query
         self._params = params
         self._style = style
         self._mark = mark
 
     @classmethod
-    def of(cls, connection: Any, query: str, params: Params) -> CursorQuery:
-        packages = _packages(connection)
-        styles = [getattr(sys.modules.get(package), "paramstyle", None) for package in packages]
-        mark = "`" if any("mysql" in p.lower() or p == "mariadb" for p in packages) else '"'
-        table = query.strip().rstrip(";") if is_one_word(query) else None
-        if table is not None:
-            query = "SELECT * FROM " + ".".join(
-                quoted(part.strip(mark), mark) for part in table.split(".")
-            )
-        result = cls(one_query(query), params, next(filter(None, styles), "qmark"), mark)
-        result.table = table
-        result.describe(connection)
-        some = result._rows(connection, result._select("*", "LIMIT 1"), result._bound())
-        if some and isinstance(some[0], Mapping):
-            raise TypeError(
-                "The connection gives rows as dicts. Have the function leave them tuples."
-            )
+    def of(cls, link: Link, query: str, params: Params, database: str) -> CursorQuery:
+        dialect = dialect_of(link)
+        if table := dialect.table(link, link.table_name(query), database):
+            refuse_params(params, table.name)
+            query, params = link.table_rows(table), None
+        params = plain_params(params, nanoseconds=dialect.has_nanoseconds)
+        statement = link.statement(one_query(query, dialect.lexer), params)
+        result = cls(*statement, link.style, dialect.mark)
+        result._dialect_name = dialect.name
+        described = result.describe(link)
+        result._rows(link, result._select("1", "LIMIT 1"), result._bound())  # it refuses dicts
+        dialect.check(link, result._sql, result._bound())
+        result._travels = dialect.travels(link, result._select("*", ""), result._bound(), described)
+        if table:
+            result.table, result.withheld = table.name, table.withheld
+            key = link.primary_key(table)
+            result._primary_key = key if set(key) <= set(result.names) else []
         return result
 
-    def describe(self, connection: Any) -> None:
+    def describe(self, connection: Any) -> Sequence[Any]:
         with self._cursor(connection, self._select("*", "WHERE 1 = 0"), self._bound()) as cursor:
-            self.names = [column[0] for column in cursor.description]
+            described: Sequence[Any] = cursor.description
+            cursor.fetchall()  # some drivers do no more until then
+        self.names = [column[0] for column in described]
+        if isinstance(self._dialect, SQLite):
+            self._name_as_written(connection)
+        return described
+
+    def _name_as_written(self, connection: Any) -> None:
+        """In a subquery, SQLite renames a second "id" to "id:1", and "True" to "column2"."""
+        self._written = list(self.names)
+        again = [re.fullmatch(r"(.*):\d+", name, re.S) for name in self.names]
+        if self.table is None:
+            self.names = [
+                match[1] if match and match[1] in self._written else name
+                for name, match in zip(self._written, again, strict=True)
+            ]
+        if any(name == f"column{place + 1}" for place, name in enumerate(self.names)):
+            with self._cursor(connection, self._sql, self._bound()) as cursor:
+                for place, (name, *_) in enumerate(cursor.description[: len(self.names)]):
+                    if name.lower() in ("true", "false"):
+                        self.names[place] = name
 
     def default_key(self, connection: Any) -> list[str]:
-        # No trial and error: a failed statement would abort a transaction of the user's.
-        in_sqlite = any("sqlite" in package for package in _packages(connection))
-        sql, bound = _PRIMARY_KEY_IN_SQLITE if in_sqlite else _PRIMARY_KEY, Bound(None, self._style)
-        with contextlib.suppress(Exception):  # a database with no information_schema
-            rows = self._rows(connection, sql.format(table=bound.add(self.table)), bound)
-            return list(dict.fromkeys(name for (name,) in rows if name in self.names))
-        return []
+        return list(self._primary_key)
+
+    def prepare_keys(self, connection: Any, series: Sequence[int]) -> None:
+        forms = {}
+        for column in [*self.key, *series] if self._travels else ():
+            forms[column], lossy, *_ = self._travels[column]
+            if lossy is not None:
+                sql = self._select("1", f"WHERE {self._filled(lossy[0], column)} LIMIT 1")
+                if self._rows(connection, sql, self._bound()):
+                    forms[column] = lossy[1]
+        self._key_forms = {column: tuple(form) for column, form in forms.items()}
+        self._stored_text = [c for c, travel in enumerate(self._travels) if travel.is_stored_text]
 
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
+        self._prepare_values(columns)
         limit = f"LIMIT {_ROWS_SAMPLED_FOR_TYPES}"
-        rows = self._rows(connection, self._select(self._listed(columns), limit), self._bound())
+        sql = self._select(", ".join(map(self._value, columns)), limit)
+        rows = self._rows(connection, sql, self._bound())
+        samples = {}
         for place, column in enumerate(columns):
             values = [row[place] for row in rows]
             if len(rows) == _ROWS_SAMPLED_FOR_TYPES and all(value is None for value in values):
-                name = self._column(column)
-                sql = self._select(name, f"WHERE {name} IS NOT NULL {limit}")
+                rest = f"WHERE {self._column(column)} IS NOT NULL {limit}"
+                sql = self._select(self._value(column), rest)
                 values = [value for (value,) in self._rows(connection, sql, self._bound())]
-            self._set_kind(column, values)
+            samples[column] = values
+        self._set_kinds(connection, samples)
 
-    def scan(self, connection: Any, columns: Sequence[int]) -> Generator[list[Any]]:
-        sql = self._select(self._listed(columns), f"ORDER BY {self._listed(self.key)}")
+    def scan(self, connection: Any, columns: Sequence[int], by_key: bool) -> Generator[list[Any]]:
+        listed = ", ".join(map(self._key, columns))
+        if by_key:
+            sql = self._select(listed, f"ORDER BY {self._listed(self.key)}")
+        else:
+            sql = self._in_order(listed, self._ties_by_key())
         with self._cursor(connection, sql, self._bound()) as cursor:
             while rows := cursor.fetchmany(ROWS_AT_ONCE):
+                if self._stored_text:
+                    by_column = map(self._texts, columns, zip(*rows, strict=True))
+                    rows = list(zip(*by_column, strict=True))
                 yield rows
 
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
@@ -197,60 +152,82 @@ class CursorQuery(Query):
         for condition, bound in self._conditions(keys):
             rows += self._matching(connection, columns, f"WHERE {condition}", bound, room)
         places = places_of(keys)
-        return self._found(
-            [places.get(tuple(row[len(columns) :]), -1) for row in rows], rows, columns
-        )
+        came = [
+            comparable(self._texts(column, [row[place] for row in rows]))
+            for place, column in enumerate(self.key, len(columns))
+        ]
+        return self._found([places.get(key, -1) for key in zip(*came, strict=True)], rows, columns)
 
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
-        condition = f"WHERE {self._listed(self.key)} BETWEEN {first} AND {last}"
+        key = self._filled(self._key_form(self.key[0]).compared, self.key[0])
+        condition = f"WHERE {key} BETWEEN {first} AND {last}"
         rows = self._matching(connection, columns, condition, self._bound(), Room())
         rows = [row for row in rows if row[-1] == int(row[-1])]
         return self._found([row[-1] for row in rows], rows, columns)
 
-    def whole(self, connection: Any, columns: Sequence[int]) -> list[Cells | CellError]:
-        sql = self._sql
-        if not self.is_ordered:
-            sql = self._select("*", f"ORDER BY {self._listed(range(len(self.names)))}")
-        kept: list[list[Any]] = [[] for _ in columns]
+    def whole(
+        self, connection: Any, columns: Sequence[int], series: Sequence[int]
+    ) -> list[Cells | CellError]:
+        self.prepare_keys(connection, series)
+        self._prepare_values(columns)
+        wanted = [*map(self._value, columns), *map(self._key, series)]
+        listed = list(dict.fromkeys(wanted))
+        places = list(map({what: place for place, what in enumerate(listed)}.__getitem__, wanted))
+        if self.order is None:
+            forms = [travel.sorted_by for travel in self._travels] or ["{}"] * len(self.names)
+            order = ", ".join(self._filled(form, column) for column, form in enumerate(forms))
+            sql = self._select(", ".join(listed), f"ORDER BY {order}")
+        elif wanted == list(map(self._column, [*columns, *series])):
+            sql, places = self._sql, [*columns, *series]  # any database keeps this order
+        else:
+            sql = self._in_order(", ".join(listed), self._sql)
+        kept: dict[int, list[Any]] = {place: [] for place in places}
         size = 0
         with self._cursor(connection, sql, self._bound()) as cursor:
             while rows := cursor.fetchmany(_ROWS_BETWEEN_COUNTS):
-                for column, values in zip(columns, kept, strict=True):
-                    values += (some := [row[column] for row in rows])
-                    size += sum(map(_value_bytes, some))
+                for place, values in kept.items():
+                    values += (some := [row[place] for row in rows])
+                    size += sum(map(value_bytes, some))
                 if size > limits.MOST_KEYLESS_BYTES:
                     raise self.too_large_error()
-        for column, values in zip(columns, kept, strict=True):
-            self._set_kind(column, values)
-        return [cells_of(values, self.kinds[c]) for c, values in zip(columns, kept, strict=True)]
+        read = {column: kept[place] for column, place in zip(columns, places, strict=False)}
+        self._set_kinds(connection, read)
+        runs = [Cells(objects(list(comparable(kept[place])))) for place in places[len(columns) :]]
+        return [*(self._cells(column, values) for column, values in read.items()), *runs]
 
     def _conditions(self, keys: list[np.ndarray]) -> Iterator[tuple[str, Bound]]:
         """Each is for some of the keys."""
+        forms = list(map(self._key_form, self.key))
+        names = [self._filled(form.compared, c) for c, form in zip(self.key, forms, strict=True)]
+        if len(keys) == 1 and keys[0].dtype.kind == "i":
+            yield f"{names[0]} IN ({', '.join(map(str, keys[0].tolist()))})", self._bound()
+            return
         wanted = list(zip(*(part.tolist() for part in keys), strict=True))
-        literal = len(keys) == 1 and keys[0].dtype.kind == "i"
-        step = len(wanted) if literal else _MOST_BOUND_KEYS // len(keys)
-        names = list(map(self._column, self.key))
+        fitting = _MOST_KEY_CHARACTERS * len(wanted) // sum(map(value_bytes, leaves(wanted)))
+        step = max(1, min(self._dialect.most_bound // len(keys), fitting))
+
+        def marked(column: int, form: KeyForm, value: Any) -> str:
+            value = stored_key(value) if column in self._stored_text else value
+            template, value = self._dialect.key_value(value)
+            mark = template.replace("{}", bound.add(value, last=True))
+            return self._escaped(form.bound).replace("{}", mark)
+
         for start in range(0, len(wanted), step):
-            bound, some = self._bound(), wanted[start : start + step]
-            if len(keys) == 1:
-                listed = ", ".join(str(value) if literal else bound.add(value) for (value,) in some)
-                condition = f"{names[0]} IN ({listed})"
-            else:
-                condition = " OR ".join(
-                    " AND ".join(f"{n} = {bound.add(v)}" for n, v in zip(names, key, strict=True))
-                    for key in some
-                )
-            yield condition, bound
+            bound = self._bound()
+            marks = [
+                list(map(marked, self.key, forms, key)) for key in wanted[start : start + step]
+            ]
+            yield self._dialect.among(names, marks), bound
 
     def _matching(
         self, connection: Any, columns: Sequence[int], where: str, bound: Bound, room: Room
     ) -> list[Any]:
         """Rows of these columns, and then of the key."""
-        listed = self._listed([*columns, *self.key])
+        listed = ", ".join([*map(self._value, columns), *map(self._key, self.key)])
         sql = self._select(listed, where)
         if not (varying := self._varying(columns)):
             return self._rows(connection, sql, bound)
-        if may_hold_back := _POSTGRES_DRIVERS.intersection(_packages(connection)):
+        if may_hold_back := _POSTGRES_DRIVERS.intersection(getattr(connection, "packages", ())):
             # They take in a whole result at once, so the server has to hold back a large one.
             size = " + ".join(
                 f"coalesce(octet_length({self._column(c)}::text), 0)" for c in varying
@@ -261,24 +238,74 @@ class CursorQuery(Query):
         rows: list[Any] = []
         with self._cursor(connection, sql, bound) as cursor:
             while some := cursor.fetchmany(_ROWS_BETWEEN_COUNTS):
-                room.take(sum([_value_bytes(row[place]) for row in some for place in places]))
+                room.take(sum([value_bytes(row[place]) for row in some for place in places]))
                 rows += some
         if may_hold_back and not rows:  # or they are gone, which a read with no allowance reports
             raise OverAllowance
         return rows
 
-    def _set_kind(self, column: int, values: Sequence[Any]) -> None:
-        try:
-            self.kinds[column] = kind_of(values)
-        except CellError as error:
-            raise error.located(f"column {self.names[column]!r} of {self.label}", str) from None
+    def _prepare_values(self, columns: Sequence[int]) -> None:
+        travels = {column: self._travels[column] for column in columns if self._travels}
+        self._value_forms = {
+            column: travel.microseconds or travel.key.selected
+            for column, travel in travels.items()
+            if travel.microseconds or travel.is_stored_text
+        }
+
+    def _set_kinds(self, connection: Any, samples: Mapping[int, Sequence[Any]]) -> None:
+        """Whether whole numbers need a wider type is asked of all rows."""
+        surveys = {}
+        for column, values in samples.items():
+            try:
+                kind = kind_of(values)
+            except CellError as error:
+                raise error.located(self.column_label(column), str) from None
+            if column in self._value_forms:
+                kind = TEXT if column in self._stored_text else TIME
+            self.kinds[column], name = kind, self._column(column)
+            if kind == INTEGER and self._travels and self._travels[column].may_pass_int64:
+                surveys[column] = f"CASE WHEN min({name}) >= 0 THEN max({name}) END"
+            elif kind == FLOAT and Decimal in set(map(type, values)):
+                surveys[column] = decimal_survey(name)
+            elif kind.shape is None and Decimal in set(map(type, leaves(values))):
+                self._survey_elements(connection, column)
+        if not surveys:
+            return
+        (row,) = self._rows(
+            connection, self._select(", ".join(surveys.values()), ""), self._bound()
+        )
+        for column, found in zip(surveys, row, strict=True):
+            if self.kinds[column] == INTEGER:
+                self.kinds[column] = UNSIGNED if (found or 0) >= 2**63 else INTEGER
+            elif are_ids(found, self.column_label(column)):
+                self.kinds[column] = INTEGER
+
+    def _survey_elements(self, connection: Any, column: int) -> None:
+        if element := self._dialect.element:
+            rows = self._select(f"{self._filled(element, column)} AS v", "")
+            sql = f"SELECT {decimal_survey('v')} FROM ({rows}) elements"
+            if are_ids(self._rows(connection, sql, self._bound())[0][0], self.column_label(column)):
+                self.kinds[column] = INTEGER._replace(shape=None)
 
     def _found(self, ids: list[int], rows: Sequence[Any], columns: Sequence[int]) -> Found:
         by_column = list(zip(*rows, strict=True)) or [()] * len(columns)
-        cells = [
-            cells_of(values, self.kinds[c]) for c, values in zip(columns, by_column, strict=False)
-        ]
-        return Found(np.array(ids, np.int64), cells)
+        return Found(np.array(ids, np.int64), list(map(self._cells, columns, by_column)))
+
+    def _cells(self, column: int, values: Sequence[Any]) -> Cells | CellError:
+        return cells_of(self._texts(column, values), self.kinds[column])
+
+    def _texts(self, column: int, values: Sequence[Any]) -> Sequence[Any]:
+        if column not in self._stored_text:
+            return values
+        return [None if value is None else decoded(bytes(value)) for value in values]
+
+    @property
+    def _dialect(self) -> Dialect:
+        return DIALECTS[self._dialect_name]
+
+    @property
+    def _lexer(self) -> Lexer:
+        return self._dialect.lexer
 
     def _bound(self) -> Bound:
         return Bound(self._params, self._style)
@@ -286,45 +313,41 @@ class CursorQuery(Query):
     def _select(self, what: str, rest: str) -> str:
         return f"SELECT {what} FROM ({self._sql}) r {rest}"
 
+    def _in_order(self, what: str, sql: str) -> str:
+        is_cut = self.order is not None and self.order.is_cut
+        return f"SELECT {what} FROM ({self._dialect.in_order(sql, is_cut)}) r"
+
     def _column(self, column: int) -> str:
-        name = quoted(self.names[column], self._mark)
-        return f"r.{name.replace('%', '%%') if self._doubles_percent else name}"
+        return f"r.{self._escaped(quoted((self._written or self.names)[column], self._mark))}"
 
     def _listed(self, columns: Sequence[int]) -> str:
         return ", ".join(map(self._column, columns))
 
-    def _rows(self, connection: Any, sql: str, bound: Bound) -> list[Any]:
-        with self._cursor(connection, sql, bound) as cursor:
-            return list(cursor.fetchall())
+    def _value(self, column: int) -> str:
+        return self._filled(self._value_forms.get(column, "{}"), column)
 
-    @contextlib.contextmanager
-    def _cursor(self, connection: Any, sql: str, bound: Bound) -> Iterator[Any]:
-        own = _unwrapped(connection)
-        # DuckDB's cursor would be another session, which lacks the temporary tables of this one.
-        cursor = own if hasattr(own, "fetchmany") else own.cursor()
-        try:
-            if self._doubles_percent and not bound.values:  # drivers differ on an empty list
-                cursor.execute(sql.replace("%%", "%"))
-            else:
-                cursor.execute(sql, bound.values)
-            yield cursor
-        finally:
-            with contextlib.suppress(Exception):  # some refuse when no transaction is open
-                if cursor is not own:
-                    cursor.close()
-                if connection is own:
-                    own.rollback()
+    def _key(self, column: int) -> str:
+        return self._filled(self._key_form(column).selected, column)
+
+    def _key_form(self, column: int) -> KeyForm:
+        return KeyForm(*self._key_forms.get(column, ()))
+
+    def _filled(self, template: str, column: int) -> str:
+        return self._escaped(template).replace("{}", self._column(column))
+
+    def _escaped(self, sql: str) -> str:
+        return sql.replace("%", "%%") if self._doubles_percent else sql
+
+    def _rows(self, connection: Any, sql: str, bound: Bound) -> list[Any]:
+        return list(connection.rows(self._dialect.planned(sql), bound))
+
+    def _cursor(
+        self, connection: Any, sql: str, bound: Bound
+    ) -> contextlib.AbstractContextManager[Any]:
+        link: Link = connection
+        return link.cursor(self._dialect.planned(sql), bound)
 
 
 def places_of(keys: list[np.ndarray]) -> dict[tuple[Any, ...], int]:
-    wanted = zip(*(part.tolist() for part in keys), strict=True)
+    wanted = zip(*(comparable(part.tolist()) for part in keys), strict=True)
     return {key: place for place, key in enumerate(wanted)}
-
-
-def _value_bytes(value: Any) -> int:
-    if isinstance(value, (str, bytes, bytearray, memoryview)):
-        return _NUMBER_BYTES + len(value)
-    if isinstance(value, (list, tuple)):
-        is_flat = bool(value) and isinstance(value[0], (int, float))
-        return _NUMBER_BYTES * len(value) if is_flat else sum(map(_value_bytes, value))
-    return value.nbytes if isinstance(value, np.ndarray) else _NUMBER_BYTES

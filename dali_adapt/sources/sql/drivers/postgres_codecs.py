@@ -12,10 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....rows.conversion import decode_leniently
 from ....rows.dtypes import objects
 from ....rows.ranges import edges_of
 from ...tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
+from ..query import INFINITE_TIME
+from .postgres_catalog import AS_STORED
 
+# One text for equal numbers: 1.0 and 1.00 are the same.
+DIGITS = "(CASE WHEN scale({0}) > 0 THEN rtrim(rtrim({0}::text, '0'), '.') ELSE {0}::text END)"
 _MICROSECONDS_TO_2000 = 946_684_800_000_000
 
 
@@ -87,9 +92,7 @@ class _Number(ColumnCodec):
         endless = (values >= 2**63 - _MICROSECONDS_TO_2000) | (values == -(2**63))
         if endless.any():
             place = int(endless.reshape(len(endless), -1).any(axis=1).argmax())
-            raise CellError(
-                "the time is infinite. Replace it with NULLIF or LEAST in the query", place
-            )
+            raise CellError(INFINITE_TIME, place)
         return np.asarray(values + _MICROSECONDS_TO_2000)
 
 
@@ -122,7 +125,11 @@ class _Text(ColumnCodec):
         return f"1 + octet_length({self.send.format(column)})"
 
     def unpack(self, parts: list[bytes], count: int) -> Cells:
-        return Cells(objects(parts[0].decode().split("\0")[:count]))
+        try:
+            texts = parts[0].decode().split("\0")
+        except UnicodeDecodeError:
+            texts = list(map(decode_leniently, parts[0].split(b"\0")))
+        return Cells(objects(texts[:count]))
 
 
 class _Bytes(ColumnCodec):
@@ -225,8 +232,21 @@ def _arrays(data: bytes, entry: np.dtype[Any]) -> Iterator[np.ndarray]:
         yield np.ma.array(values, mask=null)
 
 
-def codec_for(facts: TypeFacts, modifier: int) -> ColumnCodec | None:
-    """None for a type that has no tensor. ``modifier`` is the 3 of ``vector(3)``."""
+def digits_codec() -> ColumnCodec:
+    """For a numeric whose values have to be told apart."""
+    return _Text(f"textsend({DIGITS})")
+
+
+def ids_codec(facts: TypeFacts) -> ColumnCodec:
+    """For a numeric that holds whole numbers. A fraction that is added later fails."""
+    cast = "(CASE WHEN {0} = trunc({0}) THEN {0}::int8 ELSE {0}::text::int8 END)"
+    element = _Number(INTEGER, ">i8", "int8", cast)
+    return _Array(INTEGER._replace(shape=None), element) if facts.category == "A" else element
+
+
+def codec_for(facts: TypeFacts, modifier: int, unchecked: bool) -> ColumnCodec | None:
+    """None for a type that has no tensor. ``modifier`` is the 3 of ``vector(3)``, and
+    ``unchecked`` is for a database whose text may be in any encoding."""
     if facts.name in _NUMBERS:
         return _NUMBERS[facts.name]
     if facts.category == "A" and facts.element in _NUMBERS and facts.element != "interval":
@@ -238,6 +258,8 @@ def codec_for(facts: TypeFacts, modifier: int) -> ColumnCodec | None:
     if facts.name == "bytea":
         return _Bytes()
     if facts.name == "bpchar":
-        return _Text("bpcharsend({})")  # a cast would drop its trailing spaces
+        # A cast would drop its trailing spaces.
+        return _Text(AS_STORED.format("textin(bpcharout({}))") if unchecked else "bpcharsend({})")
     is_text = facts.category in "SE" or facts.name in ("uuid", "json", "jsonb", "xml", "char")
-    return _Text() if is_text else None
+    text = _Text(AS_STORED) if unchecked else _Text()
+    return text if is_text else None

@@ -12,25 +12,30 @@ import re
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ....errors import DataError
-from ....rows.conversion import decode_leniently
-from ....runtime.allowance import bytes_left
+from ....runtime.allowance import OverAllowance, bytes_left
 from ....storage.files import Stamp
 from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
 from ..database import Database, Value
+from ..params import plain_params, refuse_params
 from ..query import Found, Query, no_table_error
-from ..syntax import Params, is_one_word, one_query, quoted
-from .dbapi import Bound, CursorQuery, Room, places_of
+from ..syntax import SQLITE, Params, is_name, name_parts, one_query, quoted
+from ..texts import decoded
+from .dbapi import CursorQuery, Room, places_of
 from .dbapi_values import cells_of
+from .dialects import SQLite
+from .link import Bound
 from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, integers, within
-from .sqlite_file import Connection, SQLiteFile, snapshot
+from .sqlite_file import Connection, SQLiteFile, snapshot, written
+from .sqlite_lock import LockWait
+from .sqlite_quotes import check_quotes
 
-_BUSY_SECONDS = 30.0
 # For each connection. A shuffle gains little from a cache unless that holds the whole file.
 _PAGE_CACHE_KIB, _MOST_CACHED_WHOLE_KIB = 8 << 10, 32 << 10
 _STEPS_BETWEEN_SIGNALS = 1 << 20
@@ -54,28 +59,40 @@ class SQLiteDatabase(Database):
             SQLiteQuery,
         )
         self.label = repr(self._file.path)
+        self._lock_wait = LockWait(self.label, partial(written, self._file.path))
 
     def tables(self, connection: Any) -> list[tuple[str, bool]]:
         return list(connection.execute(_TABLES))
 
     def query(self, connection: Any, query: str, params: Params) -> Query:
         tables = [name for name, _ in self.tables(connection)]
-        bare = re.sub(r'^(main\.)?["`\[]?|["`\]]?;?$', "", query.strip(), flags=re.I)
-        named = [t for wanted in (query, bare) for t in tables if t.lower() == wanted.lower()]
-        if not named and is_one_word(query):
+        first, *rest = parts = name_parts(query)
+        bare = ".".join(rest if rest and first.lower() == "main" else parts)
+        # SQLite tells letters beyond ASCII apart by their case, so an exact name comes first.
+        named = [wanted for wanted in (query, bare) if wanted in tables]
+        named += [t for wanted in (query, bare) for t in tables if t.lower() == wanted.lower()]
+        if named:
+            refuse_params(params, named[0])
+            return SQLiteQuery(connection, named[0], query, None)
+        if is_name(query, SQLITE):
             raise no_table_error(query, self.label, tables)
-        return SQLiteQuery(connection, named[0] if named else None, query, params)
+        params = plain_params(params, nanoseconds=True)
+        if isinstance(params, dict) and any(isinstance(one, list) for one in params.values()):
+            from .alchemy import in_style
+
+            query, params = in_style(query, params, "qmark")
+        return SQLiteQuery(connection, None, query, params)
 
     def _gate(self) -> Any:
         self._file.check()
         return super()._gate()
 
     def _perform(self, work: Callable[[Any], Value], connection: Any) -> Value:
-        return self._file.read(work, connection)
+        return self._lock_wait.through(partial(self._file.read, work, connection))
 
     def _connect(self) -> sqlite3.Connection:
         try:
-            return self._open("mode=ro")
+            return self._lock_wait.through(partial(self._open, "mode=ro"))
         except sqlite3.OperationalError:
             # In WAL mode even a reader makes files beside the database. Where nobody may, and no
             # log is there, nobody is writing either.
@@ -88,14 +105,15 @@ class SQLiteDatabase(Database):
         uri = f"{Path(self._file.path).as_uri()}?{options}"
         connection = sqlite3.connect(
             uri,
-            timeout=_BUSY_SECONDS,
+            timeout=0,  # LockWait waits
             isolation_level=None,
             check_same_thread=False,
             factory=Connection,
             uri=True,
         )
         try:
-            connection.text_factory = decode_leniently
+            connection.text_factory = decoded
+            connection.create_function("regexp", 2, _regexp, deterministic=True)
             connection.execute("PRAGMA mmap_size = 0")  # a mapped file that shrinks gives SIGBUS
             whole = self._file.size * 9 // 8 >> 10  # a cached page has a header
             cached = max(_PAGE_CACHE_KIB, whole if whole <= _MOST_CACHED_WHOLE_KIB else 0)
@@ -119,32 +137,30 @@ class SQLiteDatabase(Database):
 
 class SQLiteQuery(CursorQuery):
     _not_pickled = ("_codecs", "_has_index")
+    _dialect_name = SQLite.name
     _has_index: bool | None = None
 
     def __init__(self, connection: Any, table: str | None, query: str, params: Params) -> None:
         self.table = table
-        self._primary_key: list[str] = []
+        self._primary_key = []
         self._rowid: str | None = None
         self._rowids_seen: tuple[Any, ...] | None = None
         if table is not None:
             query = self._table_query(connection, table)
-        super().__init__(one_query(query) if table is None else query, params, "sqlite")
+        super().__init__(one_query(query, SQLITE) if table is None else query, params, "sqlite")
         if threading.current_thread() is threading.main_thread():  # or Ctrl-C would have to wait
             connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         self.describe(connection)
         self.names += [self._rowid] if self._rowid else []
-        # SQLite tells a second "id" from the first by calling it "id:1".
-        self._written = list(self.names)
-        again = [re.fullmatch(r"(.*):\d+", name, re.S) for name in self.names]
-        self.names = [
-            match[1] if table is None and match and match[1] in self._written else name
-            for name, match in zip(self._written, again, strict=True)
-        ]
+        self._written = [*self._written, *self.names[len(self._written) :]]
+        if table is None:
+            check_quotes(
+                self._sql,
+                lambda strict: self._rows(connection, f"EXPLAIN {strict}", self._bound()),
+                lambda sql, *values: connection.execute(sql, values).fetchall(),
+            )
         self._types: dict[int, set[str]] = {}
         self._carried: list[int] = []  # the columns that can travel as one string
-
-    def default_key(self, connection: Any) -> list[str]:
-        return self._primary_key
 
     def find_kinds(self, connection: Any, columns: Sequence[int]) -> None:
         """From every value, since any of them may have a type of its own."""
@@ -307,6 +323,17 @@ class SQLiteQuery(CursorQuery):
         # The query comes first, so that its bare ? marks keep their numbers.
         return f"WITH dali_rows AS ({self._sql}) SELECT {what} FROM {join}dali_rows r {rest}"
 
+    def _in_order(self, what: str, sql: str) -> str:
+        return f"WITH dali_rows AS ({sql}) SELECT {what} FROM dali_rows r"
+
+    def _rows(self, connection: Any, sql: str, bound: Bound) -> list[Any]:
+        try:
+            return list(connection.execute(sql, bound.values).fetchall())
+        except sqlite3.DataError:  # a string holds at most 1 GB
+            if "group_concat" not in sql or not hasattr(self, "_codecs"):
+                raise
+            raise OverAllowance from None
+
     def _cursor(self, connection: Any, sql: str, bound: Bound) -> Any:
         """It leaves a snapshot open."""
         return contextlib.closing(connection.execute(sql, bound.values))
@@ -337,7 +364,7 @@ class SQLiteQuery(CursorQuery):
             )
             error = cells_of([value], kind)
             assert isinstance(error, CellError)
-            label = f"column {self.names[column]!r} of {self.label}"
+            label = self.column_label(column)
             raise error.located(label, lambda _: f"the row with key {', '.join(map(repr, key))}")
         return kind
 
@@ -345,6 +372,11 @@ class SQLiteQuery(CursorQuery):
         sql = "SELECT type FROM pragma_table_xinfo(?) WHERE name = ?"
         declared = connection.execute(sql, [self.table, self.names[column]]).fetchall()
         return any(re.search("CHAR|CLOB|TEXT|BLOB", name, re.I) for (name,) in declared)
+
+
+def _regexp(pattern: str, text: str | None) -> bool | None:
+    """SQLite leaves REGEXP to the program, and a SQLAlchemy engine has it."""
+    return None if text is None else re.search(pattern, text) is not None
 
 
 def _key_table(keys: list[np.ndarray], bound: Bound) -> tuple[str, list[str]]:

@@ -41,7 +41,7 @@ class Connection(sqlite3.Connection):
 class SQLiteFile:
     def __init__(self, stamp: Stamp) -> None:
         self.path, self._stamp = stamp.path, stamp
-        self.size = _written(self.path).size
+        self.size = written(self.path).size
         self._change: str | None = None  # once one connection has seen it, none may read on
 
     def check(self) -> None:
@@ -51,15 +51,15 @@ class SQLiteFile:
 
     def read(self, work: Callable[[Connection], Value], connection: Connection) -> Value:
         """What ``work`` gives or raises counts only if the file was sound from start to end."""
-        before = _written(self.path)
+        before = written(self.path)
         if before == connection.written:
             try:
                 found = work(connection)
             except Exception:
-                if _written(self.path) == before:
+                if written(self.path) == before:
                     raise
             else:
-                if _written(self.path) == before:
+                if written(self.path) == before:
                     return found
         with self._locked(connection):
             return work(connection)
@@ -69,7 +69,7 @@ class SQLiteFile:
         """SQLite leaves a file alone that is being read, except to copy its log into it."""
         with snapshot(connection):
             version, size = connection.execute(_VERSION_AND_SIZE).fetchone()
-            has_log = _written(f"{os.path.realpath(self.path)}-wal").size > 0
+            has_log = written(f"{os.path.realpath(self.path)}-wal").size > 0
             least = min(size, self.size) if has_log else size  # a log has the newest pages
             before = self._at_least(least)
             if version != connection.version:
@@ -90,7 +90,7 @@ class SQLiteFile:
     def _at_least(self, size: int) -> Written:
         """SQLite would read zeros past the end."""
         self.check()
-        if (now := _written(self.path)).size < size:
+        if (now := written(self.path)).size < size:
             self._refuse(f"has been cut short, from {size:,} to {now.size:,} bytes")
         self.size = now.size
         return now
@@ -129,7 +129,7 @@ def _sample(connection: sqlite3.Connection) -> int:
     return hash(tuple(rows))
 
 
-def _written(path: str) -> Written:
+def written(path: str) -> Written:
     try:
         status = os.stat(path)
     except OSError:

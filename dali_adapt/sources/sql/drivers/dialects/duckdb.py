@@ -1,0 +1,71 @@
+"""DuckDB."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from ...query import Table
+from ..link import Bound, Link
+from .base import INFINITE, Dialect, KeyForm, Travel, among_values
+
+_IN_KEY = "SELECT name FROM pragma_table_info(?) WHERE pk"
+# Among namesakes, the one that DuckDB looks at first.
+_KEYS = """
+    SELECT constraint_column_names, lower(database_name), lower(schema_name)
+    FROM duckdb_constraints() WHERE constraint_type = 'PRIMARY KEY' AND lower(table_name) = lower(?)
+    ORDER BY database_name = 'temp' DESC, database_name = current_database() DESC,
+      list_position(current_schemas(true), schema_name) NULLS LAST"""
+_BEYOND_PYTHON = "NOT isfinite({}) OR year({}) NOT BETWEEN 1 AND 9999"
+
+
+class DuckDB(Dialect):
+    name = "duckdb"
+    most_bound = 1 << 15
+    has_nanoseconds = True
+    element = "unnest({}, recursive := true)"
+
+    def is_behind(self, link: Link) -> bool:
+        return any("duckdb" in package for package in link.packages)
+
+    def _table(self, link: Link, table: Table, full: str) -> Table:
+        # It finds the table as a SELECT does, but does not tell the order within the key.
+        columns = {name for (name,) in link.ask(_IN_KEY, full)}
+        *outer, name = map(str.lower, table.parts)
+        keys = [
+            list(key)
+            for key, *place in link.ask(_KEYS, name)
+            if set(key) == columns and set(outer) <= set(place)
+        ]
+        return table._replace(key=keys[0]) if keys else table
+
+    def travels(self, link: Link, sql: str, bound: Bound, described: Sequence[Any]) -> list[Travel]:
+        return [_travel(column[1]) for column in link.rows(f"DESCRIBE {sql}", bound)]
+
+    def among(self, columns: list[str], keys: list[list[str]]) -> str:
+        return among_values(columns, keys)
+
+
+def _travel(written: str) -> Travel:
+    cast = f"CAST({{}} AS {written})"
+    lossy = microseconds = None
+    if written.endswith("]") or written.startswith(("STRUCT", "MAP")) or written == "TIME_NS":
+        lossy = "TRUE"
+    elif written.startswith(("TIMESTAMP", "DATE")):
+        lossy, counted = _BEYOND_PYTHON, "epoch_us({})"
+        if written == "TIMESTAMP_NS":
+            lossy, counted = "NOT isfinite({}) OR epoch_ns({}) % 1000 <> 0", "epoch_ns({}) // 1000"
+        elif written.endswith("TIME ZONE") and not importlib.util.find_spec("pytz"):
+            lossy = "TRUE"  # DuckDB needs it to make such a time
+        microseconds = f"CASE WHEN NOT isfinite({{}}) THEN {INFINITE} ELSE {counted} END"
+    elif written == "TIME":
+        lossy, microseconds = "hour({}) = 24", "epoch_us({})"
+    elif written in ("FLOAT", "DOUBLE"):
+        lossy = "isnan({})"  # it binds NaN as NULL
+    return Travel(
+        KeyForm(bound=cast),
+        (lossy, KeyForm("CAST({} AS VARCHAR)", "{}", cast)) if lossy else None,
+        microseconds,
+        may_pass_int64=written in ("UBIGINT", "HUGEINT", "UHUGEINT"),
+    )

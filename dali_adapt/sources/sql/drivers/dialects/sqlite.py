@@ -1,0 +1,58 @@
+"""SQLite, through a connection that the user has made."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from ...query import Table
+from ...syntax import SQLITE
+from ...texts import decoded, is_escaped, stored_key
+from ..link import Bound, Link
+from ..sqlite_quotes import check_quotes
+from .base import Dialect, among_values
+
+_PRIMARY_KEY = "SELECT name FROM pragma_table_info(?, ?) WHERE pk ORDER BY pk"
+
+
+class SQLite(Dialect):
+    name = "sqlite"
+    lexer = SQLITE
+    # More would weigh on the connection's cache of statements.
+    most_bound = 4096 if sqlite3.sqlite_version_info >= (3, 32) else Dialect.most_bound
+    has_nanoseconds = True
+
+    def is_behind(self, link: Link) -> bool:
+        return any("sqlite" in package for package in link.packages)
+
+    @contextlib.contextmanager
+    def reading(self, link: Link) -> Iterator[None]:
+        """SQLite does not wait for a writer meanwhile, since LockWait does."""
+        with super().reading(link), contextlib.ExitStack() as undo:
+            if getattr(link.driver, "text_factory", None) is str:
+                undo.callback(setattr, link.driver, "text_factory", str)
+                link.driver.text_factory = decoded
+            if link.is_own:
+                for (wait,) in link.ask("PRAGMA busy_timeout"):
+                    undo.callback(link.ask, f"PRAGMA busy_timeout = {wait}")
+                    link.ask("PRAGMA busy_timeout = 0")
+            yield
+
+    def may_pass(self, error: Exception) -> bool:
+        return False
+
+    def _table(self, link: Link, table: Table, full: str) -> Table:
+        *schema, name = table.parts
+        key = link.ask(_PRIMARY_KEY, name, schema[-1] if schema else None)
+        return table._replace(key=[column for (column,) in key])
+
+    def check(self, link: Link, sql: str, bound: Bound) -> None:
+        check_quotes(sql, lambda strict: link.rows(f"EXPLAIN {strict}", bound), link.ask)
+
+    def key_value(self, value: Any) -> tuple[str, Any]:
+        return ("CAST({} AS TEXT)", stored_key(value)) if is_escaped(value) else ("{}", value)
+
+    def among(self, columns: list[str], keys: list[list[str]]) -> str:
+        return among_values(columns, keys) if columns[1:] else super().among(columns, keys)

@@ -74,7 +74,7 @@ def _chosen(database: Database, tables: list[_Table], choice: Choice) -> list[_T
         ranked = sorted(fitting or tables, key=lambda t: -(t.rows or 0) * len(t.columns))
         return [table for table in ranked if table.columns][:_MOST_GUESSES]
     query = choice.query
-    if named := [table for table in tables if table.name == query]:
+    if named := [table for table in tables if table.name == query and table.columns]:
         return named
     result = database.run(
         lambda link: database.query(link, query, None), "run the query on", patient=False

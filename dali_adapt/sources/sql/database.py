@@ -34,6 +34,9 @@ _CURES = {
     "bindings|binding parameter|placeholder|format string|parameters|string formatting": (
         "Check that params has a value of a plain type for each placeholder, and no more."
     ),
+    "unable to parse date|(date|timestamp) too (large|small)": (
+        "A time is infinite, or beyond the years 1 to 9999. Replace it in the query."
+    ),
     "duplicate column name": "Give the columns of the result names of their own, with AS.",
     "closed the connection|terminating connection|lost connection|gone away": (
         "The connection was lost. Check that the database is up, and see its log."

@@ -44,6 +44,8 @@ def postgres(cluster):
     url = f"{cluster.url.rpartition('/')[0]}/{name}"
     with contextlib.closing(psycopg.connect(url, autocommit=True)) as connection:
         yield Database("postgres", url, connection)
+    with psycopg.connect(cluster.url, autocommit=True) as connection:  # before it reaches the disk
+        connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture
@@ -80,9 +82,16 @@ def mariadb_port():
 
 @pytest.fixture
 def mariadb(mariadb_port):
-    name, options = f"test_{uuid.uuid4().hex}", {"host": "127.0.0.1", "port": mariadb_port}
+    name, options = (
+        f"test_{uuid.uuid4().hex}",
+        {"host": "127.0.0.1", "port": mariadb_port, "ssl_disabled": True},
+    )
     with require("pymysql").connect(user="root", autocommit=True, **options) as connection:
-        database = Database("mariadb", f"mysql+pymysql://root@127.0.0.1:{mariadb_port}/{name}", connection)
+        database = Database(
+            "mariadb",
+            f"mysql+pymysql://root@127.0.0.1:{mariadb_port}/{name}?ssl_disabled=true",
+            connection,
+        )
         database.run(f"CREATE DATABASE {name}")
         database.run(f"USE {name}")
         database.options = {**options, "user": "root", "database": name}

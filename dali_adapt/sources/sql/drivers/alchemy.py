@@ -94,7 +94,7 @@ class EngineDatabase(LinkedDatabase):
         self.url = _bare(url).difference_update_query(hidden).render_as_string()
         self.hides_secrets = bool(hidden or url.password)
         self.address = (given,)
-        self._is_probed = False
+        self._is_probed = not isinstance(given, LiveEngine)  # a private one is never pickled
         self._only_link: Link | None = None
 
     def tables(self, connection: Any) -> list[tuple[str, bool]]:
@@ -225,7 +225,9 @@ class EngineLink(Link):
                 self.connection.rollback()
 
     def close(self) -> None:
-        self.connection.close()
+        with contextlib.closing(self.driver if self.is_own else self.connection):
+            if self.is_own:  # closing would roll back, and log a traceback if the server is gone
+                self.connection.invalidate()
 
 
 class _NoRows:

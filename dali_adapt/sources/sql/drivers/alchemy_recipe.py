@@ -8,11 +8,13 @@ that uses its private names.
 from __future__ import annotations
 
 import inspect
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy
+from sqlalchemy.events import ConnectionEvents, DialectEvents, PoolEvents
 
 from ....errors import missing_file
 
@@ -76,6 +78,11 @@ def plain_place(engine: Any) -> str | dict[str, Any] | None:
     return options if all(isinstance(value, (str, int)) for value in options.values()) else None
 
 
+def opened_at(pooled: Any) -> float:
+    """When a pool's connection was made, by ``time.time``."""
+    return float(getattr(pooled._connection_record, "starttime", math.inf))
+
+
 def _recipe(engine: Any) -> dict[str, Any]:
     creator = engine.pool._creator
     from_url = engine.dialect.create_connect_args(engine.url)[1]
@@ -110,8 +117,11 @@ def _sqlite_path(engine: Any) -> str | None:
 
 def _listeners(engine: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """The user's, with the event's name and the options for ``listen``."""
-    for owner in (engine.dialect, engine.pool, engine):
-        for name in owner.dispatch._event_names:
+    owners = {DialectEvents: engine.dialect, PoolEvents: engine.pool, ConnectionEvents: engine}
+    for events, owner in owners.items():
+        for name, _ in inspect.getmembers(events, inspect.isfunction):
+            if name.startswith("_"):
+                continue
             for listener in getattr(owner.dispatch, name):
                 inner = _unwrapped(listener)
                 returns = inner is listener and name in ("before_execute", "before_cursor_execute")

@@ -16,7 +16,7 @@ from ...tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells
 from .. import query as limits
 from ..decimals import are_ids, decimal_survey
 from ..key_columns import comparable
-from ..params import plain_params, refuse_params
+from ..params import refuse_params
 from ..query import ROWS_AT_ONCE, Found, Query
 from ..syntax import Lexer, Params, one_query, quoted
 from ..texts import decoded, stored_key
@@ -67,7 +67,7 @@ class CursorQuery(Query):
         if table := dialect.table(link, link.table_name(query), database):
             refuse_params(params, table.name)
             query, params = link.table_rows(table), None
-        params = plain_params(params, nanoseconds=dialect.has_nanoseconds)
+        params = dialect.kept_params(params)
         statement = link.statement(one_query(query, dialect.lexer), params)
         result = cls(*statement, link.style, dialect.mark)
         result._dialect_name = dialect.name
@@ -308,7 +308,7 @@ class CursorQuery(Query):
         return self._dialect.lexer
 
     def _bound(self) -> Bound:
-        return Bound(self._params, self._style)
+        return Bound(self._dialect.bound_params(self._params), self._style)
 
     def _select(self, what: str, rest: str) -> str:
         return f"SELECT {what} FROM ({self._sql}) r {rest}"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from ....errors import DataError
-from ....runtime.process import Owner
+from ....runtime.process import Owner, on_fork
 from ..database import Database, Value, abandon
 from ..query import Query
 from ..syntax import Params
@@ -20,6 +20,8 @@ from .link import Link
 from .sqlite_lock import LockWait
 
 _one_at_a_time = threading.Lock()
+_forked_at = [0.0]
+on_fork(after_in_child=lambda: _forked_at.append(time.time()))
 
 
 class LinkedDatabase(Database):
@@ -87,8 +89,10 @@ class CallableDatabase(LinkedDatabase):
 
     def _from_pool(self, connection: Any) -> Link:
         """A SQLAlchemy pool may hold too few for all threads, so each goes back after its read."""
+        from .alchemy_recipe import opened_at
+
         self.keeps_connections = False
-        while connection.info.setdefault("dali_adapt_process", os.getpid()) != os.getpid():
+        while opened_at(connection) < _forked_at[-1]:  # the parent's
             connection.detach()
             abandon(connection)
             connection = self._make()

@@ -30,7 +30,7 @@ except ImportError as error:
         "Install the extra dali-adapt[sql]."
     ) from error
 
-_DEFAULTS = {"connect_timeout": "10", "fallback_application_name": "dali_adapt"}
+_DEFAULTS = {"connect_timeout": "10"}
 _SETTINGS = {
     "jit": "off",  # compiling takes longer than a lookup
     "max_parallel_workers_per_gather": "0",  # so that all aggregates see rows in one order
@@ -41,6 +41,9 @@ _SET_SESSION = "SELECT " + ", ".join(
     f"set_config('{name}', '{to}', false)"
     for name, to in {**_SETTINGS, "default_transaction_read_only": "on"}.items()
 )
+# Not among libpq's options, since a pooler would leave the name to the session's next client.
+_SET_SESSION += """, set_config('application_name',
+    coalesce(nullif(current_setting('application_name'), ''), 'dali_adapt'), false)"""
 _BEGIN = "BEGIN READ ONLY" + "".join(f"; SET LOCAL {n} = '{to}'" for n, to in _SETTINGS.items())
 _SECRETS = (
     "password",

@@ -23,7 +23,7 @@ from ....runtime.allowance import OverAllowance, bytes_left
 from ....storage.files import Stamp
 from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
 from ..database import Database, Value
-from ..params import plain_params, refuse_params
+from ..params import plain_params, refuse_params, time_as_text
 from ..query import Found, Query, no_table_error
 from ..syntax import SQLITE, Params, is_name, name_parts, one_query, quoted
 from ..texts import decoded
@@ -76,7 +76,7 @@ class SQLiteDatabase(Database):
             return SQLiteQuery(connection, named[0], query, None)
         if is_name(query, SQLITE):
             raise no_table_error(query, self.label, tables)
-        params = plain_params(params, nanoseconds=True)
+        params = plain_params(params, time_as_text)
         if isinstance(params, dict) and any(isinstance(one, list) for one in params.values()):
             from .alchemy import in_style
 

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...params import plain_params
 from ...query import Table
-from ...syntax import STANDARD, is_name, name_parts
+from ...syntax import STANDARD, Params, is_name, name_parts
 from ..link import Bound, Link
 
 INFINITE = 2**63 - 1  # stands for an infinite time
@@ -46,7 +47,6 @@ class Dialect:
     mark = '"'
     lexer = STANDARD
     most_bound = 250  # within every database's limits on parameters and on nesting
-    has_nanoseconds = False
     element: str | None = None  # gives a row for each number in an array
 
     def is_behind(self, link: Link) -> bool:
@@ -86,6 +86,13 @@ class Dialect:
             link.rollback()
             return table
         return table._replace(key=[column for (column,) in key])
+
+    def kept_params(self, params: Params) -> Any:
+        """As plain data, which a pickle holds."""
+        return plain_params(params)
+
+    def bound_params(self, kept: Params) -> Any:
+        return kept
 
     def check(self, link: Link, sql: str, bound: Bound) -> None:
         """Refuse a query that the database would misread."""

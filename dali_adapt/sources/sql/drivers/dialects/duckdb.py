@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...params import plain_params, time_as_text
 from ...query import Table
+from ...syntax import Params
 from ..link import Bound, Link
 from .base import INFINITE, Dialect, KeyForm, Travel, among_values
 
@@ -23,7 +26,6 @@ _BEYOND_PYTHON = "NOT isfinite({}) OR year({}) NOT BETWEEN 1 AND 9999"
 class DuckDB(Dialect):
     name = "duckdb"
     most_bound = 1 << 15
-    has_nanoseconds = True
     element = "unnest({}, recursive := true)"
 
     def is_behind(self, link: Link) -> bool:
@@ -39,6 +41,14 @@ class DuckDB(Dialect):
             if set(key) == columns and set(outer) <= set(place)
         ]
         return table._replace(key=keys[0]) if keys else table
+
+    def kept_params(self, params: Params) -> Any:
+        return plain_params(params, lambda time: time)
+
+    def bound_params(self, kept: Params) -> Any:
+        """As text, a time would be rounded to the type that it is compared with."""
+        exact = sys.modules["duckdb"].TimestampNanosecondValue
+        return plain_params(kept, lambda time: exact(time_as_text(time)))
 
     def travels(self, link: Link, sql: str, bound: Bound, described: Sequence[Any]) -> list[Travel]:
         return [_travel(column[1]) for column in link.rows(f"DESCRIBE {sql}", bound)]

@@ -13,6 +13,7 @@ from ..link import Bound, Link
 from .base import Dialect, KeyForm, Travel
 
 _FLOAT, _TIMESTAMP, _BIGINT, _BIT = 4, 7, 8, 16  # the protocol's numbers for types
+_STRINGS = (15, 249, 250, 251, 252, 253, 254)
 _SECONDS = "UNIX_TIMESTAMP({})"
 _TRAVELS = {
     _FLOAT: Travel(KeyForm("{} + 0e0")),  # the server prints only six digits of it
@@ -71,7 +72,17 @@ class MySQL(Dialect):
         return table._replace(key=[index[4] for index in indexes if index[2] == "PRIMARY"])
 
     def travels(self, link: Link, sql: str, bound: Bound, described: Sequence[Any]) -> list[Travel]:
-        return [_TRAVELS.get(column[1], Travel()) for column in described]
+        travels = [_TRAVELS.get(column[1], Travel()) for column in described]
+        if texts := [place for place, column in enumerate(described) if column[1] in _STRINGS]:
+            names = [link.escaped(link.quote(described[place][0], self.mark)) for place in texts]
+            listed = ", ".join(f"COLLATION(max({name}))" for name in names)
+            (collations,) = link.rows(f"SELECT {listed} FROM ({sql} LIMIT 0) dali_rows", bound)
+            for place, collation in zip(texts, collations, strict=True):
+                # Within (a, b) IN (...), MariaDB does not convert a text to the column's encoding.
+                if (charset := collation.partition("_")[0]) not in ("binary", "utf8mb4"):
+                    converted = f"CONVERT({{}} USING {charset}) COLLATE {collation}"
+                    travels[place] = Travel(KeyForm(bound=converted))
+        return travels
 
     def key_value(self, value: Any) -> tuple[str, Any]:
         if not isinstance(value, datetime.timedelta):

@@ -7,8 +7,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from ...params import plain_params, time_as_text
 from ...query import Table
-from ...syntax import SQLITE
+from ...syntax import SQLITE, Params
 from ...texts import decoded, is_escaped, stored_key
 from ..link import Bound, Link
 from ..sqlite_quotes import check_quotes
@@ -22,7 +23,6 @@ class SQLite(Dialect):
     lexer = SQLITE
     # More would weigh on the connection's cache of statements.
     most_bound = 4096 if sqlite3.sqlite_version_info >= (3, 32) else Dialect.most_bound
-    has_nanoseconds = True
 
     def is_behind(self, link: Link) -> bool:
         return any("sqlite" in package for package in link.packages)
@@ -47,6 +47,9 @@ class SQLite(Dialect):
         *schema, name = table.parts
         key = link.ask(_PRIMARY_KEY, name, schema[-1] if schema else None)
         return table._replace(key=[column for (column,) in key])
+
+    def kept_params(self, params: Params) -> Any:
+        return plain_params(params, time_as_text)
 
     def check(self, link: Link, sql: str, bound: Bound) -> None:
         check_quotes(sql, lambda strict: link.rows(f"EXPLAIN {strict}", bound), link.ask)

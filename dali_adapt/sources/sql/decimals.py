@@ -17,6 +17,13 @@ def decimal_survey(column: str) -> str:
     )
 
 
+def warn_of_integers_among_floats(label: str) -> None:
+    warn(
+        f"The {label} holds floats, and integers beyond 2**53 that float64 rounds. In the query, "
+        "cast it to an integer or to text to keep their digits, or to a float to accept that."
+    )
+
+
 def are_ids(surveyed: int | None, label: str) -> bool:
     """Whether the column is to be int64."""
     if surveyed == _PAST_INT64:

@@ -163,7 +163,7 @@ class SQLSource(BuiltInSource):
                 return keys, keys.take_in(rows, bool(series))
 
         in_key_order = scanned(True)  # only this order shows that they are unique
-        if query.order is None:
+        if query.table is not None or query.order is None:
             return in_key_order
         keys, edges = scanned(False)
         if keys.equals(in_key_order[0]) or keys.equals(scanned(False)[0]):

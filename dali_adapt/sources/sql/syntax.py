@@ -114,7 +114,8 @@ def _order_among(found: list[re.Match[str]]) -> Order | None:
         ending = _CUTTING | {"FOR", "LOCK"}
         last = next((n for n in range(by + 2, len(words)) if words[n] in ending), len(words)) - 1
         is_cut = bool(_CUTTING.intersection(words[last + 1 :]))
-        takes_more = not is_cut and "ALL" not in words[by + 1 : by + 2]  # DuckDB's ORDER BY ALL
+        is_all = words[by + 1 : by + 2] == ["ALL"]  # DuckDB's
+        takes_more = not (is_cut or is_all or ("DISTINCT", "ON") in pairwise(words))
         return Order(found[spans[last][1]].end(), is_cut, takes_more)
     cut = next((n for n, word in enumerate(words) if word in _CUTTING), len(words))
     if not cut or words[cut - 1] != "(" or _OF_A_QUERY.intersection(words):

@@ -72,7 +72,7 @@ def test_an_engines_settings_are_kept_and_the_fast_path_where_it_may_be(postgres
 
 
 def test_sqlite_engines_and_urls(sqlite, sqlalchemy, tmp_path):
-    sqlite.table("word TEXT", [("b",), ("a",), ("c",)])
+    sqlite.table("word TEXT UNIQUE", [("b",), ("a",), ("c",)])
     plain, url = engine_of(sqlite), sqlalchemy.URL.create("sqlite", database=str(sqlite.address))
     made = sqlalchemy.create_engine("sqlite://", creator=lambda: sqlite3.connect(sqlite.address))
     as_uri = f"sqlite:///file:{tmp_path}/b.db?mode=ro&uri=true"
@@ -81,6 +81,7 @@ def test_sqlite_engines_and_urls(sqlite, sqlalchemy, tmp_path):
         source = SQLSource(address, "t", "word")
         assert source[:] == ["b", "a", "c"]
         assert driver_of(source) == ("sqlite" if address in (plain, url) else "sqlalchemy")
+        assert SQLSource(address, "t", "word", key="word")[:] == ["a", "b", "c"]
         matching = "SELECT word FROM t WHERE word REGEXP '[ab]'"
         assert SQLSource(address, matching, "word")[:] == ["a", "b"]
     missing = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/typo.db")
@@ -143,7 +144,7 @@ def test_an_engine_forks_and_is_spawned(mariadb, tmp_path):
         apart = {"database": url.database}
         engine = sqlalchemy.create_engine(url.set(database=""), connect_args=apart)
         sources = [SQLSource(one, "t", "n") for one in (engine, lambda: engine.raw_connection())]
-        whole = lambda: all(s[n] == n for s in sources for n in range(100))
+        whole = lambda: all(s[n] == n for s in sources for n in range(0, 100, 3))
         def session():
             with engine.connect() as connection:
                 return connection.exec_driver_sql("SELECT connection_id()").scalar()

@@ -124,6 +124,10 @@ def test_mariadb(mariadb, monkeypatch):
     assert len(plans) == 2 * len(KEYS)
     for _, *joined in plans:  # only the first table may be scanned for want of something better
         assert joined and set(joined) <= {"hash_ALL", "eq_ref", "ref"}
+    mariadb.run("ALTER TABLE a ADD PRIMARY KEY (n)")
+    mariadb.run("ALTER TABLE b ADD PRIMARY KEY (m)")
+    sources[0][[1, 50, 900]]
+    assert plans[-1] == ["range", "eq_ref"]
 
 
 def test_slabs_do_not_shrink_when_each_query_costs_a_scan(sqlite, monkeypatch):

@@ -223,3 +223,9 @@ def test_a_connection_of_dicts_is_refused_with_the_cause(mariadb, sqlite):
     connection.row_factory = sqlite3.Row
     assert SQLSource(lambda: connection, "t", "a", key="a")[0] == 1
     assert connection.text_factory is str and SQLSource(engine_of(sqlite), "t", "a")[0] == 1
+
+
+def test_duckdb_reads_a_file_by_its_name(duckdb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    duckdb.run("COPY (SELECT 7 AS a) TO 'rows.parquet'")
+    assert duckdb.source("rows.parquet", "a")[0] == 7

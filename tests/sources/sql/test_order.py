@@ -61,6 +61,8 @@ def test_a_random_order_would_differ_between_ranks(database):
         ("duckdb", "WITH a AS (FROM t) (SELECT id FROM a ORDER BY ALL DESC)"),
         ("mariadb", "SELECT id FROM t # it's (a comment;\nORDER BY id DESC # it's over"),
         ("mariadb", "SELECT id FROM t WHERE 'it\\'s (' <> '' AND id >= 0--0 ORDER BY id DESC"),
+        ("mariadb", "WITH a AS (SELECT id FROM t) (SELECT id FROM a ORDER BY id DESC)"),
+        ("postgres", "SELECT DISTINCT ON (t.id) t.id FROM t, t u ORDER BY t.id DESC"),
         ("sqlite", "SELECT id, x AS [it's (] FROM t ORDER BY id DESC -- it's over"),
     ],
 )

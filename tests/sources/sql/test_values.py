@@ -189,3 +189,13 @@ def test_values_that_total_more_than_a_string_of_sqlites_holds(sqlite, monkeypat
     monkeypatch.setattr(SQLiteDatabase, "_perform", limited)
     assert sqlite.source("t", "b").column("b") == values
     assert ids(load(sqlite.source("t", "n"), 300)) == list(range(300))
+
+
+@pytest.mark.parametrize("way", ["path", "sqlite3"])
+def test_long_integers_among_sqlites_floats(sqlite, way):
+    table(sqlite, "x", [BIG + 1, 2.0])
+    for query in ("t", "SELECT * FROM t"):
+        with pytest.warns(LoaderWarning, match="float64 rounds.*cast it to an integer"):
+            SQLSource(reach(sqlite, way), query, "x")
+    cured = SQLSource(reach(sqlite, way), "SELECT CAST(x AS INTEGER) AS x FROM t", "x")
+    assert cured[:].tolist() == [2, BIG + 1]

@@ -113,13 +113,12 @@ class EngineDatabase(LinkedDatabase):
             self._only_link = self._only_link or EngineLink(self._engine.connect(), is_own=False)
             return self._only_link
         pooled = self._engine.pool.recreate().connect()
-        driver = pooled.dbapi_connection
-        pooled.detach()  # so that closing it ends it
         link = EngineLink(sqlalchemy.Connection(self._engine, pooled), is_own=True)
+        pooled.detach()  # so that closing it ends it
         if "psycopg" in link.packages:
-            driver.prepare_threshold = None  # a statement would outlive us in a pooler's session
+            link.driver.prepare_threshold = None  # a statement would stay in a pooler's session
         if self._engine.name == "sqlite":
-            driver.execute("PRAGMA query_only = ON")
+            link.driver.execute("PRAGMA query_only = ON")
         return link
 
     def _has_one_connection(self) -> bool:

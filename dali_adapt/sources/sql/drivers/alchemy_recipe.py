@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy
-from sqlalchemy.events import ConnectionEvents, DialectEvents, PoolEvents
+from sqlalchemy.engine.events import ConnectionEvents, DialectEvents
+from sqlalchemy.pool.events import PoolEvents
 
 from ....errors import missing_file
 

@@ -14,7 +14,7 @@ from ....rows.dtypes import objects
 from ....runtime.allowance import OverAllowance, bytes_left
 from ...tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells
 from .. import query as limits
-from ..decimals import are_ids, decimal_survey
+from ..decimals import are_ids, decimal_survey, warn_of_integers_among_floats
 from ..key_columns import comparable
 from ..params import refuse_params
 from ..query import ROWS_AT_ONCE, Found, Query
@@ -267,6 +267,8 @@ class CursorQuery(Query):
                 surveys[column] = f"CASE WHEN min({name}) >= 0 THEN max({name}) END"
             elif kind == FLOAT and Decimal in set(map(type, values)):
                 surveys[column] = decimal_survey(name)
+            elif kind == FLOAT and any(type(v) is int and float(v) != v for v in values):
+                warn_of_integers_among_floats(self.column_label(column))
             elif kind.shape is None and Decimal in set(map(type, leaves(values))):
                 self._survey_elements(connection, column)
         if not surveys:

@@ -23,6 +23,7 @@ from ....runtime.allowance import OverAllowance, bytes_left
 from ....storage.files import Stamp
 from ...tabular import FLOAT, INTEGER, TEXT, CellError, Cells, Kind
 from ..database import Database, Value
+from ..decimals import warn_of_integers_among_floats
 from ..params import plain_params, refuse_params, time_as_text
 from ..query import Found, Query, no_table_error
 from ..syntax import SQLITE, Params, is_name, name_parts, one_query, quoted
@@ -366,6 +367,11 @@ class SQLiteQuery(CursorQuery):
             assert isinstance(error, CellError)
             label = self.column_label(column)
             raise error.located(label, lambda _: f"the row with key {', '.join(map(repr, key))}")
+        if len(numbers) > 1:
+            name = self._column(column)
+            rounded = self._select("1", f"WHERE +{name} <> {name} + 0.0 LIMIT 1")
+            if self._rows(connection, rounded, self._bound()):
+                warn_of_integers_among_floats(self.column_label(column))
         return kind
 
     def _is_declared_text(self, connection: Any, column: int) -> bool:

@@ -32,14 +32,12 @@ class DuckDB(Dialect):
         return any("duckdb" in package for package in link.packages)
 
     def _table(self, link: Link, table: Table, full: str) -> Table:
-        # It finds the table as a SELECT does, but does not tell the order within the key.
-        columns = {name for (name,) in link.ask(_IN_KEY, full)}
         *outer, name = map(str.lower, table.parts)
-        keys = [
-            list(key)
-            for key, *place in link.ask(_KEYS, name)
-            if set(key) == columns and set(outer) <= set(place)
-        ]
+        keys = [list(key) for key, *place in link.ask(_KEYS, name) if set(outer) <= set(place)]
+        if keys:  # otherwise the name may be that of a file or a DataFrame
+            # This finds the table as a SELECT does, but does not tell the order within the key.
+            columns = {column for (column,) in link.ask(_IN_KEY, full)}
+            keys = [key for key in keys if set(key) == columns]
         return table._replace(key=keys[0]) if keys else table
 
     def kept_params(self, params: Params) -> Any:

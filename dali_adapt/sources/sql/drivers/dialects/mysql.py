@@ -101,8 +101,9 @@ class MySQL(Dialect):
         return sql if is_cut else f"{sql} LIMIT {2**63 - 1}"
 
     def planned(self, sql: str) -> str:
-        """Only MariaDB reads this comment. It lets a join with no index use a hash table."""
-        return f"/*M! SET STATEMENT join_cache_level = 4 FOR */ {sql}"
+        """Only MariaDB reads this comment. It lets a join with no index use a hash table. At level
+        4, joins that have an index would use one too."""
+        return f"/*M! SET STATEMENT join_cache_level = 6, join_buffer_size = {2 << 20} FOR */ {sql}"
 
 
 def _number(error: Exception) -> int:

@@ -34,10 +34,9 @@ class SQLite(Dialect):
             if getattr(link.driver, "text_factory", None) is str:
                 undo.callback(setattr, link.driver, "text_factory", str)
                 link.driver.text_factory = decoded
-            if link.is_own:
-                for (wait,) in link.ask("PRAGMA busy_timeout"):
-                    undo.callback(link.ask, f"PRAGMA busy_timeout = {wait}")
-                    link.ask("PRAGMA busy_timeout = 0")
+            for (wait,) in link.ask("PRAGMA busy_timeout"):
+                undo.callback(link.ask, f"PRAGMA busy_timeout = {wait}")
+                link.ask("PRAGMA busy_timeout = 0")
             yield
 
     def may_pass(self, error: Exception) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...rows.dtypes import objects
+from .query import Query
 from .texts import Latin1
 
 _TEXT = np.dtypes.StringDType()
@@ -26,12 +27,17 @@ class Keys:
     """Of a query, in order: row ``i`` is the one with the ``i``-th key."""
 
     def __init__(self, names: Sequence[str], columns: list[np.ndarray], label: str) -> None:
-        self._names, self.columns, self._label = names, columns, label
+        self.names, self.columns, self._label = names, columns, label
+
+    def scan(self, connection: Any, query: Query, series: list[int], by_key: bool) -> np.ndarray:
+        """Take in the query's keys, in key order or its own. Returns the segments' edges."""
+        with contextlib.closing(query.scan(connection, [*query.key, *series], by_key)) as rows:
+            return self.take_in(rows, bool(series))
 
     def take_in(self, pieces: Iterable[Sequence[Any]], segmented: bool) -> np.ndarray:
         """Returns the segments' edges. ``pieces`` are lists of rows in order, each ending in
         its series if ``segmented``."""
-        names = self._names
+        names = self.names
         kept: list[list[np.ndarray]] = [[] for _ in names]
         starts, count = [0], 0
         last: list[Any] = []
@@ -77,7 +83,7 @@ class Keys:
         )
 
     def _check(self, columns: list[np.ndarray]) -> None:
-        for name, values in zip(self._names, columns, strict=True):
+        for name, values in zip(self.names, columns, strict=True):
             if values.dtype == object and any(value is None for value in values):
                 raise DataError(
                     f"The key {name!r} of {self._label} is NULL in some rows, which could not be "
@@ -88,7 +94,7 @@ class Keys:
             raise self.repeated_error(self._spelt(columns, int(differs.argmin())))
 
     def _spelt(self, columns: list[np.ndarray], place: int) -> str:
-        pairs = zip(self._names, columns, strict=True)
+        pairs = zip(self.names, columns, strict=True)
         return ", ".join(
             f"{name} = {values[place : place + 1].tolist()[0]!r:.80}" for name, values in pairs
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,14 +37,17 @@ class KeyedReader(NamedReader):
     def __init__(
         self,
         fields: Fields,
-        edges: np.ndarray,
+        surveyed: dict[str, Any],
         database: Database,
         query: Query,
-        keys: Keys,
+        label: str,
         columns: Mapping[str, tuple[int, ColumnRule]],
     ) -> None:
+        """``surveyed`` is the source's own record of its keys and segments."""
+        self._surveyed, self._surveyed_keys = surveyed, surveyed["keys"]
+        keys = Keys(surveyed["keys"][0], surveyed["keys"][1], label)
         known = {name: kind for name, (_, rule) in columns.items() if (kind := rule.row_type)}
-        super().__init__(fields, edges, [None] * len(fields))
+        super().__init__(fields, surveyed["edges"], [None] * len(fields))
         for index, entry in enumerate(fields.entries):
             if known.keys() >= set(fields.names([index])):
                 self.types[index] = field_type(entry, known)
@@ -95,6 +98,21 @@ class KeyedReader(NamedReader):
         yield from super().identity()
         yield ascii(sorted(self._columns)).encode()
         yield from self._keys.identity()
+
+    def is_current(self) -> bool:
+        return self._surveyed["keys"] is self._surveyed_keys
+
+    def number_as_released(self) -> list[Callable[[], None]]:
+        """The first release numbered rows by key despite an ORDER BY, and its states count so."""
+        surveyed, before = self._surveyed, dict(self._surveyed)
+        if (series := surveyed.get("series_in_own_order")) is None:
+            return []
+        keys = Keys(surveyed["keys"][0], [], self._query.label)
+        scan = partial(keys.scan, query=self._query, series=series, by_key=True)
+        edges = self._database.run(scan, "run the query on")
+        self._database.release()
+        surveyed.update(keys=(keys.names, keys.columns), edges=edges, series_in_own_order=None)
+        return [partial(surveyed.update, before)]
 
     def release(self) -> None:
         self._database.release()

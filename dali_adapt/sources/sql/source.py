@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ...errors import DataError, nearest_first, warn
 from ...rows.fields import FieldsArgument
@@ -101,8 +98,7 @@ class SQLSource(BuiltInSource):
         database = database or database_at(self._database)
         query = database.query_class.restored(rows["query"])
         rules = {n: (place, self._rule(query, n, place)) for n, place in rows["columns"].items()}
-        keys = Keys(rows["keys"][0], rows["keys"][1], self._holder)
-        return KeyedReader(self._fields(), rows["edges"], database, query, keys, rules)
+        return KeyedReader(self._fields(), rows, database, query, self._holder, rules)
 
     def _survey_rows(
         self, database: Database, sql: str, params: Params, connection: Any
@@ -125,19 +121,19 @@ class SQLSource(BuiltInSource):
             rule = self._rule(query, name, column)
             if query.has_missing(column) and not rule.takes_missing:
                 raise rule.missing_error(None).located(rule.label, str)
-        keys, edges = self._numbered(connection, query, key, series)
+        numbered = self._numbered(connection, query, key, series)
         if database.is_private:
             rules = {name: (c, self._rule(query, name, c)) for name, c in columns.items()}
-            reader = KeyedReader(self._fields(), edges, database, query, keys, rules)
-            return reader.kept()
+            return KeyedReader(
+                self._fields(), numbered, database, query, self._holder, rules
+            ).kept()
         if not query.is_indexed(connection):
             warn(
                 f"Lookups by the key {', '.join(map(repr, key))} of {self._holder} have no index "
                 "to use, so each query scans a whole table. Create an index on the key and on the "
                 'columns of any join, or read the rows once with cache="host" or "disk".'
             )
-        saved = {"query": query.saved(), "keys": (key, keys.columns)}
-        return {"columns": columns, "edges": edges, **saved}
+        return {"columns": columns, "query": query.saved(), **numbered}
 
     def _place(self, query: Query, names: ColumnNames, name: str, argument: str) -> int:
         if query.withheld != () and plain_name(name) not in map(plain_name, query.names):
@@ -154,20 +150,22 @@ class SQLSource(BuiltInSource):
 
     def _numbered(
         self, connection: Any, query: Query, key: list[str], series: list[int]
-    ) -> tuple[Keys, np.ndarray]:
+    ) -> dict[str, Any]:
         """The keys in the order of the rows, and the segments' edges."""
 
-        def scanned(by_key: bool) -> tuple[Keys, np.ndarray]:
+        def scanned(by_key: bool) -> tuple[Keys, dict[str, Any]]:
             keys = Keys(key, [], self._holder)
-            with contextlib.closing(query.scan(connection, [*query.key, *series], by_key)) as rows:
-                return keys, keys.take_in(rows, bool(series))
+            edges = keys.scan(connection, query, series, by_key)
+            return keys, {"keys": (key, keys.columns), "edges": edges}
 
-        in_key_order = scanned(True)  # only this order shows that they are unique
+        sorted_keys, in_key_order = scanned(True)  # only this order shows that they are unique
         if query.table is not None or query.order is None:
             return in_key_order
-        keys, edges = scanned(False)
-        if keys.equals(in_key_order[0]) or keys.equals(scanned(False)[0]):
-            return keys, edges
+        keys, in_own_order = scanned(False)
+        if keys.equals(sorted_keys):
+            return in_key_order
+        if keys.equals(scanned(False)[0]):
+            return {**in_own_order, "series_in_own_order": series}
         warn(
             f"The ORDER BY of {self._holder} gives another order each time, so rows are numbered "
             "in key order, which all ranks and resumed runs agree on. Leave the ORDER BY out, and "

@@ -35,15 +35,20 @@ def test_an_order_by_is_followed_and_the_key_breaks_its_ties(name, way, request)
         SQLSource(address, "SELECT * FROM t ORDER BY id", "id", key="who")
 
 
-def test_a_state_from_key_order_does_not_resume_on_other_rows(sqlite):
+def test_a_state_does_not_resume_on_other_rows(sqlite):
     def loader(order):
         return load(fill_once.source(f"SELECT * FROM t {order}", "id", key="id"), 5)
 
     fill_once = fill(sqlite)
     state = loader("").state_dict()
     loader("ORDER BY id").load_state_dict(state)
+    other = loader("WHERE id > 0 ORDER BY x")
+    rows = ids(other)
     with pytest.raises(DataError, match="other data"):
-        loader("ORDER BY x").load_state_dict(state)
+        other.load_state_dict(state)
+    with pytest.raises(DataError, match="other data"):
+        loader("").load_state_dict(loader("ORDER BY x").state_dict())
+    assert ids(other) == rows != sorted(rows)
     assert ids(pickle.loads(pickle.dumps(loader("ORDER BY id DESC")))) == list(range(60))[::-1]
 
 

@@ -24,15 +24,18 @@ RETRY_SECONDS = 30.0  # long enough for a server to restart
 _MOST_DROPS = 8  # a query that ends its own connection must not be sent for ever
 _LONGEST_PAUSE = 1.0
 
+_CHECK_THE_QUERY = "Check the query and the names in it."
 # By what the database has said. The first that matches counts.
 _CURES = {
     "permission denied|command denied": "Use an account that may read it, or have it granted.",
+    "does not exist|no such|unknown column|not found|syntax": _CHECK_THE_QUERY,
     "read.only transaction|readonly database": "Give a query that only reads.",
     "statement timeout|max_statement_time|maximum statement execution|lock timeout": (
         "Raise that timeout for the account, or make the query quicker."
     ),
-    "bindings|binding parameter|placeholder|format string|parameters|string formatting": (
-        "Check that params has a value of a plain type for each placeholder, and no more."
+    "binding|placeholder|format string|parameters|string formatting|index out of range": (
+        "Check that params has a value of a plain type for each placeholder, and no more. Where "
+        "placeholders are %s, write %% for a percent sign."
     ),
     "unable to parse date|(date|timestamp) too (large|small)": (
         "A time is infinite, or beyond the years 1 to 9999. Replace it in the query."
@@ -131,7 +134,7 @@ class Database(ABC):
     def _problem(self, error: Exception, doing: str) -> BaseException:
         said = without_passwords(str(error).strip())
         fitting = (cure for words, cure in _CURES.items() if re.search(words, said, re.I))
-        cure = next(fitting, "Check the query and the names in it.")
+        cure = next(fitting, _CHECK_THE_QUERY)
         if doing == "connect to" and re.search("sqlite|duckdb", type(error).__module__):
             cure = "Check that it is a whole database, and that it may be read."
         elif doing == "connect to":

@@ -84,13 +84,21 @@ KEYS = {
 
 
 @pytest.mark.filterwarnings("ignore:Lookups by the key")
-@pytest.mark.parametrize("name", WAYS)
-def test_every_key_through_every_driver(name, request):
+@pytest.mark.parametrize(
+    ("name", "as_if_many"), [*((name, False) for name in WAYS), ("mariadb", True)]
+)
+def test_every_key_through_every_driver(name, as_if_many, request):
     database, shuffler = request.getfixturevalue(name), random.Random(0)
     if name == "postgres":
         database.run("CREATE TYPE mood AS ENUM ('sad', 'ok')")
         own = database.address.rpartition("/")[2]
         database.run(f"ALTER DATABASE {own} SET timezone = 'Europe/Berlin'")
+    if name == "duckdb":
+        database.run("SET GLOBAL TimeZone = 'Europe/Berlin'")
+    if as_if_many:  # MariaDB makes a table of a long list, and compares by other rules
+        database.run("SET GLOBAL in_predicate_conversion_threshold = 1")
+        restore = "SET GLOBAL in_predicate_conversion_threshold = DEFAULT"
+        request.addfinalizer(lambda: database.run(restore))
     addresses = {way: reach(database, way) for way in WAYS[name]}
     wrong, step = [], 2 if name in ("postgres", "mariadb") else 1  # their ways take turns
     for number, (kind, literals) in enumerate(KEYS[name]):

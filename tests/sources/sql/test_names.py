@@ -229,3 +229,21 @@ def test_duckdb_reads_a_file_by_its_name(duckdb, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     duckdb.run("COPY (SELECT 7 AS a) TO 'rows.parquet'")
     assert duckdb.source("rows.parquet", "a")[0] == 7
+
+
+@pytest.mark.parametrize("way", ["psycopg", "psycopg2"])
+def test_the_cure_for_a_percent_sign_beside_placeholders(postgres, way):
+    source = functools.partial(SQLSource, reach(postgres, way), fields="n", params=[7])
+    with pytest.raises(DataError, match="write %% for a percent sign"):
+        source("SELECT %s % 4 AS n")
+    assert source("SELECT %s %% 4 AS n")[0] == 3
+
+
+def test_the_cures_for_a_timeout_and_for_twin_columns(postgres, mariadb):
+    slow = "SELECT 1 AS n FROM pg_sleep(0.4)"
+    with pytest.raises(DataError, match="Raise that timeout"):
+        SQLSource(f"{postgres.address}?options=-cstatement_timeout%3D200", slow, "n")
+    assert SQLSource(f"{postgres.address}?options=-cstatement_timeout%3D0", slow, "n")[0] == 1
+    with pytest.raises(DataError, match="names of their own, with AS"):
+        mariadb.source("SELECT 1 AS n, 2 AS n", "n")
+    assert mariadb.source("SELECT 1 AS n, 2 AS m", "n")[0] == 1

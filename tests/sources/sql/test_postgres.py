@@ -187,7 +187,8 @@ def test_sessions_are_read_only_idle_and_returned(long):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_killed_connections_lose_and_repeat_nothing(long, shuffle):
     seen, killed = [], 0
-    for number, batch in enumerate(load(long.source("t", "n"), 10, shuffle)):
+    loader = load(long.source("t", "n"), 10, shuffle, memory_limit="40KB")  # it reads to the end
+    for number, batch in enumerate(loader):
         seen += batch.tolist()
         if number % 150 == 0:
             killed += len(sessions(long, "pg_terminate_backend(pid)"))

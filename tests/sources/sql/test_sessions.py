@@ -9,6 +9,7 @@ import types
 import pytest
 
 from dali_adapt import DataError, SQLSource
+from dali_adapt.runtime.allowance import OverAllowance, allowance
 from dali_adapt.sources.sql.drivers import sqlite_lock
 
 from ...helpers import eventually, load, reader_threads, require, run_python
@@ -134,3 +135,14 @@ def test_ctrl_c_ends_the_wait_for_a_lock(sqlite):
     with contextlib.closing(sqlite3.connect(sqlite.address)) as writer:
         writer.execute("BEGIN EXCLUSIVE")
         assert run_python(code, sqlite.address).strip() == "interrupted"
+
+
+@pytest.mark.parametrize("way", ["connector", "connector engine"])
+def test_mysqls_own_driver_goes_on_after_a_result_that_was_left_unread(mariadb, way):
+    mariadb.run(
+        "CREATE TABLE t (n INT PRIMARY KEY) SELECT seq n, repeat('x', 200) s FROM seq_0_to_99"
+    )
+    source = SQLSource(reach(mariadb, way), "t", "s")
+    with pytest.raises(OverAllowance), allowance(1000):
+        source[:]
+    assert source[:] == ["x" * 200] * 100

@@ -39,7 +39,8 @@ class Bound:
         self.values.append(value)
         if self._style == "sqlite":  # it takes quadratic time over numbered ones
             return "?" if last else f"?{number}"
-        return "%s" if percent else "?" if self._style == "qmark" else f":{number}"
+        marks = {"qmark": "?", "numeric_dollar": f"${number}"}
+        return "%s" if percent else marks.get(self._style, f":{number}")
 
 
 class Link:

@@ -339,9 +339,6 @@ class SQLiteQuery(CursorQuery):
         """It leaves a snapshot open."""
         return contextlib.closing(connection.execute(sql, bound.values))
 
-    def _column(self, column: int) -> str:
-        return f"r.{quoted(self._written[column])}"
-
     def _table_query(self, connection: Any, table: str) -> str:
         info = connection.execute("SELECT name, pk FROM pragma_table_xinfo(?) ORDER BY pk", [table])
         places = dict(info.fetchall())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -64,8 +63,6 @@ def _travel(written: str) -> Travel:
         lossy, counted = _BEYOND_PYTHON, "epoch_us({})"
         if written == "TIMESTAMP_NS":
             lossy, counted = "NOT isfinite({}) OR epoch_ns({}) % 1000 <> 0", "epoch_ns({}) // 1000"
-        elif written.endswith("TIME ZONE") and not importlib.util.find_spec("pytz"):
-            lossy = "TRUE"  # DuckDB needs it to make such a time
         microseconds = f"CASE WHEN NOT isfinite({{}}) THEN {INFINITE} ELSE {counted} END"
     elif written == "TIME":
         lossy, microseconds = "hour({}) = 24", "epoch_us({})"

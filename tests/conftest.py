@@ -19,6 +19,7 @@ SLOW = re.compile(
     r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali)"
     r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
     r"|large_tables|spawned|descriptors_are_returned|ctrl_c"
+    r"|sql/test_(alchemy|differential|joins|names|order|sessions|values)"
 )
 
 settings.register_profile(

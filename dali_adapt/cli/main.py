@@ -50,8 +50,8 @@ def _about_the_data(command: Callable[..., None]) -> Callable[..., None]:
 def inspect(data: str, **choice: Any) -> None:
     """Show what DATA holds, what will be slow, and the Python that loads it.
 
-    DATA is an HDF5 file or a pattern of them, a SQLite file, a postgresql:// URL, or a CSV or
-    Parquet file. It is opened read-only.
+    DATA is an HDF5 file or a pattern of them, a SQLite file, a database's URL, or a CSV, Parquet
+    or Arrow file, folder or pattern. It is opened read-only.
     """
     from .inspect.command import show, survey
     from .inspect.recipe import Choice

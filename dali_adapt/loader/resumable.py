@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -64,8 +65,8 @@ class Resumable(Pickled):
         """
         if isinstance(state, Mapping) and not state:
             return
-        saved, snapshot = State.parse(state), self._snapshot()
-        saved.require_data(*snapshot.identity())
+        saved = State.parse(state)
+        snapshot = self._snapshot_for(saved)
         position = saved.position
         if position.finished:
             if self._order_name(snapshot) != saved.order or not snapshot.keeps_position:
@@ -176,3 +177,15 @@ class Resumable(Pickled):
         if self._seen is None or not self._seen.is_current():
             self._seen = DatasetSnapshot(self._dataset, self._settings)
         return self._seen
+
+    def _snapshot_for(self, saved: State) -> DatasetSnapshot:
+        """Of the data that the state was saved from, numbered as it was then."""
+        snapshot = self._snapshot()
+        with contextlib.ExitStack() as unless_it_fits:
+            if snapshot.reader is not None and (saved.rows, saved.data) != snapshot.identity():
+                for undo in snapshot.reader.number_as_released():
+                    unless_it_fits.callback(undo)
+                snapshot = self._snapshot()
+            saved.require_data(*snapshot.identity())
+            unless_it_fits.pop_all()
+        return snapshot

@@ -116,7 +116,7 @@ def test_postgresql_and_its_password(cluster, capsys):
         (["inspect", "empty"], "empty"),
         (["inspect", "a.h5", "--fields", "x", "nope\n"], "no field 'nope\\n'"),
         (["inspect", "a.h5", "--query", "t"], "--query is for a database"),
-        (["inspect", "mysql://me:hunter2@nowhere/db"], "mysql://"),
+        (["inspect", "mysql+nope://me:hunter2@nowhere/db"], "mysql+nope://"),
         (["inspect", "a.h5", "postgresql://me:hunter2@nowhere/db"], "unexpected extra"),
         (["bench", "a.h5", "--batch-size", "0"], "--batch-size"),
         (["bench", "a.h5", "--step-ms", "nan"], "--step-ms"),

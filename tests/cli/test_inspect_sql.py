@@ -31,3 +31,5 @@ def test_a_libpq_string(cluster, capsys):
     printed = inspected(capsys, text, "--query", "SELECT 7 AS n")
     assert "hunter2" not in printed and "PGPASSWORD" in printed
     assert run_its_code(printed)["batch"][0].tolist() == [7]
+    plain = text.removesuffix(" password=hunter2")
+    assert "PGPASSWORD" not in inspected(capsys, plain, "--query", "SELECT 7 AS n")

@@ -13,6 +13,7 @@ from rich.text import Text
 from ...errors import DataError, missing_file, without_passwords
 from ...sources.hdf5.find import absolute_patterns
 from ...sources.paths import find_files
+from ...sources.sql.url import is_libpq_string
 from ...storage.base import format_of
 from ..terminal import console, one_line, print_table
 from .hdf5 import survey_hdf5
@@ -41,7 +42,7 @@ def survey(data: str, choice: Choice, listing: bool) -> Survey:
 def _kind(data: str) -> tuple[str, str]:
     """With the first file, where ``data`` is a pattern."""
     looks_remote = re.match(r"\s*[\w+]+://|.*:.*@", data) or without_passwords(data) != data
-    if looks_remote and not os.path.exists(data):
+    if (looks_remote or is_libpq_string(data)) and not os.path.exists(data):
         if stored := _FILE_URL.match(data):
             raise ValueError(
                 f"The data is a URL ({stored[1]}://...), but only local files and databases can "

@@ -100,6 +100,11 @@ class Reader(ABC):
         """What tells this data from other data, wherever it is. Saved states hold a digest."""
         yield b"%d" % self.length
 
+    def number_as_released(self) -> list[Callable[[], None]]:
+        """Have the source number its rows as an earlier release did, where that differs. The
+        reader is then not current. Returns what undoes it."""
+        return []
+
     def is_current(self) -> bool:
         """Whether the dataset is still as it was when this reader was made."""
         return True

@@ -131,6 +131,9 @@ class ReaderView(Reader):
         for part in self.parts:
             yield from part.identity()
 
+    def number_as_released(self) -> list[Callable[[], None]]:
+        return [undo for part in self.parts for undo in part.number_as_released()]
+
     def is_current(self) -> bool:
         return all(part.is_current() for part in self.parts)
 

@@ -3,8 +3,9 @@
 import pickle
 
 import pytest
+from torch.utils.data import Subset
 
-from dali_adapt import DataError, LoaderWarning, SQLSource
+from dali_adapt import Clips, DataError, LoaderWarning, SQLSource
 from dali_adapt.sources.sql.syntax import MYSQL, SQLITE, STANDARD, order_of
 
 from ...helpers import ids, load
@@ -89,3 +90,23 @@ def test_an_order_by_is_found(name, query, request):
 )
 def test_the_order_of_a_part_is_none(query):
     assert [order_of(query, lexer) for lexer in (STANDARD, SQLITE, MYSQL)] == [None] * 3
+
+
+@pytest.mark.parametrize("cache", [None, "host"])
+@pytest.mark.parametrize(
+    "view", [lambda s: s, lambda s: Subset(s, range(9, 50)), lambda s: Clips(s, 2)]
+)
+def test_a_state_that_counts_in_key_order_goes_on_with_its_own_rows(sqlite, view, cache):
+    def loader(order):
+        source = sqlite.source(
+            f"SELECT *, id / 20 s FROM t {order}", "id", key="id", segment_by="s"
+        )
+        return load(view(source), 5, shuffle=True, cache=cache)
+
+    fill(sqlite)
+    released, resumed = loader(""), loader("ORDER BY s, x")
+    batches = iter(released)
+    next(batches), next(iter(resumed))
+    resumed.load_state_dict(released.state_dict())
+    assert ids(resumed) == ids(batches)
+    assert ids(pickle.loads(pickle.dumps(resumed))) == ids(released)

@@ -87,6 +87,7 @@ def test_a_large_result_without_a_key_is_refused(numbers, monkeypatch):
 
 
 @pytest.mark.parametrize("key", ["id", None])
+@pytest.mark.filterwarnings("ignore:Clips leave out")
 def test_segments_and_clips(numbers, key):
     query = "SELECT id, CASE WHEN id < 9 THEN 'a' WHEN id < 294 THEN NULL ELSE 'a' END AS s FROM t"
     source = numbers.source(f"{query} ORDER BY id", "id", key=key, segment_by="s")

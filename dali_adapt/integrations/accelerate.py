@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from ..errors import MissingExtraError
 from ..loader import DaliLoader
 from ..loader.arguments import order_giver
-from ..order.samplers import splits_itself
+from ..order.samplers import generators_of, splits_itself
 
 try:
     from accelerate import Accelerator
@@ -83,12 +83,13 @@ def sharded(accelerator: Accelerator, loader: DaliLoader) -> DaliLoader:
     if is_split and accelerator.num_processes > 1:
         return loader._copy_with(seed, **{**changes, "shard": False})
 
-    if type(batches := settings.batch_sampler) is BatchSampler:  # so that its last batch is filled
+    if type(batches := settings.batch_sampler) is BatchSampler:  # so that it can be split
         changes.update(sampler=batches.sampler, batch_sampler=None)
         changes.update(batch_size=batches.batch_size, drop_last=batches.drop_last)
     if accelerator.split_batches:
         changes["batch_size"] = _share(changes.get("batch_size", settings.batch_size), world_size)
-    if changes.get("drop_last", settings.drop_last) or settings.remainder == "drop":
+    drops = settings.drop_last or getattr(settings.batch_sampler, "drop_last", False)
+    if drops or settings.remainder == "drop":
         changes["remainder"] = "drop"
     else:
         changes["remainder"] = "pad" if accelerator.even_batches or world_size == 1 else "keep"
@@ -97,6 +98,8 @@ def sharded(accelerator: Accelerator, loader: DaliLoader) -> DaliLoader:
         changes.update(shard=(rank, world_size), seeded=True)
         if not settings.seeded:  # each process has drawn its own
             (seed,) = broadcast_object_list([seed])
+        for generator in generators_of(settings.user_sampler):
+            generator.set_state(*broadcast_object_list([generator.get_state()]))
     has_order = settings.shuffle or settings.user_sampler is not None
     if world_size > 1 and not (has_order or isinstance(dataset, IterableDataset)):
         changes["sampler"] = SequentialSampler(dataset)  # gathered, the rows are then in order

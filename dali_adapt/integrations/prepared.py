@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from accelerate.state import GradientState
-from accelerate.utils import find_batch_size
+from accelerate.utils import find_batch_size, gather_object
 
 from ..errors import warn
-from ..loader import DaliLoader
 from ..loader.facades import SamplerFacade
+from ..loader.loader import AS_GIVEN, DaliLoader
 from .skipping import Cursor, EmptySteps, WithoutRows, rebuilt_error
 
 _END = object()
@@ -32,6 +32,7 @@ class PreparedLoader:
     num_workers, timeout = 0, 0
     pin_memory = persistent_workers = False
     prefetch_factor = multiprocessing_context = worker_init_fn = None
+    generator = torch.Generator()
 
     def __init__(self, loader: DaliLoader, finish: Callable[[Any], Any] | None = None) -> None:
         self._loader, self._finish = loader, finish
@@ -39,12 +40,17 @@ class PreparedLoader:
         self._state: dict[str, Any] | None = None  # where the DaliLoader's is not the loop's
         self._steps_to_discard = 0
         self._epoch_offset: int | None = 0  # None where the next set_epoch means the coming epoch
-        self.generator = torch.Generator()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in AS_GIVEN:
+            setattr(self._loader, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def dataset(self) -> Any:
@@ -140,6 +146,8 @@ class PreparedLoader:
         batches = iter(loader)
         batch = next(itertools.islice(batches, discarded, None), _END)
         progress, settings = batches.progress, loader._settings
+        if loader._is_stream and progress.epoch.shard.world_size > 1:
+            _compare_ranks(progress.own.opening)
         looks_ahead = progress.total_steps is None or settings.remainder == "keep"
         gradient_state._add_dataloader(self)
         try:
@@ -148,7 +156,8 @@ class PreparedLoader:
                 is_last = progress.steps == progress.total_steps
                 if looks_ahead:  # only the next batch tells whether this is the last
                     self._state = loader.state_dict()
-                    is_last = (following := next(batches, _END)) is _END
+                    if is_last := (following := next(batches, _END)) is _END:
+                        self._state = None  # that of the next epoch
                 self.end_of_dataloader, self.remainder = is_last or real_rows > 0, real_rows
                 yield batch if self._finish is None else self._finish(batch)
                 batch = following if looks_ahead else next(batches, _END)
@@ -158,6 +167,16 @@ class PreparedLoader:
 
     def _real_rows(self, items: int | None, batch: Any) -> int:
         """Where the loader does no batching, it has counted batches."""
-        if not items or self._loader.batch_size is not None:
+        if not items or self._loader._settings.collates:
             return items or 0
         return items * (find_batch_size(batch) or 1)
+
+
+def _compare_ranks(opening: Any) -> None:
+    """Accelerate reads a stream on one process only, so its users have had no need to seed it."""
+    if len(set(gather_object([tuple(opening)]))) > 1:
+        warn(
+            "The IterableDataset gives other samples on each process, and each keeps only its "
+            "share, so rows may be repeated or missed. Give its shuffle the same seed on all "
+            "processes. If it splits the rows over them itself, pass shard=False."
+        )

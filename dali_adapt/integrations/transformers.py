@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         self._train_loader: PreparedLoader | None = None
         self._is_restored = False
-        self._eval_loaders: dict[str | None, PreparedLoader] = {}
+        self._eval_loaders: dict[str | None, tuple[Any, PreparedLoader]] = {}
         super().__init__(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -84,10 +85,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return self.get_test_dataloader(eval_dataset)
         if own is None:
             raise ValueError("Evaluation needs an eval_dataset. Pass one to the Trainer.")
-        kept = self._eval_loaders.get(name)
-        if kept is None or kept._loader.dataset is not own:
-            kept = self._eval_loaders[name] = self.get_test_dataloader(own)
-        return kept
+        if name not in self._eval_loaders or self._eval_loaders[name][0] is not own:
+            self._eval_loaders[name] = own, self.get_test_dataloader(own)
+        return self._eval_loaders[name][1]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return self._loader(test_dataset, {"batch_size": self.args.eval_batch_size})
@@ -125,9 +125,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _loader(self, dataset: Any, batching: dict[str, Any]) -> PreparedLoader:
         args = self.args
+        if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            dataset = self._remove_unused_columns(dataset)  # or they would be decoded
         options: dict[str, Any] = {
             "seed": args.seed if args.data_seed is None else args.data_seed,
-            "drop_last": args.dataloader_drop_last,
+            "drop_last": args.dataloader_drop_last and not isinstance(dataset, IterableDataset),
             "num_workers": args.dataloader_num_workers,
             "persistent_workers": args.dataloader_persistent_workers,
             "prefetch_factor": args.dataloader_prefetch_factor,

@@ -56,7 +56,19 @@ def check_predicting(dataset: Any, settings: Settings) -> None:
 
 
 def is_predicting() -> bool:
+    return _caller_in("prediction_loop.py") is not None
+
+
+def batches_held() -> int:
+    """It fetches ahead of its loop where a loader has no length, and saves the state regardless."""
+    fetcher = (frame := _caller_in("fetchers.py")) and frame.f_locals.get("self")
+    return getattr(fetcher, "prefetch_batches", 0) if getattr(fetcher, "length", 0) is None else 0
+
+
+def _caller_in(name: str) -> FrameType | None:
+    if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
     frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_code.co_filename.endswith("prediction_loop.py"):
+    while frame and not frame.f_code.co_filename.endswith(f"loops{os.sep}{name}"):
         frame = frame.f_back
-    return frame is not None
+    return frame

@@ -40,7 +40,7 @@ from .snapshot import DatasetSnapshot
 from .stats import Stats, stats_of
 
 # DataLoader's other attributes, which programs read and set.
-_AS_GIVEN = (
+AS_GIVEN = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order", "pin_memory_device"),
     "collate_fn",
@@ -191,14 +191,14 @@ class DaliLoader(Resumable):
         return self._choice.device
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _AS_GIVEN:
+        if name not in AS_GIVEN:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name == "collate_fn":
             check_rebuilding(self._settings, sys._getframe(1).f_globals.get("__name__", ""))
         return self._settings.as_data_loader_has(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _AS_GIVEN:
+        if name not in AS_GIVEN:
             super().__setattr__(name, value)
             return
         self._settings = replace(self._settings, **{name: value})
@@ -296,7 +296,8 @@ class DaliLoader(Resumable):
     def _start_afresh(self) -> None:
         settings, stream = self._settings, self._dataset if self._is_stream else None
         batching = settings.batch_size, settings.drop_last, bool(settings.shard)
-        self._sampler_driver = SamplerDriver(settings.user_sampler, *batching, stream)
+        by_batches = settings.batch_sampler is not None
+        self._sampler_driver = SamplerDriver(settings.user_sampler, *batching, by_batches, stream)
         self._own = OwnStates(self._sampler_driver, stream)
         self._seen = None
         self._begun = None

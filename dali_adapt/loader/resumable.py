@@ -93,6 +93,13 @@ class Resumable(Pickled):
         """Start the coming epoch at that step. Returns how many batches are left to discard."""
         position, settings = self._tracker.coming(), self._settings
         wanted = ShardProgress(settings.current_shard().world_size, step * settings.step_size)
+        if (
+            not self._tracker.latest
+            and (now := self._tracker.now()).finished
+            and now.splits[-1] == wanted
+        ):
+            self._tracker.set_epoch(now.epoch)  # a restored epoch, of which nothing is left
+            return 0
         resized = any(split.world_size != wanted.world_size for split in position.splits)
         if position.splits == (wanted,) or resized:  # a restored position knows better
             return 0
@@ -120,6 +127,7 @@ class Resumable(Pickled):
     def _progress_from(self, position: Position, snapshot: DatasetSnapshot) -> Progress:
         settings, epoch = self._settings, self._epoch_at(position, snapshot)
         progress = Progress(epoch, settings.step_size, self._steps_left(epoch), self._may_peek())
+        progress.held = lightning.batches_held()
         if settings.gathered and snapshot.has_own_order and not settings.drop_last:
             last_rows = epoch.shard.rows_in_last_step(epoch.length, epoch.splits)
             progress.real_rows[progress.total_steps or 0] = last_rows

@@ -9,15 +9,15 @@ from __future__ import annotations
 import inspect
 import itertools
 import operator
-import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..errors import warn
 from ..runtime.generators import draws_undone
+from .own_values import frozen, thawed
 
 _ITEMS_CHECKED = 16
 
@@ -41,17 +41,9 @@ def has_own_state(owner: Any) -> bool:
 def frozen_state(owner: Any) -> bytes | None:
     """A copy that can be compared and sent. Failing to take one must not stop the training."""
     try:
-        return pickle.dumps(owner.state_dict())
+        return frozen(owner.state_dict())
     except Exception:
         return None
-
-
-def thawed(state: bytes | None) -> Any:
-    return None if state is None else pickle.loads(state)
-
-
-def frozen(state: Any) -> bytes | None:
-    return None if state is None else pickle.dumps(state)
 
 
 def restore(owner: Any, state: bytes | None) -> None:
@@ -61,8 +53,13 @@ def restore(owner: Any, state: bytes | None) -> None:
 
 def restore_if_changed(owner: Any, state: Any) -> None:
     """Between epochs. Loading would make a place that is left over from a pass the next start."""
-    if frozen(state) != frozen(thawed(frozen_state(owner))):
+    if frozen(state) != frozen_state(owner):
         restore(owner, frozen(state))
+
+
+def once_through(items: Iterable[Any]) -> Iterator[Any]:
+    """Some are their own iterator, and would start again at each ``islice`` or after their end."""
+    return itertools.chain(map(next, itertools.repeat(iter(items))))
 
 
 def size_of(sampler: Any) -> int | None:
@@ -81,7 +78,14 @@ class SamplerPass:
         self._after_first: bytes | None = None
         self._first: Any = None
         self._checks: list[int] = []
+        self._left: bytes | None = None
         self.is_spent = False
+
+    def note_pause(self) -> None:
+        self._left = frozen_state(self._owner)
+
+    def is_as_it_was_left(self) -> bool:
+        return self._left is not None and self._left == frozen_state(self._owner)
 
     def saved(self) -> dict[str, Any]:
         return {

@@ -69,6 +69,7 @@ class Progress:
     dropped: bool = False
     opening: int | None = None
     earlier: Progress | None = None  # whose position holds if this one is a peek
+    held: int = 0  # batches that the caller takes ahead of its loop
     own: Any = None  # the pass over a sampler or stream, for its own state
     # For each short step of gathered batches, counted from 1: all ranks' rows, without repeats.
     real_rows: dict[int, int] = field(default_factory=dict)
@@ -81,14 +82,21 @@ class Progress:
     def is_under_way(self) -> bool:
         return not (self.is_peek or self.dropped or self.ended or self.steps == self.total_steps)
 
+    @property
+    def steps_done(self) -> int:
+        return self.steps if self.ended else max(0, self.steps - self.held)
+
+    def was_a_peek_at(self, epoch: Epoch) -> bool:
+        return self.is_peek and self.steps > 0 and self.epoch == epoch
+
     def position(self) -> Position:
         number = self.epoch.seed.epoch
         if self.ended:
             return Position(number + 1)
         *earlier, (world_size, before) = self.epoch.splits
-        delivered = before + self.steps * self.rows_per_step
+        delivered = before + self.steps_done * self.rows_per_step
         splits = (*earlier, ShardProgress(world_size, delivered)) if delivered else tuple(earlier)
-        finished = self.total_steps is not None and self.steps >= self.total_steps
+        finished = self.total_steps is not None and self.steps_done >= self.total_steps
         return Position(number, splits, finished, self.opening if splits else None)
 
     def saved(self) -> tuple[Any, ...]:

@@ -29,13 +29,14 @@ from .own_state import (
     SamplerPass,
     frozen_state,
     has_own_state,
+    once_through,
     restore_if_changed,
     size_of,
-    thawed,
 )
+from .own_values import thawed
 from .position import Position, Progress
 from .sharding import Shard
-from .shuffle import SAMPLER, EpochSeed
+from .shuffle import SAMPLER
 
 _INDICES_IN_A_CHECKSUM = 16
 _ITEMS_DRAWN_AT_ONCE = 4096
@@ -49,8 +50,15 @@ class SamplerDriver:
     """A loader's dealings with its user's sampler, or with an IterableDataset in its place."""
 
     def __init__(
-        self, sampler: Any, batch_size: int | None, drop_last: bool, sharded: bool, stream: Any
+        self,
+        sampler: Any,
+        batch_size: int | None,
+        drop_last: bool,
+        sharded: bool,
+        gives_batches: bool,
+        stream: Any,
     ) -> None:
+        self._gives_batches = gives_batches
         self._sampler, self._batch_size, self._drop_last = sampler, batch_size, drop_last
         self._sharded = sharded
         self._listeners = [*nested(sampler), stream]
@@ -99,15 +107,15 @@ class SamplerDriver:
                 start, opening = partial(one.items_again, own["pass"], verify), None
             elif own is not None:
                 start = partial(one.items_after_loading, own["was_spent"])
-            elif last and last.is_peek and last.steps and last.epoch == progress.epoch:
+            elif last and last.was_a_peek_at(progress.epoch) and last.own.is_as_it_was_left():
                 start = partial(one.items_again, last.own.saved(), True)
         return self._steps(progress, start, opening)
 
     def _steps(
         self, progress: Progress, start: Callable[[], Iterator[Any]], opening: int | None
     ) -> Iterator[Any]:
-        seed, shard, _, splits = progress.epoch
-        items = self._drawn_alike(seed, start) if self._sharded else start()
+        _, shard, _, splits = progress.epoch
+        items = self._drawn_alike(progress, start) if self._sharded else start()
         first = list(itertools.islice(items, self._batch_size or 1))
         if self._sharded or self.ranks(shard) == 1:
             progress.opening = _checksum(first)
@@ -128,25 +136,32 @@ class SamplerDriver:
 
     def _gathered(self, items: Iterator[Any], progress: Progress) -> Iterator[Any]:
         _, shard, _, splits = progress.epoch
-        first_step = 1 - splits[-1].delivered // shard.step
-        for step, (own, everyones) in enumerate(shard.whole_batches(items), first_step):
-            if len(everyones) < shard.step * shard.world_size:
-                progress.real_rows[step] = len(everyones)
+        size = getattr(self._sampler, "batch_size", None)
+        steps = itertools.pairwise(itertools.chain(shard.whole_batches(items), [([], [])]))
+        first = None
+        for step, ((own, turn), (_, following)) in enumerate(
+            steps, 1 - splits[-1].delivered // shard.step
+        ):
+            first = first or turn
+            if not following and self._gives_batches:
+                progress.real_rows[step] = sum(map(len, turn))
+                own = _filled(turn, first, size, shard) or own
+            elif not following:
+                progress.real_rows[step] = len(turn) % (shard.step * shard.world_size)
             yield from own
 
     def _listener(self) -> Any:
         return next((one for one in self._listeners if hasattr(one, "set_epoch")), None)
 
     def _items(self) -> Iterator[Any]:
-        items: Iterator[Any] = iter(self._sampler)
+        items = once_through(self._sampler)
         if self._batch_size is not None:
             return items
         return (item.copy() if type(item) is list else item for item in items)  # it may be reused
 
-    def _drawn_alike(self, seed: EpochSeed, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def _drawn_alike(self, progress: Progress, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """The same items on every rank, whatever their global generators say or who has peeked."""
-        found = (getattr(one, "generator", None) for one in self._listeners)
-        generators = [one for one in found if isinstance(one, torch.Generator)]
+        seed, generators = progress.epoch.seed, generators_of(self._sampler)
         if self.generator_states is None or self.generator_states[0] != seed.epoch:
             self.generator_states = seed.epoch, [one.get_state() for one in generators]
         for generator, state in zip(generators, self.generator_states[1], strict=False):
@@ -161,9 +176,24 @@ class SamplerDriver:
             except Exception:
                 yield from drawn
                 raise
+            if progress.own is not None and progress.is_peek:
+                progress.own.note_pause()
             yield from drawn
             if len(drawn) < _ITEMS_DRAWN_AT_ONCE:
                 return
+
+
+def _filled(turn: list[Any], first: list[Any], size: Any, shard: Shard) -> list[Any]:
+    """This rank's batch of a batch sampler's last ones, where it has a size to fill them to."""
+    if type(size) is not int or shard.world_size == 1 or max(map(len, turn)) > size:
+        return []
+    rows = itertools.chain(*turn, itertools.cycle(itertools.chain(*first)))
+    return [list(itertools.islice(rows, shard.rank * size, (shard.rank + 1) * size))]
+
+
+def generators_of(sampler: Any) -> list[torch.Generator]:
+    found = (getattr(one, "generator", None) for one in nested(sampler))
+    return [one for one in found if isinstance(one, torch.Generator)]
 
 
 def is_distributed(sampler: Any) -> bool:

@@ -6,6 +6,7 @@ Each rank writes down what it finds.
 
 import json
 import os
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -14,7 +15,13 @@ import lightning
 import torch
 import transformers
 from accelerate import Accelerator
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    get_worker_info,
+)
 
 from dali_adapt import ArraySource, DaliLoader, LoaderWarning
 from dali_adapt.integrations.accelerate import prepare
@@ -31,7 +38,18 @@ def source(count=ROWS):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return map(source().__getitem__, range(ROWS))
+        info = get_worker_info()
+        rows = range(ROWS)[info.id :: info.num_workers] if info else range(ROWS)
+        return map(source().__getitem__, rows)
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return iter(random.Random(RANK).sample(range(ROWS), ROWS))
+
+
+class Batches(BatchSampler):
+    pass
 
 
 class Net(torch.nn.Module):
@@ -47,19 +65,22 @@ class Net(torch.nn.Module):
 def under_accelerate(ours):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATED)
 
-    def prepared(dataset, **options):
+    def prepared(dataset, size=BATCH, **options):
         if ours:
-            return prepare(accelerator, DaliLoader(dataset, BATCH, **options))
-        return accelerator.prepare(DataLoader(dataset, BATCH, **options))
+            return prepare(accelerator, DaliLoader(dataset, size, **options))
+        return accelerator.prepare(DataLoader(dataset, size, **options))
 
     found, net = {}, accelerator.prepare(Net())
     torch.manual_seed(RANK)
+    by_rank = torch.Generator().manual_seed(RANK)
     for name, loader in {
         "shuffled": prepared(source(), shuffle=True),
         "dropping": prepared(source(31), shuffle=True, drop_last=True),
-        "sampled": prepared(source(), sampler=RandomSampler(range(ROWS))),
+        "sampled": prepared(source(), sampler=RandomSampler(range(ROWS), generator=by_rank)),
+        "by batches": prepared(source(), 1, batch_sampler=Batches(range(ROWS), BATCH, False)),
         "in order": prepared(source()),
         "streamed": prepared(Stream()),
+        "workers": prepared(Stream(), num_workers=2 * ours),
     }.items():
         steps, rows, losses = 0, [], []
         for batch in loader:
@@ -70,6 +91,10 @@ def under_accelerate(ours):
             error = (batch["row"] * 0.1 - batch["labels"]).square()
             losses += accelerator.gather_for_metrics(error).tolist()
         found[name] = {"steps": steps, "rows": rows, "loss": sum(losses) / len(losses)}
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", LoaderWarning)
+        list(prepared(Unseeded()))
+    found["said"] = [str(one.message) for one in said]
     return found
 
 

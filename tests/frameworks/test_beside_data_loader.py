@@ -20,14 +20,22 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", ["shuffled", "sampled", "in order", "streamed"])
+@pytest.mark.parametrize(
+    "name", ["shuffled", "sampled", "by batches", "in order", "streamed", "workers"]
+)
 def test_accelerate(ranks, name):
     for rank in ranks:
         theirs, ours = (found[name] for found in rank["accelerate"])
         assert ours["steps"] == theirs["steps"] == 3
         assert ours["loss"] == pytest.approx(theirs["loss"])
         assert sorted(ours["rows"]) == EVERY_ROW
-        assert (ours["rows"] == EVERY_ROW) == (theirs["rows"] == EVERY_ROW)
+        assert name == "workers" or (ours["rows"] == EVERY_ROW) == (theirs["rows"] == EVERY_ROW)
+
+
+def test_a_stream_that_differs_between_the_processes_is_called_out(ranks):
+    for rank in ranks:
+        (said,) = rank["accelerate"][1]["said"]
+        assert "other samples on each process" in said
 
 
 def test_accelerate_with_drop_last(ranks):

@@ -59,14 +59,30 @@ def test_a_cycled_loader_never_repeats_an_order_and_resumes(lit):
         assert lit.fit(loaders(), step) == seen[step:]
 
 
-def test_a_stream_resumes_within_its_epoch(lit):
-    class Sized(Placed):
-        def __len__(self):
-            return self.count
+class Sized(Placed):
+    def __len__(self):
+        return self.count
 
-    seen = lit.fit(load(Sized(), 3))
-    for step in (2, 5, 7):
-        assert lit.fit(load(Sized(), 3), step) == seen[step:]
+
+class Unsized:
+    def __iter__(self):
+        return iter(range(14))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: load(Sized(), 3),
+        lambda: load(Placed(), 3),
+        lambda: load(Numbers(14), 3, sampler=Unsized()),
+    ],
+    ids=["stream", "stream with no length", "sampler with no length"],
+)
+def test_it_resumes_within_an_epoch_though_lightning_may_fetch_ahead(lit, make):
+    seen = lit.fit(make())
+    assert len(seen) == 15
+    for step in (1, 4, 5, 7):
+        assert lit.fit(make(), step) == seen[step:], step
 
 
 def test_a_trainer_can_be_copied_while_it_fits(lit):

@@ -1,5 +1,6 @@
 """Samplers that have a state of their own, of each kind in common use."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -118,6 +119,35 @@ def test_a_peek_leaves_a_samplers_count_as_on_the_other_ranks(kind):
     for _ in range(3):
         next(iter(peeking))
         assert ids(peeking) == ids(other)
+
+
+def test_a_peek_does_not_undo_what_the_program_has_set_since():
+    loader = load(Made(ROWS), 4, sampler=CountsFirst(), shard=(0, 1))
+    next(iter(loader))
+    loader.sampler.passes = 7
+    assert ids(loader) == order(8)
+
+
+def test_a_copy_of_a_loader_in_mid_epoch_saves_no_state_that_it_does_not_know():
+    loader = load(Made(ROWS), 4, sampler=Placed())
+    next(batches := iter(loader))
+    resumed = load(Made(ROWS), 4, sampler=Placed())
+    resumed.load_state_dict(copy.deepcopy(loader).state_dict())
+    assert ids(resumed) == ids(batches)
+
+
+def test_arrays_and_tensors_in_a_state_pass_through_json_and_torch_load(tmp_path):
+    sampler, other = CountsFirst(), CountsFirst()
+    sampler.more = {
+        1: np.random.RandomState(0).get_state(),
+        "__kind__": {b"\xff", frozenset([None])},
+        (2, 3): [torch.Generator().get_state(), np.float32(0.1), np.zeros((0, 2), "i2")],
+    }
+    torch.save(load(Made(ROWS), sampler=sampler).state_dict(), tmp_path / "state")
+    state = json.loads(json.dumps(torch.load(tmp_path / "state", weights_only=True)))
+    load(Made(ROWS), sampler=other).load_state_dict(state)
+    assert other.more.pop("__kind__") == sampler.more.pop("__kind__")
+    assert repr(other.more) == repr(sampler.more)
 
 
 def test_a_state_that_does_not_give_the_order_is_called_out():

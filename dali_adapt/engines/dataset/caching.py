@@ -52,11 +52,13 @@ class KeptSamples(Dataset[Any]):
     def __init__(self, dataset: Any, settings: Settings, medium: Medium) -> None:
         self._length = len(dataset)
         self._column = CachedPickles(medium, "the Dataset")
-        pieces = batches_in_order(dataset, settings, _SAMPLES_AT_ONCE, _pickle_samples)
+        # A timeout is meant for a batch.
+        self._size = settings.step_size if settings.timeout else _SAMPLES_AT_ONCE
+        pieces = batches_in_order(dataset, settings, self._size, _pickle_samples)
         fill(itertools.starmap(self._checked, enumerate(pieces)), self._length)
 
     def _checked(self, number: int, piece: Any) -> list[tuple[CachedPickles, Any]]:
-        if piece.length != min(_SAMPLES_AT_ONCE, self._length - number * _SAMPLES_AT_ONCE):
+        if piece.length != min(self._size, self._length - number * self._size):
             raise DataError(
                 "The Dataset cannot be cached: its __getitems__ does not return a list with a "
                 "sample for each index. Leave cache out, or use a source."

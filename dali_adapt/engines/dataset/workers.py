@@ -26,7 +26,7 @@ from ...runtime.torch_private import from_a_worker, next_without_label, shut_dow
 from ..base import Engine, EpochStream, Failure, Pending, Sampled
 from ..settings import Settings
 from ..slabs import listed_rows
-from .streams import StreamBatches
+from .streams import Receiver, StreamBatches
 from .worker_errors import explained, note_open_handles, start_worker
 
 _inherited_iterators: list[Any] = []
@@ -92,23 +92,28 @@ class _Run:
         except TypeError as error:  # what cannot be pickled for a spawned worker
             note_open_handles(error, self.dataset)
             raise
+        self._receiver = None
+        if wrapper and self._stream_pass:
+            self._receiver = Receiver(wrapper, self.batches, self._stream_pass)
         self.owner = Owner()
         weakref.finalize(self, _let_go, self.batches, self.owner).atexit = False
         if self.has_workers:
             _runs_with_workers.add(self)
             first_at_exit(_stop_all_workers)  # multiprocessing's hook would kill them
 
+    @property
+    def is_past_workers(self) -> bool:
+        return self._receiver is not None and self._receiver.leftovers is not None
+
     def next_batch(self) -> Any:
         if self._stream_pass is None:
             return next_without_label(self.batches)
         self._real_rows = None
-        while self.shard is not None:
-            sent = next(self.batches)
-            self._stream_pass.note_place(sent.worker, sent.place, has_batch=sent.rows > 0)
-            if sent.rows:
-                self._sent_rows, self._real_rows = sent.rows, sent.real_rows
-                return sent.batch
-        return next(self.batches)
+        if self._receiver is None:
+            return next(self.batches)
+        sent = self._receiver.next_batch()
+        self._sent_rows, self._real_rows = sent.rows, sent.real_rows
+        return sent.batch
 
     def note_step(self) -> None:
         self.received += 1
@@ -204,6 +209,8 @@ class DatasetEngine(Engine):
                 torch.empty((), dtype=torch.int64).random_(generator=settings.generator)
         delivered = epoch.splits[-1].delivered
         key = epoch.seed.key(WORKERS, epoch.shard.rank, process_group()[0], delivered)
+        if settings.shard and isinstance(self._dataset, IterableDataset):
+            key = epoch.seed.key(WORKERS)  # a stream that shuffles by its worker's seed must agree
         return torch.Generator().manual_seed(key)
 
     def _data_loader(self, indices: _Indices, shard: Shard) -> DataLoader[Any]:
@@ -286,7 +293,7 @@ class _Batches(EpochStream):
 
     def _failure(self, error: Exception) -> Failure:
         """Raises what is no single batch's fault."""
-        if not self._run.has_workers:
+        if not self._run.has_workers or self._run.is_past_workers:
             return Failure(error)
         if record := from_a_worker(error):
             return Failure(explained(error, record, self._run.dataset))

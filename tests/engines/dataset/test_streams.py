@@ -111,6 +111,81 @@ def test_ranks_agree_on_a_stream_that_shuffles_whatever_their_generators_say(wor
     assert got[0][0][0][0].tolist() != got[0][1][0][0].tolist()
 
 
+@pytest.mark.parametrize("options", [{}, {"shard": (0, 1)}, {"shard": (0, 2)}])
+def test_a_stream_that_is_its_own_iterator_is_started_once(options):
+    class Itself(Placed):
+        def __iter__(self):
+            self.place = 0
+            return self
+
+        def __next__(self):
+            self.place += 1
+            return next(iter(range(self.place - 1, self.count)))
+
+    step = options.get("shard", (0, 1))[1]
+    assert ids(itertools.islice(load(Itself(), 3, **options), 9)) == list(range(0, 14, step))
+    assert ids(load(range(14), 3, sampler=Itself(), **options)) == list(range(0, 14, step))
+
+
+def test_ranks_agree_on_a_stream_that_shuffles_by_its_workers_seed():
+    class BySeed(IterableDataset):
+        def __iter__(self):
+            return iter(random.Random(get_worker_info().seed).sample(range(20), 20))
+
+    assert_shared(list(map(ids, ranks_of(BySeed(), 2, 4, num_workers=1))), range(20), "keep")
+
+
+@pytest.mark.parametrize("workers", WORKERS[::2], ids=str)
+@pytest.mark.parametrize("kind", [Placed, Rewinding, Counting])
+def test_a_peek_at_a_stream_is_undone(kind, workers):
+    peeking, other = (load(kind(), 2, shard=(0, 2), **workers) for _ in range(2))
+    with peeking, other:
+        for _ in range(2):
+            next(iter(peeking))
+            assert ids(peeking) == ids(other)
+
+
+@pytest.mark.parametrize("kind", [Placed, Counting])
+def test_what_workers_have_left_over_makes_the_last_steps_and_resumes(kind):
+    def make(rank):
+        return load(kind(17), 3, shard=(rank, 2), num_workers=2)
+
+    loader = make(0)
+    steps = [(batch, loader.state_dict()) for batch in loader]
+    assert [len(batch) for batch, _ in steps] == [3, 3, 3]
+    assert_shared([ids(batch for batch, _ in steps), ids(make(1))], range(17), "pad")
+    for done, (_, state) in enumerate(steps, 1):
+        (resumed := make(0)).load_state_dict(state)
+        assert ids(resumed) == ids(batch for batch, _ in steps[done:])
+
+
+def test_a_large_state_is_taken_seldom_and_resumes_at_every_step():
+    class Large(Placed):
+        taken = 0
+
+        def state_dict(self):
+            self.taken += 1
+            return {**super().state_dict(), "files": "x" * 100_000}
+
+    assert ids(load(stream := Large(200), 2)) == list(range(200)) and stream.taken < 25
+    loader = load(Large(40), 2)
+    for done, state in enumerate([loader.state_dict() for _ in loader], 1):
+        (resumed := load(Large(40), 2)).load_state_dict(state)
+        assert ids(resumed) == list(range(2 * done, 40))
+
+
+def test_a_stream_that_ignores_its_loaded_state_is_called_out():
+    class Deaf(Placed):
+        def load_state_dict(self, state):
+            pass
+
+    loader, resumed = load(Deaf(), 3), load(Deaf(), 3)
+    next(_ := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(LoaderWarning, match="gave its first samples again"):
+        list(resumed)
+
+
 def test_a_workers_dataset_is_the_users_own():
     def shorten(_):
         get_worker_info().dataset.count = 3

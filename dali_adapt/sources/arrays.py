@@ -86,7 +86,9 @@ def _file_behind(array: Any) -> LocalFile | None:
 
 
 def array_reader(fields: Fields, arrays: Mapping[str, Any]) -> Reader:
-    return whole_columns(fields, {n: _column(array, f"array {n!r}") for n, array in arrays.items()})
+    columns = {name: _column(array, f"array {name!r}") for name, array in arrays.items()}
+    lists = {name for name, array in arrays.items() if isinstance(array, (list, tuple))}
+    return whole_columns(fields, columns).with_lists(lists)
 
 
 def _column(array: Any, label: str) -> Column:

@@ -1,10 +1,12 @@
 """A ConcatDataset whose parts differ in how their variable-length rows come."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
 from dali_adapt import ArraySource, Clips, DataError, HDF5Source, Source
 from dali_adapt import transforms as T
@@ -138,3 +140,32 @@ def test_a_sparse_matrix_is_called_one_and_both_cures_work(form):
             refused()
     assert ArraySource(matrix.toarray())[:].equal(torch.eye(3).double())
     assert Dense([lambda rows: rows.toarray()] * 3)[:][0].equal(torch.eye(3).double())
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "host"}], ids=str)
+@pytest.mark.parametrize("kinds", ["table table", "table array", "array array"])
+def test_lists_that_have_one_length_in_each_part(kinds, options):
+    pa = require("pyarrow")
+    from dali_adapt import TableSource
+
+    longer = [[1, 2, 3]]
+    parts = [
+        TableSource(pa.table({"t": rows}), ["t"]) if kind == "table" else part(kind, rows, "i2")
+        for kind, rows in zip(kinds.split(), (EVEN, longer), strict=True)
+    ]
+    common = {torch.int64 if "table" in kinds else torch.int16}
+    nested = [ConcatDataset([Subset(parts[0], [0]), Subset(parts[0], [1])]), parts[1]]
+    for joined in (parts, nested, pickle.loads(pickle.dumps(parts))):
+        for batch_size in (1, 3):
+            assert rows_and_types(joined, batch_size, **options) == (EVEN + longer, common)
+
+
+def test_rows_whose_type_fixes_their_length_must_agree():
+    pa = require("pyarrow")
+    from dali_adapt import TableSource
+
+    tables = [pa.table({"t": pa.array([[0] * n], pa.list_(pa.int64(), n))}) for n in (2, 3)]
+    arrays = [ArraySource([np.zeros((1, n))]) for n in (2, 3)]
+    for parts in ([TableSource(table, ["t"]) for table in tables], arrays):
+        with pytest.raises(DataError, match="disagree"):
+            rows_and_types(parts, 1)

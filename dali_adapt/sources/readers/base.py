@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +66,15 @@ class Reader(ABC):
         self.types = list(types)  # of each field; None where only reading tells
         self.labels = list(map(fields.label, self.all_fields))
         self.constant_fields: frozenset[int] = frozenset()
+        # Their rows could have any length, even if their type says that all happen to have one.
+        self.list_fields: frozenset[int] = frozenset()
         self.columns: list[Column] = []
+
+    def with_lists(self, names: Collection[str]) -> Reader:
+        """Itself, once it has noted which of its names are ``list_fields``."""
+        entries = enumerate(self.fields.entries)
+        self.list_fields = frozenset(index for index, entry in entries if entry in names)
+        return self
 
     @abstractmethod
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:

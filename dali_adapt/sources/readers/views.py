@@ -46,12 +46,15 @@ class ReaderView(Reader):
         super().__init__(first.fields, self._part_edges if edges is None else edges, first.types)
         if len(parts) == 1:
             self.labels = first.labels
+        self.has_clips = any(part.has_clips for part in parts)
         self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]
+            if is_list := all(own in part.list_fields for _, part, own in owners):
+                self.list_fields |= {index}
             if len(parts) > 1:
                 known = {n: part.types[own] for n, part, own in owners if part.length}
-                self.types[index] = kind = self._common_type(index, known)
+                self.types[index] = kind = self._common_type(index, known, is_list)
                 if None in known.values() or (kind and kind.ragged):
                     fields = [(part, own) for _, part, own in owners]
                     self._number_types[index] = Once(partial(sampled_number_types, fields))
@@ -60,7 +63,6 @@ class ReaderView(Reader):
         self.key_limit = int(self._key_edges[-1])
         self.columns = list(dict.fromkeys(column for part in parts for column in part.columns))
         self.reads_ahead = all(part.reads_ahead for part in parts)
-        self.has_clips = any(part.has_clips for part in parts)
         limits = [part.most_read_seconds for part in parts if part.most_read_seconds]
         self.most_read_seconds = min(limits, default=None)
 
@@ -99,7 +101,7 @@ class ReaderView(Reader):
                 dtype, label = common_number_type(dtypes), self.labels[index]
                 pieces = {n: with_numbers(piece, dtype, label) for n, piece in pieces.items()}
         types = {number: piece.row_type for number, piece in pieces.items()}
-        kind = self._common_type(index, types, may_be_ragged=not self.has_clips)
+        kind = self._common_type(index, types, may_be_ragged=True)
         if kind and declared and declared.ragged:
             kind = joined_type({kind, declared}, False) or kind
         return [as_type(piece, kind or piece.row_type) for piece in pieces.values()]
@@ -176,7 +178,7 @@ class ReaderView(Reader):
     ) -> RowType | None:
         holders = {kind: number for number, kind in types.items() if kind is not None}
         if len(holders) > 1:
-            if joined := joined_type(holders, may_be_ragged):
+            if joined := joined_type(holders, may_be_ragged and not self.has_clips):
                 return joined
             described = " but ".join(
                 f"{self.parts[number].labels[self._own[number][index]]} "

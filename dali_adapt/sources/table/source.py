@@ -68,13 +68,15 @@ class TableSource(BuiltInSource):
         texts = [name for name, given in types.items() if is_for_text(given)]
         opened = open_table(table, names, series, options, texts)
         self._holder = opened.label
-        kept = {}
+        kept, lists = {}, []
         for name in names:
             kind, cells = opened.column(name, types.get(name), fills.get(name))
             rule = ColumnRule(name, opened.column_label(name), kind, fills.get(name))
             kept[str(name)] = rule.label, rule.deliver(cells, opened.where)
+            if kind.shape is None:
+                lists.append(str(name))
         edges = series_edges(opened.series(series[0])) if series else None
-        self._rows = kept_rows(kept, edges)
+        self._rows = kept_rows(kept, edges) | {"lists": lists}
         del opened, kept, cells  # so that stacking frees each column that it takes in
         self._own_reader()
         self._warn_of_rounded_stacks()
@@ -96,7 +98,7 @@ class TableSource(BuiltInSource):
         return super().column(str(name) if str(name) in self._fields().names() else name)
 
     def _new_reader(self) -> Reader:
-        return kept_reader(self._fields(), self._rows)
+        return kept_reader(self._fields(), self._rows).with_lists(self._rows.get("lists", ()))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._holder}, {self._fields()!r}, {len(self):,} rows)"

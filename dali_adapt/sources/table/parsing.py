@@ -45,11 +45,14 @@ def _number(point: str, group: str) -> str:
 _NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 _WORDS = "|".join(word for pair in _TRUTHS + _SHORT_TRUTHS for word in pair)
 _TYPED = re.compile("|".join([*_NUMBER.values(), DATE, f"(?i:{_WORDS})"]))
+_OTHER_DIGIT = re.compile(r"(?![0-9])\d")
+_WIDE_MARKS = str.maketrans("\uff0e\uff0d", ".-")
 # They parse as numbers, and nobody means them so: 007, 042.1, +4915112345678, 2310009E13.
 _CODE = "[+-]?0[0-9].*|[+][0-9]{9,}|[0-9]{6,}[eE][0-9]+"
 _ADDRESS = "[12]?[0-9]{1,2}([.][0-2][0-9]{2}){3}"
 # Numbers with a decimal comma that no list of labels looks like: 1.234,5, -1,5, 3,05, 1,5e3.
 _NO_LIST = "[0-9]+[.].*,.*|[\u2212-].*,.*|.*,0[0-9].*|.*,.*[eE].*"
+_TENTHS_THAT_ARE_NO_LISTS = 8
 _LONG_WHOLE = "-?[0-9]{16,19}(?:[.]0*)?"
 _EXACT_BELOW = 2.0**53
 _PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
@@ -59,6 +62,8 @@ _ROWS_SAMPLED_FOR_A_POINT = 16
 
 
 def is_typed(cell: str) -> bool:
+    """Digits of any script count, so that a row which has them is never taken for a header."""
+    cell = cell if cell.isascii() else _OTHER_DIGIT.sub("0", cell).translate(_WIDE_MARKS)
     return (
         len(cell) > 0 and cell.lower() not in ("y", "n", "t", "f") and bool(_TYPED.fullmatch(cell))
     )
@@ -100,7 +105,7 @@ class DecimalClues:
     def check_commas(self, cells: Any) -> None:
         """Before 1,2 is taken for a number."""
         commas = _matches(cells, ".*,.*")
-        if self.given or not commas.any() or _matches(cells, _NO_LIST).any():
+        if self.given or not commas.any() or _are_no_lists(cells):
             return
         place = int(commas.argmax())
         if "." not in self._shown:
@@ -141,7 +146,15 @@ class DecimalClues:
 
     @cached_property
     def _is_sure(self) -> bool:
-        return any(_matches(cells, _NO_LIST).any() for mark, cells in self._telling if mark == ",")
+        return any(_are_no_lists(cells) for mark, cells in self._telling if mark == ",")
+
+
+def _are_no_lists(cells: Any) -> bool:
+    """Labels that have two digits before a comma would have two after one as well."""
+    if _matches(cells, _NO_LIST).any():
+        return True
+    tenths = cells.filter(_matches(cells, "[0-9]{2,},[0-9]")).unique()
+    return len(tenths) >= _TENTHS_THAT_ARE_NO_LISTS and not _matches(cells, ".*,..+").any()
 
 
 def _ascends(pair: str) -> bool:
@@ -231,10 +244,10 @@ def _parsed(cells: Any, wanted: Wanted, clues: DecimalClues) -> tuple[Kind, np.n
     if wanted is not None or 2 * like_numbers.sum() >= len(cells):
         place = int((fits[mark] if like_numbers.all() else like_numbers).argmin())
         cure = "Use one decimal mark" if like_numbers.all() else "Correct or empty the cell"
-        raise CellError(
-            f"{cells[place].as_py()!r:.80} is not a number like the others. {cure}. {_AS_TEXT}",
-            place,
-        )
+        cell, problem = cells[place].as_py(), f"is not a number like the others. {cure}"
+        if _OTHER_DIGIT.search(cell) and is_typed(cell):
+            problem = "has full-width digits, or those of another script. Write it with 0 to 9"
+        raise CellError(f"{cell!r:.80} {problem}. {_AS_TEXT}", place)
     if 2 * _matches(cells, DATE).sum() >= len(cells):
         return TIME, parse_dates(cells, None)
     return None

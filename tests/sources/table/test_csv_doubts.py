@@ -225,3 +225,62 @@ def test_a_long_whole_number_beside_floats_is_not_rounded(read, other):
     assert read(content, "x", dtypes={"x": str})[1] == str(2**53 + 1)
     assert read(content, "x", dtypes={"x": float})[1] == 2**53
     assert read(f"x\n{other}\n1234567890123456800\n", "x")[1] == 1.2345678901234568e18
+
+
+@pytest.mark.parametrize("above", ["", "a,b\n"])
+@pytest.mark.parametrize("row", ["\uff11\uff12,3", "\uff11\uff0e\uff15,\uff12", "\u0661,\u0662"])
+def test_a_row_with_other_digits_is_no_header(read, row, above):
+    content = f"{above}{row}\n4,5\n6,7\n"
+    with pytest.raises(DataError, match=f"line {1 + bool(above)}: .* full-width digits.*str"):
+        read(content, 0)
+    assert read(content, 0, dtypes={0: str}) == [row.partition(",")[0], "4", "6"]
+
+
+def test_readings_that_look_like_years_stay_a_row(read):
+    content = "2048,2050\n1024,3000\n500,4000\n"
+    with pytest.warns(LoaderWarning, match="Line 1 .*header of numbers"):
+        assert read(content, 0) == [2048, 1024, 500]
+    assert read(content, "2048") == [1024, 500]
+    assert read("2019,2020,2021\n1024,3000,5\n", 0) == [1024]
+
+
+def test_dates_above_numbers_are_a_header(read):
+    assert read("land,2020-01-22,2020-01-23\nChad,1,2\nPeru,3,4\n", 0) == ["Chad", "Peru"]
+    assert read("Chad,2020-01-22,2020-01-23\nPeru,2020-01-24,2020-01-25\n", 0) == ["Chad", "Peru"]
+
+
+def test_wavelengths_are_no_row_in_silence(read):
+    spectra = np.random.default_rng(0).random((3, 9)).tolist()
+    with pytest.warns(LoaderWarning, match="Line 1 .*header of numbers"):
+        assert len(read(lines(",", 400 * 1.01 ** np.arange(9), *spectra), 0)) == 4
+    assert len(read(lines(",", *map(sorted, spectra)), 0)) == 3
+
+
+@pytest.mark.parametrize("start", ["name,a,b\nAl,low,high", "name,v,v\nAl,low,NA"])
+def test_a_row_of_words_is_kept_under_a_header_that_was_asked_for(read, start):
+    content = f"{start}\n" + "Bo,1,2\n" * 3
+    with pytest.warns(LoaderWarning, match="Line 2 .*not read as a row.*header=True"):
+        assert read(content, 0) == ["Bo"] * 3
+    with pytest.warns(LoaderWarning, match="Line 2 .*is read as a row"):
+        assert read(content, 0, header=True) == ["Al", *["Bo"] * 3]
+
+
+def test_the_name_of_an_index_under_two_headers_is_no_row(read):
+    pandas, index = require("pandas"), [5, 6]
+    columns = pandas.MultiIndex.from_product([["A"], ["x", "y"]])
+    frame = pandas.DataFrame([[0.5, 1.5], [2.5, 3.5]], pandas.Index(index, name="id"), columns)
+    assert (read(frame.to_csv(), 0), read(frame.to_csv(), 2)) == (index, [1.5, 3.5])
+
+
+@pytest.mark.parametrize("mark", ";\t")
+def test_many_tenths_are_no_lists(read, mark):
+    rows = [(f"{60 + n},5", "1.200") for n in range(8)]
+    assert read(lines(mark, ("kg", "steps"), *rows), "steps") == [1200] * 8
+    with pytest.raises((DataError, LoaderWarning), match="decimal="):
+        read(lines(mark, ("kg", "steps"), *rows, ("5,61", "1.200")), "steps")
+
+
+def test_a_file_with_no_numbers_has_the_header_of_the_others(tmp_path):
+    for number, text in enumerate(["word,n\n", "word,n\nab,1\ncd,2\n", "n,word\n,ef\n"]):
+        (tmp_path / f"{number}.csv").write_text(text)
+    assert TableSource(tmp_path / "*.csv", 0)[:] == ["ab", "cd", "ef"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ class CsvFile:
         self, label: str, text: str, names: Mapping[str, str], options: CsvOptions
     ) -> None:
         """``names`` has, for each column that is wanted, the argument that asks for it."""
-        self.label = label
+        self.label, self._arguments = label, (names, options)
         if "\r" in text and text.count("\n") in (0, text.count("\r\n")):
             # Every line end has been converted, so those within cells have been too.
             text = text.replace("\r\n" if "\n" in text else "\r", "\n")
@@ -49,12 +49,23 @@ class CsvFile:
         for name, argument in names.items():
             self.place(name, argument)
         self.columns = self._split()
-        self._warn_of_a_total()
-        for doubt in layout.doubts:
-            warn(doubt)
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    def under_one_of(self, headers: Collection[frozenset[str]]) -> CsvFile:
+        """With its first row as its header, if that has the names of another file's."""
+        if self.has_header or not len(self) or self._arguments[1].header is not None:
+            return self
+        if frozenset(plain_name(column[0].as_py()) for column in self.columns) not in headers:
+            return self
+        names, options = self._arguments
+        return CsvFile(self.label, self._text, names, options._replace(header=True))
+
+    def warn_of_doubts(self) -> None:
+        self._warn_of_a_total()
+        for doubt in self._layout.doubts:
+            warn(doubt)
 
     def place(self, name: str, argument: str) -> int:
         if not isinstance(name, ColumnPosition) and plain_name(name) in self._first_spellings:

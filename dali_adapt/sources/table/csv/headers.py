@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections import Counter
@@ -9,12 +10,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....errors import DataError
+from ..dates import DATE
 from ..parsing import is_missing, is_typed
 from .records import Record
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _YEARS = range(1800, 2200)
 _MOST_YEARS_APART = 10
+_AS_LARGE_AS_YEARS = range(1000, 5000)
+_FEWEST_IN_ORDER = 8  # one row in 20,000 has so many by chance
+_DATE = re.compile(DATE)
 _DASHES = {"", "-", "--", "\u2013", "\u2014"}
 _SAY_WHICH = "Say which, with header=True or header=False."
 
@@ -85,7 +90,8 @@ def by_content(
     elif header and titles and values > words:
         first, rest = titles[-1], [first, *rest]  # that is a row, so the line above is the header
     if header:
-        return _lowest_header(Layout(mark, first, rest), typed, label)
+        layout = Layout(mark, first, rest)
+        return layout if is_told else lowest_header(layout, label)
     # With no header under it, a line that could be a row is one. A short one is then an error.
     rows_too = [
         record
@@ -96,20 +102,27 @@ def by_content(
     return Layout(mark, None, sample[sample.index(rows_too[0] if rows_too else first) :], doubts)
 
 
-def _lowest_header(layout: Layout, typed: list[int], label: str) -> Layout:
+def lowest_header(layout: Layout, label: str) -> Layout:
     """One word among numbers may be a row's own, unless merged cells above it show a group."""
+    typed, is_lower = typed_columns(layout.body, layout.width), False
     while layout.header and len(layout.body) > 1:
         lower, *body = layout.body
         words, values = _words_and_values(lower, typed)
         groups = layout.header.cells[1 : lower.used_width]
         has_groups = len(set(filter(None, groups))) < len(groups)
+        if is_lower and words == lower.used_width == 1 < len(lower.cells):
+            # Under several headers, pandas gives the name of its index a line of its own.
+            cells = [lower.cells[0], *layout.header.cells[1:]]
+            return layout._replace(header=lower._replace(cells=cells), body=body)
         if values or words < (1 if has_groups else 2):
             break
         doubt = (
             f"Line {lower.line} of {label} has words where the lines below have numbers, so it is "
-            "taken for a second header and not read as a row. Remove one of the two headers."
+            "taken for a second header and not read as a row. Remove one of the two headers. If it "
+            "is a row, pass header=True."
         )
-        layout = Layout(layout.delimiter, lower, body, () if has_groups else (doubt,))
+        doubts = layout.doubts if has_groups and words > 1 else (*layout.doubts, doubt)
+        layout, is_lower = Layout(layout.delimiter, lower, body, doubts), True
     return layout
 
 
@@ -136,7 +149,10 @@ def _first_line(
     below = [record.cells[n] for record in rest[:8] for n in typed if n < len(record.cells)]
     are_years = bool(labels and len(labels) > 1 and labels[0] in _YEARS and labels[-1] in _YEARS)
     are_years &= labels is not None and labels.step <= _MOST_YEARS_APART
-    years_below = any(_WHOLE.fullmatch(cell) and int(cell) in _YEARS for cell in below)
+    whole_below = list(map(int, filter(_WHOLE.fullmatch, below)))
+    are_years &= bool(below) and not any(number in _YEARS for number in whole_below)
+    each_year = labels is not None and len(labels) > 2 and labels.step == 1
+    may_be_readings = not each_year and any(n in _AS_LARGE_AS_YEARS for n in whole_below)
     own = [n for n in typed if n < width and _WHOLE.fullmatch(first.cells[n])]
     stands_out = bool(labels and rest) and not any(
         _WHOLE.fullmatch(record.cells[n]) for record in rest for n in own if n < len(record.cells)
@@ -145,7 +161,8 @@ def _first_line(
         (
             has_corner and width > 1 and (counted or len(labels or ()) > 2)
         )  # as pandas writes an index
-        or (are_years and below and not years_below)
+        or (are_years and (is_named or not may_be_readings))
+        or _has_dates_above_numbers(first, rest, typed)
         or (is_named and (words or stands_out or (counted and width > 2)))
     ):
         return True, ()
@@ -156,10 +173,29 @@ def _first_line(
             f"Line {first.line} of {label} is read as a row, but could be a header. {_SAY_WHICH}",
         )
     is_a_run = labels is not None and bool(rest) and len(labels) > 2 and not _labels(rest[0], typed)
+    is_a_run |= are_years or (
+        bool(rest) and _is_sorted(first, typed) and not any(_is_sorted(r, typed) for r in rest[:8])
+    )
     if is_a_run or (is_named and (counted or labels)) or (stands_out and (counted or len(own) > 1)):
         doubt = f"Line {first.line} of {label} is read as a row, but could be a header of numbers."
         return False, (f"{doubt} {_SAY_WHICH}",)
     return False, ()
+
+
+def _has_dates_above_numbers(first: Record, rest: list[Record], typed: list[int]) -> bool:
+    def dates(record: Record) -> set[int]:
+        return {n for n in typed if n < len(record.cells) and _DATE.fullmatch(record.cells[n])}
+
+    return len(own := dates(first)) > 1 and not any(own & dates(record) for record in rest)
+
+
+def _is_sorted(record: Record, typed: list[int]) -> bool:
+    """Whether it has many numbers that only rise or only fall, as a spectrum's wavelengths do."""
+    numbers = []
+    for cell in filter(is_typed, (record.cells[n] for n in typed if n < len(record.cells))):
+        with contextlib.suppress(ValueError):
+            numbers.append(float(cell.replace(",", ".")))
+    return len(numbers) >= _FEWEST_IN_ORDER and sorted(set(numbers)) in (numbers, numbers[::-1])
 
 
 def _stands_above_classes(first: Record, rest: list[Record]) -> bool:
@@ -173,7 +209,7 @@ def _stands_above_classes(first: Record, rest: list[Record]) -> bool:
 def with_row_names(layout: Layout, sample: list[Record], text: str, label: str) -> Layout:
     """R's write.table gives its first column, the names of the rows, no place in the header."""
     header = layout.header or sample[0]
-    rows = sample[sample.index(header) + 1 :]
+    rows = [record for record in sample if record.start > header.start]
     width = len(header.cells) + 1
     if not rows or not all(header.cells) or any(len(row.cells) != width for row in rows):
         return layout

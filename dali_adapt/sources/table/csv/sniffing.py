@@ -14,6 +14,7 @@ from .headers import (
     Layout,
     by_content,
     common_width,
+    lowest_header,
     with_a_doubt_of_its_first_row,
     with_row_names,
     without_hash,
@@ -72,7 +73,8 @@ def _layout(
         return named
     # None is there. The error that follows lists the names that are.
     first = next(record for record in sample if len(record.cells) == width)
-    return by_content(best, sample, header or not any(map(is_typed, first.cells)), [], label)
+    layout = by_content(best, sample, header or not any(map(is_typed, first.cells)), [], label)
+    return lowest_header(layout, label)
 
 
 def _is_set_off_by_spaces(

@@ -27,6 +27,10 @@ class CsvTable(Table):
     ) -> None:
         """``texts`` are the columns that the user has called text."""
         self.label = label
+        headers = {frozenset(map(plain_name, file.names)) for file in files if file.has_header}
+        files = [file.under_one_of(headers) for file in files]
+        for file in files:
+            file.warn_of_doubts()
         self._files, self._decimal, self._texts = files, options.decimal, texts
         first = files[0]
         self.names, self.has_header = first.names, first.has_header

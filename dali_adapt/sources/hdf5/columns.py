@@ -139,7 +139,7 @@ class HDF5Column(Column):
             stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
             if self._unpacked is not None:
-                stored = (info.packing or Packing()).unpacked(stored, self._unpacked)
+                stored = (info.packing or Packing()).unpacked(stored, self._unpacked, info.label)
             for number, member in enumerate(self._members):
                 target = (
                     out[start:stop] if len(self._members) == 1 else out[start:stop][str(number)]

@@ -200,8 +200,13 @@ def find_dataset(
 
 
 def is_sparse_matrix(group: h5py.Group) -> bool:
-    """In the compressed layout of SciPy, AnnData and 10x, or in MATLAB's."""
-    return "MATLAB_sparse" in group.attrs or all(n in group for n in ("data", "indices", "indptr"))
+    """In the compressed layout of SciPy, AnnData and 10x, in SciPy's COO, or in MATLAB's."""
+    has_shape = "shape" in group.attrs or "shape" in group  # else it may be a list of points
+    return (
+        "MATLAB_sparse" in group.attrs
+        or all(name in group for name in ("data", "indices", "indptr"))
+        or (has_shape and all(name in group for name in ("data", "row", "col")))
+    )
 
 
 def _group_error(group: h5py.Group, field: str, place: str) -> DataError:
@@ -212,3 +217,9 @@ def _group_error(group: h5py.Group, field: str, place: str) -> DataError:
         )
     listed = nearest_first("", [posixpath.join(field, str(name)) for name in group])
     return DataError(f"Field {field!r} in {place} is a group. Name a dataset: {listed}.")
+
+
+def is_bare_dimension(dataset: h5py.Dataset) -> bool:
+    """netCDF stores a dimension that has no values as a dataset, which reads as zeros."""
+    name = dataset.attrs["NAME"] if h5py.h5a.exists(dataset.id, b"NAME") else None
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not a")

@@ -23,7 +23,7 @@ from .attributes import read_attribute, segment_column
 from .columns import HDF5Column
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
-from .find import Member, find_dataset, find_groups
+from .find import Member, find_dataset, find_groups, is_bare_dimension
 from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
@@ -142,6 +142,12 @@ class _Opener:
             constant, model = name in arguments.constants, self._models.get(name)
             if (part := model.like_it(group, file, self._with_packing) if model else None) is None:
                 dataset, member = self._find(group, file, name, segment, met)
+                if self._warns and name not in self._members and is_bare_dimension(dataset):
+                    warn(
+                        f"Field {name!r} in {segment.place} is a netCDF dimension with no values, "
+                        "and reads as zeros. Leave it out. A variable of that name is stored with "
+                        "'_nc4_non_coord_' before its name."
+                    )
                 self._note_member(name, member, segment)
                 if (part := opened.get(key := (dataset.id, constant))) is None:
                     axis = None if constant else arguments.axis

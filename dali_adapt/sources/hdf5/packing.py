@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from ...errors import DataError
+from ..tabular import changed_by
 
 _SCALING, _FILLS = ("scale_factor", "add_offset"), ("_FillValue", "missing_value")
 
@@ -22,11 +23,13 @@ class Packing(NamedTuple):
     kind: str | None = None  # "u" or "i", where the integers are stored as the other kind
     fills: tuple[float, ...] = ()
 
-    def unpacked(self, stored: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    def unpacked(self, stored: np.ndarray, dtype: np.dtype[Any], label: str) -> np.ndarray:
         if self.kind:
             stored = stored.view(f"{stored.dtype.byteorder}{self.kind}{stored.itemsize}")
         if (self.scale, self.offset) == (1, 0):
             values = stored.astype(dtype)
+            if stored.dtype.kind in "iu" and stored.itemsize == dtype.itemsize:
+                self._require_exact(stored, dtype, label)
         else:
             values = stored.astype(np.float64)  # so that a large offset costs no digits
             values *= self.scale
@@ -34,6 +37,14 @@ class Packing(NamedTuple):
         for fill in self.fills:
             values[stored == fill] = np.nan
         return values.astype(dtype, copy=False)
+
+    def _require_exact(self, stored: np.ndarray, dtype: np.dtype[Any], label: str) -> None:
+        for value in np.unique(stored[changed_by(stored, dtype)]).tolist():
+            if value not in self.fills:
+                raise DataError(
+                    f"The {label} holds {value}, which decode=True would round to {dtype}. Read "
+                    "that field with decode=False."
+                )
 
 
 def packing_attributes(dataset: h5py.h5d.DatasetID, dtype: np.dtype[Any]) -> dict[str, Any]:

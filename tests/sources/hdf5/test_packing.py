@@ -158,3 +158,26 @@ def test_bad_arguments_and_attributes(tmp_path):
     assert HDF5Source(path, "x", decode=False)[:].tolist() == [1, 2]
     with pytest.raises(TypeError, match="decode must be"):
         HDF5Source(path, "x", decode="yes")
+
+
+@pytest.mark.parametrize("value", [2**60, 2**60 + 1])
+def test_long_integers_with_a_fill_value_are_not_rounded(tmp_path, value):
+    with netcdf4().Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 2)
+        file.createVariable("id", "i8", ["n"], fill_value=2 - 2**63)[0] = value
+    if value == float(value):
+        np.testing.assert_equal(HDF5Source(path, "id", decode=True)[:].numpy(), [value, np.nan])
+    else:
+        with pytest.raises(DataError, match=f"holds {value}.*decode=False"):
+            HDF5Source(path, "id", decode=True)[:]
+    assert HDF5Source(path, "id", decode=False)[0].item() == value
+
+
+def test_a_dimension_does_not_pass_for_the_variable_of_its_name(tmp_path):
+    with netcdf4().Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 3)
+        file.createDimension("time", 2)
+        file.createVariable("n", "i4", ["time"])[:] = [7, 8]
+    with pytest.warns(LoaderWarning, match="'n' .* dimension with no values.*_nc4_non_coord_"):
+        HDF5Source(path, "n")
+    assert HDF5Source(path, "_nc4_non_coord_n")[:].tolist() == [7, 8]

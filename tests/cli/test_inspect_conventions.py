@@ -113,3 +113,22 @@ def test_groups_that_cannot_be_joined_are_not_dropped_in_silence(tmp_path, capsy
         tmp_path / "a.h5", **{"g0/x": np.ones((2, 3), "f4"), "g1/x": np.ones((2, 3), "i4")}
     )
     assert "Only the first of the 2 groups" in words(inspected(capsys, path))
+
+
+def test_a_matrix_of_coordinates_gets_no_loader(tmp_path, capsys):
+    stored = {f"m/{name}": np.arange(9) for name in ("data", "row", "col")}
+    with pytest.raises(DataError, match="sparse matrix"):
+        inspected(capsys, write(tmp_path / "a.h5", **stored, **{"m/shape": [9, 9]}))
+    assert "HDF5Source(" in inspected(capsys, write(tmp_path / "b.h5", **stored))
+
+
+def test_the_labels_of_numbered_datasets_get_no_loader_of_their_own(tmp_path, capsys):
+    stored = {f"x{n}": np.ones((rows, 2)) for n, rows in enumerate([5, 5, 5, 3])}
+    stored |= {f"y{n}": np.ones(rows) for n, rows in enumerate([5, 5, 5, 3])}
+    with pytest.raises(DataError, match="4 datasets of differing shapes"):
+        inspected(capsys, write(tmp_path / "a.h5", **stored))
+
+
+def test_volumes_of_one_shape_do_not_pass_for_fields_in_silence(tmp_path, capsys):
+    path = write(tmp_path / "a.h5", **{f"vol{n}": np.ones((5, 4, 4)) for n in range(8)})
+    assert "If each of these numbered datasets is one sample" in words(inspected(capsys, path))

@@ -87,3 +87,10 @@ def test_a_folder_of_csv_files_and_a_url(tmp_path, capsys):
     assert loaded(inspected(capsys, tmp_path / "*.csv")) == [[0.5, 0.25], [1, 0]]
     with pytest.raises(ValueError, match="only local files"):
         inspected(capsys, "nothing://folder/a.parquet")
+
+
+def test_numbers_between_spaces_are_columns(tmp_path, capsys):
+    np.savetxt(path := tmp_path / "a.txt", [[0.5, 1], [0.25, 0]], "%g")
+    assert loaded(inspected(capsys, path)) == [[0.5, 0.25], [1, 0]]
+    path.write_text("1 2 3\n4 5\n")
+    assert loaded(inspected(capsys, path)) == [["1 2 3", "4 5"]]

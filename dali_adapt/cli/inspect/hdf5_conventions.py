@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...sources.hdf5.find import SPARSE_CURE, is_sparse_matrix
+from ...sources.hdf5.find import SPARSE_CURE, is_bare_dimension, is_sparse_matrix
 from ...sources.hdf5.packing import misleading_attributes, packing_attributes
 
 SPARSE = "a part of a sparse matrix"
@@ -38,7 +38,7 @@ def role_of_group(group: h5py.Group, path: str, remarks: list[str]) -> str:
 
 def role_of(dataset: h5py.Dataset, group: h5py.Group, path: str, in_anndata: bool) -> str:
     """What it is, if it is not data."""
-    if _text(dataset, "NAME").startswith("This is a netCDF dimension but not a netCDF variable"):
+    if is_bare_dimension(dataset):
         return "a netCDF dimension, with no values"
     in_pandas = "pandas_type" in group.attrs
     is_bytes = h5py.check_vlen_dtype(dataset.dtype) == "uint8"

@@ -136,7 +136,9 @@ def guesses(
 def _remarks(chosen: _Set, sets: list[_Set], left_out: int, group: str) -> Iterator[str]:
     if left_out:
         yield f"{left_out:,} more field(s) have the same rows. Choose with --fields."
-    if len({re.sub(r"[0-9]+", "", one.name) for one in chosen.members}) == 1 and left_out:
+    volumes = sum(len(one.shape or ()) > 2 for one in chosen.members)
+    is_one_family = len({re.sub(r"[0-9]+", "", one.name) for one in chosen.members}) == 1
+    if is_one_family and (left_out or volumes >= _FEWEST_NUMBERED) and chosen.axis is not None:
         yield (
             "If each of these numbered datasets is one sample, they are not rows. Read them with a "
             "Source of your own, or put each in a group and pass axis=None."
@@ -160,12 +162,16 @@ def _without_numbered_samples(
     """Of vol0, vol1 and so on, whose lengths differ, any guess would load only a few."""
     families = defaultdict(list)
     for one in found:
-        if len(one.shape or ()) > 1:
+        if one.shape:
             pattern = posixpath.join(one.pattern, re.sub(r"[0-9]+", "*", one.name))
             families[pattern, len(one.shape or ()), one.dtype].append(one)
+    lengths = {key: [(m.shape or ())[0] for m in members] for key, members in families.items()}
+    # Datasets of one axis count only as the labels of others: x0 to x7, and y0 to y7.
+    of_arrays = [own for (_, axes, _), own in lengths.items() if axes > 1]
     left_out: set[str] = set()
-    for (pattern, _, _), members in families.items():
-        if len(members) >= _FEWEST_NUMBERED and len({(m.shape or ())[0] for m in members}) > 1:
+    for key, members in families.items():
+        pattern, own = key[0], lengths[key]
+        if len(own) >= _FEWEST_NUMBERED and len(set(own)) > 1 and own in of_arrays:
             left_out.update(one.shown for one in members)
             remarks.append(
                 f"{pattern!r} are {len(members):,} datasets of differing shapes, and a field is "

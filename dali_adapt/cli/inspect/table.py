@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import warnings
@@ -44,7 +45,9 @@ def _survey(data: str, choice: Choice) -> Survey:
     options: dict[str, Any] = {}
     by_position = any(name.lstrip("-").isdecimal() for name in split_names(choice.fields, ()))
     may_have_header = isinstance(table, CsvTable) and not (table.has_header or by_position)
-    if may_have_header and _starts_with_names(table):
+    if isinstance(table, CsvTable) and (spaced := _cut_at_spaces(table, data)):
+        options["delimiter"], table = " ", spaced
+    elif may_have_header and _starts_with_names(table):
         options["header"] = True
         table = open_table(data, [], [], CsvOptions(header=True))
         warn(
@@ -74,6 +77,19 @@ def _survey(data: str, choice: Choice) -> Survey:
             "save it as Parquet."
         )
     return survey
+
+
+def _cut_at_spaces(table: Table, data: str) -> Table | None:
+    """Of one column of text whose lines are numbers with spaces between, as many in each."""
+    from ...sources.table.opening import open_table
+    from ...sources.table.parsing import is_typed
+
+    cells = table.series(ColumnPosition(0)).values if len(table.names) == 1 else []
+    last = (cells[-1] or "") if len(cells) else ""
+    if " " in last and not is_typed(last) and all(map(is_typed, last.split(" "))):
+        with contextlib.suppress(DataError):
+            return open_table(data, [], [], CsvOptions(delimiter=" "))
+    return None
 
 
 def _starts_with_names(table: Table) -> bool:

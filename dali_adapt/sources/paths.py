@@ -10,6 +10,10 @@ from collections.abc import Iterable, Iterator
 from ..errors import missing_file
 
 WILDCARD = re.compile(r"[*?\[]")
+CLASSIC_NETCDF = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+CLASSIC_NETCDF_CURE = (
+    "Convert it with nccopy -k nc4, or give the variables of a netCDF4.Dataset to ArraySource."
+)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

@@ -15,6 +15,7 @@ from ...errors import DataError, missing_file
 from ...runtime.process import on_fork
 from ...storage.base import ByteSource, format_of
 from ...storage.files import LocalFile
+from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE
 
 _MOST_OPEN_HANDLES = 32
 _SOURCE_FOR = {
@@ -118,11 +119,8 @@ def _cause(error: OSError, path: str) -> str:
     if "signature not found" in str(error) and os.path.isfile(path):
         with open(path, "rb") as file:
             kind = format_of(start := file.read(16))
-        if start[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):
-            return (
-                "it is a classic netCDF file, not an HDF5 file. Convert it with nccopy -k nc4, or "
-                "give the variables of a netCDF4.Dataset to ArraySource."
-            )
+        if start.startswith(CLASSIC_NETCDF):
+            return f"it is a classic netCDF file, not an HDF5 file. {CLASSIC_NETCDF_CURE}"
         if kind in _SOURCE_FOR:
             return f"it is {kind}, not an HDF5 file. Use {_SOURCE_FOR[kind]}."
     for sign, cause in (

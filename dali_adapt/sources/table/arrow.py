@@ -165,6 +165,10 @@ class FrameTable(ArrowTable):
 
     def _converted(self, place: int) -> list[Piece]:
         column = self._frame.iloc[:, place]
+        if hasattr(column.array, "sp_values"):
+            column = column.sparse.to_dense()
+        if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # as FITS files give
+            column = column.astype(column.dtype.newbyteorder())
         kinds = set(map(type, column)) if column.dtype == OBJECT else set()
         for one, other in ((str, bytes), (datetime.date, datetime.datetime)):
             if one in kinds and any(issubclass(kind, other) for kind in kinds):

@@ -162,6 +162,12 @@ def _without_side_files(found: list[Part]) -> list[Part]:
 
     parts = [part for part in found if part.format != TEXT]
     stems, patterns = set(map(_stem, parts)), set(map(numbered, parts))
+    paths = {part.path for part in parts}
+    if copy := next((p for p in parts if {_stem(p), p.path.rstrip("~")} & paths - {p.path}), None):
+        warn(
+            f"{copy.path!r} is named like a copy of a file beside it, and both are read. If it is "
+            "one, move it out of the folder. If not, pass a list of the files."
+        )
     for other in (part for part in found if part.format == TEXT):
         suffix = os.path.splitext(other.path)[1].lower()
         may_hold_rows = not suffix or _TEXT_TABLE.search(other.path)

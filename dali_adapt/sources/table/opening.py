@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from ...errors import DataError, describe_bytes
 from ...storage.base import format_of
+from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE
 from .arrow import ArrowTable, FrameTable
 from .base import CsvOptions, Table
 from .csv.file import CsvFile
@@ -131,6 +132,8 @@ def _up_to_the_limit(text: Any) -> bytes:
 def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:
     if other := format_of(start):
         raise DataError(f"{path!r} is {other}. {_INSTEAD[other]}.")
+    if start.startswith(CLASSIC_NETCDF):
+        raise DataError(f"{path!r} is a classic netCDF file. {CLASSIC_NETCDF_CURE}")
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(file)
     if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,19 @@ class PartsTable(ArrowTable):
                     pieces.append(Piece(pa.nulls(length), repr(part.path), is_absent=True))
             lengths.append(length)
         self._edges = edges_of(lengths)
+
+    def place(self, name: str, argument: str) -> int:
+        try:
+            return super().place(name, argument)
+        except DataError as error:
+            for level in PurePath(self._parts[0].path).parent.parts:
+                key, is_pair, _ = level.partition("=")
+                if is_pair and plain_name(key) == plain_name(name) and key not in self.names:
+                    raise DataError(
+                        f"{error} The folder {level!r} gives a column only below the folder that "
+                        f"you name, or in a pattern. Write it as {f'[{level[0]}]{level[1:]}'!r}."
+                    ) from None
+            raise
 
     def where(self, row: int) -> str:
         if len(self._parts) == 1:

@@ -76,7 +76,8 @@ class TableSource(BuiltInSource):
             if kind.shape is None:
                 lists.append(str(name))
         edges = series_edges(opened.series(series[0])) if series else None
-        self._rows = kept_rows(kept, edges) | {"lists": lists}
+        self._rows = kept_rows(kept, edges)
+        self._rows["lists"] = lists
         del opened, kept, cells  # so that stacking frees each column that it takes in
         self._own_reader()
         self._warn_of_rounded_stacks()

@@ -11,6 +11,7 @@ import pytest
 from dali_adapt import DataError, LoaderWarning, TableSource
 
 from ...helpers import require
+from ..hdf5.oracle import netcdf4
 
 pa, parquet, ipc = require("pyarrow"), require("pyarrow.parquet"), require("pyarrow.ipc")
 pytestmark = pytest.mark.filterwarnings("error::dali_adapt.LoaderWarning")
@@ -209,3 +210,27 @@ def test_what_is_no_path(tmp_path):
     path.write_text("version https://git-lfs.invalid/spec/v1\noid sha256:0\nsize 9\n")
     with pytest.raises(DataError, match="git lfs pull"):
         read(path)
+
+
+def test_the_cure_for_a_column_that_a_folder_above_names(tmp_path):
+    path = write(tmp_path / "year=2020" / "0.parquet", x=[1])
+    write(tmp_path / "year=2021" / "0.parquet", x=[2])
+    for table in (path, path.parent, path.with_name("*.parquet")):
+        with pytest.raises(DataError, match=r"Write it as '\[y\]ear=2020'"):
+            read(table, "year")
+        assert read(str(table).replace("year=", "[y]ear="), "year") == [2020]
+
+
+@pytest.mark.parametrize("name", ["0.parquet.bak", "0.parquet~"])
+def test_a_backup_does_not_repeat_rows_in_silence(tmp_path, name):
+    paths = named(tmp_path, "0.parquet", name, "1.parquet.gzip")
+    with pytest.warns(LoaderWarning, match=f"{name}' is named like a copy"):
+        assert read(tmp_path) == read(paths)
+    paths[1].unlink()
+    assert len(read(tmp_path)) == 2
+
+
+def test_classic_netcdf_is_not_blamed_on_its_encoding(tmp_path):
+    netcdf4().Dataset(tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC").close()
+    with pytest.raises(DataError, match=r"classic netCDF file.*ArraySource"):
+        read(tmp_path / "a.nc")

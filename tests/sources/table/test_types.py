@@ -243,3 +243,9 @@ def test_a_struct_is_read_after_flatten():
     with pytest.raises(DataError, match=r'flatten\(\).*"column.member"'):
         TableSource(table, "image")
     assert TableSource(table.flatten(), "image.bytes")[:] == [b"a"]
+
+
+def test_big_endian_and_sparse_columns_of_a_data_frame():
+    pandas = require("pandas")
+    columns = {"x": np.array([1, 2], ">i4"), "y": pandas.arrays.SparseArray([0, 1.5], fill_value=0)}
+    assert listed(TableSource(pandas.DataFrame(columns), ["x", "y"])[:]) == [[1, 2], [0, 1.5]]

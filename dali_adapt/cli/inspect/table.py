@@ -84,7 +84,9 @@ def _cut_at_spaces(table: Table, data: str) -> Table | None:
     from ...sources.table.opening import open_table
     from ...sources.table.parsing import is_typed
 
-    cells = table.series(ColumnPosition(0)).values if len(table.names) == 1 else []
+    if len(table.names) > 1:
+        return None
+    cells = table.series(ColumnPosition(0)).values
     last = (cells[-1] or "") if len(cells) else ""
     if " " in last and not is_typed(last) and all(map(is_typed, last.split(" "))):
         with contextlib.suppress(DataError):

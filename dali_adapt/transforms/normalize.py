@@ -108,7 +108,8 @@ class Normalize(SlabTransform):
     @property
     def _expects_fractions(self) -> bool:
         """Whether its statistics are those of values from 0 to 1, as torchvision's are."""
-        return bool(((self._mean > 0) & (self._mean < 1)).all() and (abs(self._std) <= 1).all())
+        small = ((self._mean > 0) & (self._mean < 1)).all() and (abs(self._std) <= 1).all()
+        return bool(small) and not self._is_fitted
 
     def _check_values(self, batch: torch.Tensor) -> None:
         if not self._has_seen_values and batch.numel():

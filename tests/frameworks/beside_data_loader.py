@@ -113,7 +113,8 @@ def under_trainer(ours, folder):
     net, kind = Net(), Trainer if ours else transformers.Trainer
     trainer = kind(net, arguments, train_dataset=source(), eval_dataset=source())
     loss, rows = trainer.evaluate()["eval_loss"], trainer.predict(source()).predictions.tolist()
-    streamed = trainer.predict(Stream()).predictions.tolist()
+    of_stream = trainer.predict(Stream())
+    streamed = [of_stream.metrics["test_loss"], of_stream.predictions.tolist()]
     steps = trainer.train().global_step
     return {"steps": steps, "loss": loss, "rows": rows, "streamed": streamed, "seen": net.seen}
 

@@ -49,7 +49,8 @@ def test_the_trainer(ranks):
         theirs, ours = rank["trainer"]
         assert ours["steps"] == theirs["steps"] == 6
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-6)
-        assert ours["rows"] == ours["streamed"] == theirs["rows"] == EVERY_ROW
+        assert ours["rows"] == ours["streamed"][1] == theirs["rows"] == EVERY_ROW
+        assert ours["streamed"][0] == pytest.approx(theirs["streamed"][0], rel=1e-6)
     seen = [rank["trainer"][1]["seen"] for rank in ranks]
     for epoch in (slice(19), slice(19, None)):
         rows = seen[0][epoch] + seen[1][epoch]

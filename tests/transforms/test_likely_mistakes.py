@@ -90,6 +90,12 @@ def test_statistics_of_fractions_on_bytes(way, name):
         run(1)
 
 
+def test_fitted_statistics_are_quiet_on_the_largest_of_their_own_rows():
+    source = ArraySource(np.float32([30, 30, *[0.1] * 5000]))
+    fitted = T.Normalize.fit(source, 0)
+    assert next(iter(load(source, 2, transform=fitted))).min() > 30
+
+
 def test_statistics_of_fractions_on_fractions_are_quiet():
     one_hot = ArraySource(np.eye(4, dtype="u1"))
     for source, steps in (

@@ -70,17 +70,21 @@ class StreamBatches(IterableDataset[Sent]):
         place = places[worker] if worker < len(places) else Place()
         return _Pass(self, EpochSeed(int(self._key), worker), worker, place, waits)
 
-    def step(self, samples: list[Any], worker: int, place: Place) -> Sent:
-        """This rank's batch of all ranks' samples."""
+    def step(
+        self, samples: list[Any], worker: int, place: Place, repeats: Iterable[Any] = ()
+    ) -> Sent:
+        """This rank's batch of all ranks' samples, which ``repeats`` even out for Accelerate."""
         shard, is_short = self.shard, len(samples) < self.turn
         if shard.step:
-            own = next(shard.whole_batches(samples), ([], []))[0]
+            size = shard.count(len(samples))
+            filled = itertools.chain(samples, repeats, itertools.cycle(samples))
+            own = list(itertools.islice(filled, shard.rank * size, (shard.rank + 1) * size))
         else:
             own = samples if shard.world_size == 1 else list(shard.of_stream(samples))
         if not own or (self._drop_last and len(own) * shard.world_size < self.turn):
             return Sent(worker, place)
         batch = self._collate(own if self._batch_size else own[0])
-        real_rows = len(samples) if is_short and shard.step else None
+        real_rows = min(len(samples), len(own) * shard.world_size) if is_short else None
         return Sent(worker, place, batch, len(own), real_rows)
 
 
@@ -95,6 +99,7 @@ class _Pass(Iterator[Sent]):
         self._places_to_send = 1 + waits
         self._items: Iterator[Any] | None = None
         self._drawn = place.drawn
+        self._repeats: list[Any] = []
         # A state tells the place if it differs from this one later.
         self._at_first_sample: bytes | None = None
         self._always_replays = has_shuffle_buffer(self._stream)
@@ -115,6 +120,8 @@ class _Pass(Iterator[Sent]):
         is_first = self._items is None
         samples = self._first_samples() if is_first else self._draw(self._turn)
         opening = tuple(map(checksum, samples[:_SAMPLES_CHECKED])) if is_first else ()
+        if is_first and self._batches.shard.step:  # those that Accelerate would repeat
+            self._repeats = samples[: self._batches.shard.world_size]
         place = self._note_place(len(samples) < self._turn, opening)
         if place.ended and samples and self._batches.joins_leftovers:
             with suppress(Exception):  # samples that cannot be pickled make a batch here
@@ -122,7 +129,8 @@ class _Pass(Iterator[Sent]):
         # Workers are seeded alike on all ranks, but a collate_fn's draws should differ.
         rank = self._batches.shard.rank
         with self._seeded(WORKERS, rank) if get_worker_info() else nullcontext():
-            return self._batches.step(samples, self._worker, place)._replace(opening=opening)
+            sent = self._batches.step(samples, self._worker, place, self._repeats)
+        return sent._replace(opening=opening)
 
     def _first_samples(self) -> list[Any]:
         place, generators = self._place, global_states()

@@ -10,28 +10,32 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError
+from ...errors import DataError, describe_bytes
 from ...rows.dense import DenseRows
 from ...rows.dtypes import RowType
 from ...rows.fields import Fields
 from ...rows.ranges import storage_order
 from ...rows.slab import Rows, concatenate
 from ...runtime import meter
-from ...runtime.allowance import OverAllowance, bytes_left, reserve
+from ...runtime.allowance import OverAllowance, allowance, bytes_left, reserve
 from ..readers.base import ReadContext
 from ..readers.columns import NamedReader, field_type
 from ..tabular import CellError, ColumnRule, kept_rows
+from . import query as limits
 from .database import Database
 from .key_columns import Keys
 from .query import ROWS_AT_ONCE, Found, Query
+from .scanned import MOST_SCANNED_BYTES, ScannedRows
 
 _QUERY_BYTES = 16 << 20
 _FIRST_QUERY_ROWS = 64
 _MOST_READ_SECONDS = 0.25
+_ROWS_WORTH_ALL = 4 * ROWS_AT_ONCE  # with no index, more would take too many scans
 
 
 class KeyedReader(NamedReader):
     most_read_seconds = _MOST_READ_SECONDS
+    is_superseded = False  # by another numbering of its source's rows
     _quickest = math.inf  # of the queries so far, in seconds
 
     def __init__(
@@ -44,7 +48,6 @@ class KeyedReader(NamedReader):
         columns: Mapping[str, tuple[int, ColumnRule]],
     ) -> None:
         """``surveyed`` is the source's own record of its keys and segments."""
-        self._surveyed, self._surveyed_keys = surveyed, surveyed["keys"]
         keys = Keys(surveyed["keys"][0], surveyed["keys"][1], label)
         known = {name: kind for name, (_, rule) in columns.items() if (kind := rule.row_type)}
         super().__init__(fields, surveyed["edges"], [None] * len(fields))
@@ -55,15 +58,31 @@ class KeyedReader(NamedReader):
                 self.labels[index] = columns[entry][1].label
         self._database, self._query, self._keys, self._columns = database, query, keys, columns
         self._rows_at_once: dict[tuple[str, ...], int] = {}  # follows the size of what has come
+        scans = surveyed.get("is_unindexed") and self.length > ROWS_AT_ONCE
+        self._scanned = ScannedRows(self.length) if scans else None
 
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
     ) -> dict[str, Rows]:
+        scanned: dict[str, Rows] = {}
+        if self._scanned and context.rows_on:  # a loader's slab; others get the current values
+            scanned = self._scanned.serving(len(rows), context.seed, self._scan)
+        elif self._scanned and len(rows) > _ROWS_WORTH_ALL and not self._is_range(np.unique(rows)):
+            scanned = self._scanned.fresh(self._scan)
+        if scanned:
+            named = {name: scanned[name].lent().take(rows) for name in names}
+            varying = [n for n in names if self._query.kinds[self._columns[n][0]].varies]
+            reserve(sum(named[name].nbytes for name in varying))
+            return named
+        return self._looked_up(rows, names)
+
+    def _looked_up(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Rows]:
         distinct, restore = storage_order(rows)
         pieces: list[list[Rows]] = []
         done = 0
+        most = len(distinct) if self._scanned and self._is_range(distinct) else ROWS_AT_ONCE
         while done < len(distinct) or not pieces:
-            count = self._rows_at_once.get(tuple(names), _FIRST_QUERY_ROWS)
+            count = min(most, self._rows_at_once.get(tuple(names), _FIRST_QUERY_ROWS))
             some, started = distinct[done : done + count], time.perf_counter()
             try:
                 with meter.timed(meter.READ):
@@ -79,13 +98,21 @@ class KeyedReader(NamedReader):
             size = sum(piece.nbytes for piece in pieces[-1])
             meter.count(meter.BYTES_READ, size)
             fitting = _QUERY_BYTES * pieces[-1][0].length // max(1, size)
-            self._rows_at_once[tuple(names)] = max(1, min(fitting, ROWS_AT_ONCE))
+            self._rows_at_once[tuple(names)] = max(1, fitting)
         joined = map(concatenate, zip(*pieces, strict=True))
         return {name: read.take(restore) for name, read in zip(names, joined, strict=True)}
 
     def kept(self) -> dict[str, Any]:
         """All rows, in the form that a source without a key keeps them in."""
-        read = self.fetch_named(np.arange(self.length), list(self._columns), ReadContext())
+        try:
+            read = self._read_all(limits.MOST_KEYLESS_BYTES, self._looked_up)
+        except OverAllowance:
+            raise DataError(
+                f"Only one connection reaches {self._database.label}, so {self._query.label} is "
+                "read once and kept, and it is larger than the "
+                f"{describe_bytes(limits.MOST_KEYLESS_BYTES)} that this allows. Give the URL of a "
+                "file or a server, and rows are fetched as they are needed."
+            ) from None
         labelled = {name: (self._columns[name][1].label, rows) for name, rows in read.items()}
         return kept_rows(labelled, self.edges)
 
@@ -100,22 +127,26 @@ class KeyedReader(NamedReader):
         yield from self._keys.identity()
 
     def is_current(self) -> bool:
-        return self._surveyed["keys"] is self._surveyed_keys
-
-    def number_as_released(self) -> list[Callable[[], None]]:
-        """The first release numbered rows by key despite an ORDER BY, and its states count so."""
-        surveyed, before = self._surveyed, dict(self._surveyed)
-        if (series := surveyed.get("series_in_own_order")) is None:
-            return []
-        keys = Keys(surveyed["keys"][0], [], self._query.label)
-        scan = partial(keys.scan, query=self._query, series=series, by_key=True)
-        edges = self._database.run(scan, "run the query on")
-        self._database.release()
-        surveyed.update(keys=(keys.names, keys.columns), edges=edges, series_in_own_order=None)
-        return [partial(surveyed.update, before)]
+        return not self.is_superseded
 
     def release(self) -> None:
+        if self._scanned:
+            self._scanned = ScannedRows(self.length)
         self._database.release()
+
+    def _read_all(self, most_bytes: float, read: Callable[..., Any]) -> Any:
+        """Raises OverAllowance for a larger result."""
+        types = [rule.row_type for _, rule in self._columns.values()]
+        row_bytes = sum(t.dtype.itemsize * math.prod(t.shape) for t in types if t and not t.ragged)
+        with allowance(most_bytes):
+            reserve(self.length * row_bytes)
+            return read(np.arange(self.length), list(self._columns))
+
+    def _scan(self) -> dict[str, Rows]:
+        with meter.timed(meter.READ):
+            read = self._read_all(MOST_SCANNED_BYTES, self._read)
+        meter.count(meter.BYTES_READ, sum(rows.nbytes for rows in read))
+        return dict(zip(self._columns, read, strict=True))
 
     def _fewer(self, rows: np.ndarray) -> int:
         """For rows that pass the database's own limit on one answer."""
@@ -154,10 +185,14 @@ class KeyedReader(NamedReader):
             delivered.append(rule.deliver(cells if order is None else cells.take(order), where))
         return delivered
 
+    def _is_range(self, rows: np.ndarray) -> bool:
+        """Of keys. The rows are distinct, and ascend."""
+        return self._keys.are_rising_integers and len(rows) > 0 and rows[-1] - rows[0] < len(rows)
+
     def _find(self, rows: np.ndarray, columns: Sequence[int], connection: Any) -> Found:
         """Its ids are places in ``rows``, and -1 for a row that nobody asked for."""
         keys = self._keys.at(rows)
-        if not self._keys.are_rising_integers or rows[-1] - rows[0] >= len(rows):
+        if not self._is_range(rows):
             return self._query.by_keys(connection, keys, columns)
         (wanted,) = keys
         found = self._query.by_range(connection, int(wanted[0]), int(wanted[-1]), columns)

@@ -12,6 +12,7 @@ import numpy as np
 from ...errors import DataError, describe_bytes, nearest_first
 from ...runtime.allowance import bytes_left
 from ..tabular import CellError, Cells, Kind
+from . import released
 from .syntax import STANDARD, Lexer, Order, order_of
 
 MOST_KEYLESS_BYTES = 512 << 20
@@ -49,6 +50,7 @@ class Query(ABC):
     names: list[str]
     table: str | None = None
     withheld: Sequence[str] | None = ()  # as in Table
+    is_as_released = False  # whether to number the rows as the first release did
     _sql: str
     _not_pickled: ClassVar[tuple[str, ...]] = ("_codecs",)
 
@@ -88,8 +90,8 @@ class Query(ABC):
         """Whether ``find_kinds`` has come across a NULL."""
         return False
 
-    def is_indexed(self, connection: Any) -> bool:
-        """False where a lookup by key is known to need a scan."""
+    def is_indexed(self, connection: Any, keys: list[np.ndarray]) -> bool:
+        """False where a lookup of one of the result's keys is known to need a scan."""
         return True
 
     @abstractmethod
@@ -115,6 +117,8 @@ class Query(ABC):
 
     @property
     def order(self) -> Order | None:
+        if self.is_as_released and (self.key or not released.has_order(self._sql)):
+            return None
         return order_of(self._sql, self._lexer)
 
     @property

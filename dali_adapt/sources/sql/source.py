@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...errors import DataError, nearest_first, warn
+from ...errors import DataError, describe_bytes, nearest_first, warn
 from ...rows.fields import FieldsArgument
 from ..base import BuiltInSource
 from ..readers.base import Reader
@@ -25,8 +26,9 @@ from ..tabular import (
 from .database import Database
 from .key_columns import Keys
 from .keyed import KeyedReader
-from .params import refuse_params
+from .params import plain_params, refuse_params
 from .query import Query
+from .scanned import MOST_SCANNED_BYTES
 from .syntax import Params
 from .url import address_of, database_at
 
@@ -67,7 +69,10 @@ class SQLSource(BuiltInSource):
         super().__init__(fields)
         if not isinstance(query, str):
             raise TypeError(
-                f"query must be a table's name or a SELECT, not a {type(query).__name__}"
+                f"query must be a table's name or a SELECT, not a {type(query).__name__}. For a "
+                "SQLAlchemy statement, give "
+                'str(statement.compile(engine, compile_kwargs={"literal_binds": True})), '
+                "with params={}."
             )
         if not isinstance(params, (list, tuple, Mapping, type(None))):
             raise TypeError(
@@ -94,24 +99,69 @@ class SQLSource(BuiltInSource):
 
     def _new_reader(self, database: Database | None = None) -> Reader:
         if "keys" not in (rows := self._rows):
-            return kept_reader(self._fields(), rows)
-        database = database or database_at(self._database)
-        query = database.query_class.restored(rows["query"])
-        rules = {n: (place, self._rule(query, n, place)) for n, place in rows["columns"].items()}
-        return KeyedReader(self._fields(), rows, database, query, self._holder, rules)
+            reader = kept_reader(self._fields(), rows)
+        else:
+            database = database or database_at(self._database)
+            query = database.query_class.restored(rows["query"])
+            rules = {n: (c, self._rule(query, n, c)) for n, c in rows["columns"].items()}
+            reader = KeyedReader(self._fields(), rows, database, query, self._holder, rules)
+        if "asked" in rows:  # weakly, or connections would stay open until a collection
+            renumber = partial(SQLSource._number_as_released, weakref.proxy(self))
+            reader.number_as_released = renumber  # type: ignore[method-assign]
+        return reader
+
+    def _number_as_released(self) -> list[Callable[[], None]]:
+        """See Reader. The first release missed some primary keys, and some ORDER BYs."""
+        database, before = database_at(self._database), self._rows
+        sql, params = before["asked"]
+
+        def surveyed(connection: Any) -> dict[str, Any]:
+            try:
+                return self._survey_rows(database, sql, params, connection, as_released=True)
+            except ValueError:  # that release refused it too, so it saved no state
+                return before
+
+        try:
+            self._take_rows(database.run(surveyed, "run the query on"))
+        finally:
+            database.release()
+        return [partial(self._take_rows, before)]
+
+    def _take_rows(self, rows: dict[str, Any]) -> None:
+        reader: Any = self._own_reader()
+        self._rows, reader.is_superseded = rows, True
 
     def _survey_rows(
-        self, database: Database, sql: str, params: Params, connection: Any
+        self,
+        database: Database,
+        sql: str,
+        params: Params,
+        connection: Any,
+        as_released: bool = False,
     ) -> dict[str, Any]:
         """The keys, or with no key the rows themselves, as plain data."""
         query = database.query(connection, sql, params)
-        self._holder = f"{query.label} in {database.label}"
+        query.is_as_released = as_released
         if query.table is not None:
             refuse_params(params, query.table)
+        rows = self._rows_of(database, query, sql, connection)
+        may_differ = self._database[0] == "dbapi" or (query.order and not query.table)
+        is_reachable = self._database[0] != "sqlalchemy" or "keys" in rows
+        if may_differ and is_reachable and not as_released:
+            rows["asked"] = sql, plain_params(params, lambda time: time)
+        return rows
+
+    def _rows_of(
+        self, database: Database, query: Query, sql: str, connection: Any
+    ) -> dict[str, Any]:
+        self._holder = f"{query.label} in {database.label}"
         place = partial(self._place, query, ColumnNames(query.names, self._holder))
         columns = {name: place(name, "fields") for name in self._fields().names()}
         series = [place(self._segment_by, "segment_by")] if self._segment_by else []
-        key = self._key or (query.default_key(connection) if query.table else [])
+        key = self._key
+        if query.table and not key:
+            key = query.default_key(connection)
+            key = database.released_key(connection, query, sql) if query.is_as_released else key
         if not key:
             return self._read_once(connection, query, columns, series)
         query.key = [place(name, "key") for name in key]
@@ -127,13 +177,17 @@ class SQLSource(BuiltInSource):
             return KeyedReader(
                 self._fields(), numbered, database, query, self._holder, rules
             ).kept()
-        if not query.is_indexed(connection):
+        is_unindexed = not query.is_indexed(connection, numbered["keys"][1])
+        if is_unindexed and not query.is_as_released:
             warn(
                 f"Lookups by the key {', '.join(map(repr, key))} of {self._holder} have no index "
-                "to use, so each query scans a whole table. Create an index on the key and on the "
-                'columns of any join, or read the rows once with cache="host" or "disk".'
+                "to use, so each query scans a whole table. A loader avoids that only for a result "
+                f"of up to {describe_bytes(MOST_SCANNED_BYTES)}, which it holds in memory. Create "
+                "an index on the key and on the columns of any join, or save the result as a "
+                "table with a primary key."
             )
-        return {"columns": columns, "query": query.saved(), **numbered}
+        rows = {"columns": columns, "query": query.saved(), "is_unindexed": is_unindexed}
+        return {**rows, **numbered}
 
     def _place(self, query: Query, names: ColumnNames, name: str, argument: str) -> int:
         if query.withheld != () and plain_name(name) not in map(plain_name, query.names):
@@ -165,7 +219,7 @@ class SQLSource(BuiltInSource):
         if keys.equals(sorted_keys):
             return in_key_order
         if keys.equals(scanned(False)[0]):
-            return {**in_own_order, "series_in_own_order": series}
+            return in_own_order
         warn(
             f"The ORDER BY of {self._holder} gives another order each time, so rows are numbered "
             "in key order, which all ranks and resumed runs agree on. Leave the ORDER BY out, and "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ MYSQL = _lexer(
     r""" '(?:[^'\\]|\\.|'')*' | "(?:[^"\\]|\\.|"")*" """,
 )
 
+IN_NAME = re.compile(r"\b(?P<not>NOT\s+)?IN\s*(?::(?P<bare>\w+)|\(\s*:(?P<name>\w+)\s*\))", re.I)
+
 _WRITING = {
     *("ALTER", "ATTACH", "CALL", "COPY", "CREATE", "DELETE", "DO", "DROP", "GRANT", "INSERT"),
     *("MERGE", "PRAGMA", "REPLACE", "SET", "TRUNCATE", "UPDATE", "VACUUM"),
@@ -44,6 +46,7 @@ _READING = {
 }
 _OF_A_QUERY = {"SELECT", "FROM", "VALUES", "TABLE", "UNION", "INTERSECT", "EXCEPT"}
 _CUTTING = {"LIMIT", "OFFSET", "FETCH"}
+_BEFORE_A_VALUE = {*",+-*/%|=<>", "AND", "OR", "NOT", "CASE", "WHEN", "THEN", "ELSE"}
 _PART = r""""(?:[^"]|"")+"|`(?:[^`]|``)+`|\[[^]]+\]|[^."`[]+"""
 
 
@@ -112,7 +115,9 @@ def _order_among(found: list[re.Match[str]]) -> Order | None:
     by = next((n for n in range(1, len(words)) if words[n - 1 : n + 1] == ["ORDER", "BY"]), None)
     if by is not None:
         ending = _CUTTING | {"FOR", "LOCK"}
-        last = next((n for n in range(by + 2, len(words)) if words[n] in ending), len(words)) - 1
+        ends = [n for n in range(by + 2, len(words)) if words[n] in ending]
+        # Where a term must go on, such a word is a column's name.
+        last = next((n for n in ends if words[n - 1] not in _BEFORE_A_VALUE), len(words)) - 1
         is_cut = bool(_CUTTING.intersection(words[last + 1 :]))
         is_all = words[by + 1 : by + 2] == ["ALL"]  # DuckDB's
         takes_more = not (is_cut or is_all or ("DISTINCT", "ON") in pairwise(words))
@@ -132,6 +137,22 @@ def has_named_placeholders(sql: str, params: Params, lexer: Lexer = STANDARD) ->
     found = tokens(sql, lexer)
     return not any(token["name"] for token in found) and any(
         mark[0] == ":" and token[0] in params for mark, token in pairwise(found)
+    )
+
+
+def has_list_placeholder(sql: str, params: Params, lexer: Lexer) -> bool:
+    """Whether it has ``IN :name``, or ``IN (:name)`` with several values."""
+    if not isinstance(params, Mapping):
+        return False
+    code = lexer.sub(lambda token: " " if token["quoted"] or token["comment"] else token[0], sql)
+    return any(
+        match["bare"] or is_several(params.get(match["name"])) for match in IN_NAME.finditer(code)
+    )
+
+
+def is_several(value: Any) -> bool:
+    return isinstance(value, Collection) and not isinstance(
+        value, (str, bytes, bytearray, memoryview)
     )
 
 

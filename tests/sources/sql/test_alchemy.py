@@ -6,12 +6,13 @@ import sqlite3
 import traceback
 import uuid
 
+import numpy as np
 import pytest
 
 from dali_adapt import DataError, SQLSource
 
 from ...helpers import eventually, ids, load, require, run_python
-from .ways import engine_of, every_way, on_connect, reach
+from .ways import WAYS, engine_of, every_way, on_connect, reach
 
 
 @pytest.fixture
@@ -217,3 +218,64 @@ def test_sqlalchemy_is_imported_late_and_its_extra_is_named(sqlite, mariadb):
     """
     printed = run_python(code, sqlite.address, mariadb.address)
     assert printed.startswith("1\n") and "dali-adapt[sql]" in printed
+
+
+@pytest.mark.filterwarnings("ignore:Lookups by the key")
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *((name, way) for name in ("sqlite", "postgres") for way in WAYS[name] if "engine" in way),
+        *(("mariadb", "url"), ("mariadb", "connector engine")),
+    ],
+)
+def test_colons_in_text_and_lists_of_every_kind(name, way, request):
+    database = request.getfixturevalue(name)
+    database.table("n INT PRIMARY KEY, word VARCHAR(9)", [(1, "a :n"), (2, "5%"), (3, "b :c")])
+    address = reach(database, way)
+
+    def found(condition, **params):
+        query = f"SELECT n FROM t -- see :note\nWHERE {condition}"
+        return SQLSource(address, query, "n", key="n", params=params)[:].tolist()
+
+    assert found("word IN ('a :n', 'b :c') AND n IN :n", n=[1, 2, 3]) == [1, 3]
+    assert found("word NOT IN :words", words=[]) == [1, 2, 3]
+    assert found("n = 1 OR word IN :words", words=[]) == [1]
+    assert found("n IN (:one) OR word IN (:some)", one=3, some=["5%"]) == [2, 3]
+    for some in ({1, 2}, range(3), require("pandas").Series([1, 2]), np.array([1, 2])):
+        assert found("n IN :some", some=some) == [1, 2]
+    if name == "postgres":
+        assert found("n > :n::int", n="2") == [3]
+
+
+@pytest.mark.parametrize("name", ["sqlite", "postgres", "mariadb"])
+def test_the_cure_for_a_statement(name, request):
+    sqlalchemy, database = require("sqlalchemy"), request.getfixturevalue(name)
+    database.table("word VARCHAR(9)", [("5%",), ("5%%",)])
+    engine = (
+        sqlalchemy.create_engine(database.address) if name == "mariadb" else engine_of(database)
+    )
+    table = sqlalchemy.table("t", sqlalchemy.column("word"))
+    statement = sqlalchemy.select(table).where(table.c.word == "5%")
+    with pytest.raises(TypeError, match=r"literal_binds.*params=\{\}"):
+        SQLSource(engine, statement, "word")
+    query = str(statement.compile(engine, compile_kwargs={"literal_binds": True}))
+    assert SQLSource(engine, query, "word", params={})[:] == ["5%"]
+
+
+def test_rows_that_only_one_connection_reaches_have_a_limit(sqlite, monkeypatch):
+    sqlite.table("n INTEGER PRIMARY KEY, word TEXT", [(n, "x" * 900) for n in range(200)])
+    engine = engine_of(sqlite, poolclass=require("sqlalchemy").StaticPool)
+    monkeypatch.setattr("dali_adapt.sources.sql.query.MOST_KEYLESS_BYTES", 100_000)
+    assert len(SQLSource(engine, "t", "n")) == 200
+    with pytest.raises(DataError, match=r"Only one connection.*Give the URL"):
+        SQLSource(engine, "t", "word")
+    assert SQLSource(engine.url, "t", "word")[199] == "x" * 900
+
+
+def test_a_uri_makes_no_file(tmp_path):
+    path = tmp_path / "a.db"
+    with pytest.raises(FileNotFoundError):
+        SQLSource(f"sqlite:///file:{path}?uri=true", "t", "n")
+    assert not path.exists()
+    sqlite3.connect(path).executescript("CREATE TABLE t AS SELECT 7 n").connection.close()
+    assert SQLSource(f"sqlite:///file:{path}?uri=true", "t", "n")[0] == 7

@@ -8,11 +8,13 @@ import types
 
 import pytest
 
-from dali_adapt import LoaderWarning, SQLSource
+from dali_adapt import DataError, LoaderWarning, SQLSource
 from dali_adapt.sources.sql import keyed
+from dali_adapt.sources.sql.drivers import dbapi
 from dali_adapt.sources.sql.drivers import postgres as postgres_driver
 from dali_adapt.sources.sql.drivers.link import Link
 
+from ...helpers import ids, load
 from .ways import reach
 
 ROWS = 4000
@@ -24,10 +26,12 @@ def fill(database):
     numbers = {
         "postgres": f"generate_series(0, {ROWS - 1}) s(seq)",
         "duckdb": f"range({ROWS}) s(seq)",
+        "sqlite": f"(SELECT key AS seq FROM json_each('{[0] * ROWS}'))",
         "mariadb": f"seq_0_to_{ROWS - 1}",
     }[database.name]
     database.run("CREATE TABLE a (n INT, word VARCHAR(9), shop INT)")
-    database.run(f"INSERT INTO a SELECT seq, concat('w', 10000 + seq), 1 FROM {numbers}")
+    word = "'w' || (10000 + seq)" if database.name == "sqlite" else "concat('w', 10000 + seq)"
+    database.run(f"INSERT INTO a SELECT seq, {word}, 1 FROM {numbers}")
     database.run("CREATE TABLE b AS SELECT n AS m, -n AS x FROM a")
     if database.name == "postgres":
         database.run("ANALYZE")
@@ -136,3 +140,60 @@ def test_slabs_do_not_shrink_when_each_query_costs_a_scan(sqlite, monkeypatch):
     monkeypatch.setattr(keyed, "time", types.SimpleNamespace(perf_counter=ticks.__next__))
     source[0]
     assert source._reader().most_read_seconds > 2.0
+
+
+@pytest.fixture
+def queries(monkeypatch):
+    """The number of keys in each lookup, with 100 in place of 16,384 as the most."""
+    counts = []
+    for module in (keyed, dbapi):
+        monkeypatch.setattr(module, "ROWS_AT_ONCE", 100)
+    spy(monkeypatch, keyed.KeyedReader, "_find", lambda _, rows, *rest: counts.append(len(rows)))
+    return counts
+
+
+@pytest.mark.parametrize("key", ["n", ("shop", "word")])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *(("postgres", "url"), ("postgres", "psycopg2"), ("sqlite", "path")),
+        *(("sqlite", "sqlite3"), ("duckdb", "function"), ("mariadb", "url")),
+    ],
+)
+def test_an_epoch_takes_one_scan(name, way, key, request, queries):
+    fill(database := request.getfixturevalue(name))
+    database.run("CREATE TABLE c (n INT PRIMARY KEY, x INT)")
+    database.run("INSERT INTO c SELECT m, x FROM b")
+    SQLSource(reach(database, way), "c", "x")  # an index brings no warning
+    with pytest.warns(LoaderWarning, match="no index"):
+        source = SQLSource(reach(database, way), JOIN, ["x", "word"], key=key)
+    with load(source, 50, shuffle=True) as loader:
+        rows = [row for x, word in loader for row in zip(x.tolist(), word, strict=True)]
+    assert sorted(rows) == sorted(database.run(f"SELECT x, word FROM ({JOIN}) r"))
+    assert queries in ([ROWS], [ROWS, ROWS])  # the loader reads ahead
+
+
+@pytest.mark.filterwarnings("ignore:Lookups by the key")
+def test_scanned_rows_follow_changes_and_their_limit(sqlite, queries, monkeypatch):
+    fill(sqlite)
+    source = sqlite.source(JOIN, "x", key="n")
+    with load(source, 50) as loader:
+        for batch in loader:
+            batch += 1  # which must not reach the rows that are held
+        assert ids(loader) == source[:].tolist() == [-n for n in range(ROWS)]
+        sqlite.run("UPDATE b SET x = m")
+        assert source[7] == 7
+        ids(loader), ids(loader)  # these may have been read ahead
+        assert ids(loader) == list(range(ROWS))
+    queries.clear()
+    assert ids(load(source, 50, cache="host")) == list(range(ROWS)) and len(queries) <= 2
+    with monkeypatch.context() as patch:
+        patch.setattr(keyed, "MOST_SCANNED_BYTES", 8 * ROWS - 1)
+        queries.clear()
+        with load(source, 50, shuffle=True) as loader:
+            assert sorted(ids(loader)) == list(range(ROWS)) and queries[0] == 50
+    sqlite.run("DELETE FROM a WHERE n = 60")
+    batches = iter(load(source, 50))
+    assert next(batches).tolist() == list(range(50))
+    with pytest.raises(DataError, match=r"n = 60.*vanished"):
+        next(batches)

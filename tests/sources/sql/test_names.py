@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from dali_adapt import DataError, SQLSource
+from dali_adapt import DataError, LoaderWarning, SQLSource
 
 from ...helpers import require
 from .conftest import Database
@@ -151,8 +151,11 @@ def pets(sqlite):
 @pytest.mark.parametrize(
     "query",
     [
-        'SELECT "weight" AS x FROM t',
-        'SELECT "2024" AS x FROM t',
+        'SELECT "x" FROM t',
+        'SELECT "x" AS x FROM t',
+        'SELECT "prise" AS x FROM t',
+        'SELECT CAST("weight" AS REAL) x FROM t',
+        'SELECT id x FROM t ORDER BY id, "weight" DESC',
         'SELECT id x FROM t WHERE "weight" != 1',
         'SELECT id x FROM t WHERE 1 != "weight"',
         'SELECT id x FROM t WHERE price > "weight"',
@@ -206,8 +209,9 @@ def test_text_in_double_quotes_keeps_working(pets, query):
 
 
 def test_text_in_single_quotes_is_the_cure(pets):
-    with pytest.raises(DataError, match="write 'train' in single quotes"):
-        pets.source('SELECT "train" AS x', "x")
+    for query in ('SELECT "train" AS x', 'SELECT id, "train" x FROM t LIMIT 1'):
+        with pytest.warns(LoaderWarning, match="write 'train' in single quotes"):
+            assert pets.source(query, "x")[:] == ["train"]
     assert pets.source("SELECT 'train' AS x", "x")[:] == ["train"]
 
 

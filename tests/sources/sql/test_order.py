@@ -69,6 +69,8 @@ def test_a_random_order_would_differ_between_ranks(database):
         ("mariadb", "SELECT id FROM t WHERE 'it\\'s (' <> '' AND id >= 0--0 ORDER BY id DESC"),
         ("mariadb", "WITH a AS (SELECT id FROM t) (SELECT id FROM a ORDER BY id DESC)"),
         ("postgres", "SELECT DISTINCT ON (t.id) t.id FROM t, t u ORDER BY t.id DESC"),
+        ("sqlite", "SELECT id, 1 AS lock FROM t ORDER BY 2, lock, id DESC"),
+        ("mariadb", "SELECT id FROM t ORDER BY id DESC LOCK IN SHARE MODE"),
         ("sqlite", "SELECT id, x AS [it's (] FROM t ORDER BY id DESC -- it's over"),
     ],
 )
@@ -110,3 +112,34 @@ def test_a_state_that_counts_in_key_order_goes_on_with_its_own_rows(sqlite, view
     resumed.load_state_dict(released.state_dict())
     assert ids(resumed) == ids(batches)
     assert ids(pickle.loads(pickle.dumps(resumed))) == ids(released)
+
+
+@pytest.mark.parametrize(
+    ("name", "way", "query", "then", "key"),
+    [
+        ("sqlite", "sqlite3", "main.s", "SELECT * FROM s", None),
+        ("postgres", "psycopg2", "public.s", "SELECT * FROM s", None),
+        ("postgres", "psycopg", "u", "u", "id"),  # the key of a namesake
+        ("postgres", "url", "WITH a AS (TABLE s) (TABLE a ORDER BY id)", "TABLE s", None),
+    ],
+)
+def test_a_state_of_the_first_release_goes_on_with_its_own_rows(
+    name, way, query, then, key, request
+):
+    """``then`` and ``key`` spell out how that release numbered the rows of ``query``."""
+    database = fill(request.getfixturevalue(name))
+    database.run("CREATE TABLE s (x INT, id INT PRIMARY KEY)")
+    database.run("INSERT INTO s SELECT x, id FROM t")
+    database.run("CREATE TABLE u AS SELECT * FROM s")
+    if name == "postgres":
+        database.run("CREATE SCHEMA other; CREATE TABLE other.u (id INT PRIMARY KEY)")
+    address = reach(database, way)
+    released = load(SQLSource(address, then, "id", key=key), 5, shuffle=True)
+    source = pickle.loads(pickle.dumps(SQLSource(address, query, "id")))
+    resumed, today = load(source, 5, shuffle=True), source[:].tolist()
+    with pytest.raises(DataError, match="other data"):
+        resumed.load_state_dict(load(SQLSource(address, "t", "who"), 5, shuffle=True).state_dict())
+    assert source[:].tolist() == today != released.dataset[:].tolist()
+    next(batches := iter(released))
+    resumed.load_state_dict(released.state_dict())
+    assert ids(resumed) == ids(batches)

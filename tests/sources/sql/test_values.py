@@ -199,3 +199,17 @@ def test_long_integers_among_sqlites_floats(sqlite, way):
             SQLSource(reach(sqlite, way), query, "x")
     cured = SQLSource(reach(sqlite, way), "SELECT CAST(x AS INTEGER) AS x FROM t", "x")
     assert cured[:].tolist() == [2, BIG + 1]
+
+
+@pytest.mark.parametrize("way", ["pymysql", "connector"])
+def test_a_mysql_float_keeps_all_its_digits(mariadb, way):
+    values = [0.1, 1.2345678, 16777215.0]
+    mariadb.table("n INT PRIMARY KEY, x FLOAT", list(enumerate([*values, None])))
+    for query in ("t", "SELECT * FROM t"):
+        read = SQLSource(reach(mariadb, way), query, "x")[:]
+        assert read[:3].tolist() == values and read[3].isnan()
+
+
+def test_an_oid_is_a_key(postgres):
+    postgres.run("CREATE TABLE t (o oid PRIMARY KEY, n INT); INSERT INTO t VALUES (6, 1), (5, 2)")
+    assert postgres.source("t", "n")[:].tolist() == [2, 1]

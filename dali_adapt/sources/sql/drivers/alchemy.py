@@ -9,8 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....errors import MissingExtraError, without_passwords
+from ..params import plain_params
 from ..query import Table
-from ..syntax import Params, has_named_placeholders, is_name, name_parts, quoted
+from ..syntax import (
+    IN_NAME,
+    STANDARD,
+    Lexer,
+    Params,
+    has_named_placeholders,
+    is_name,
+    is_several,
+    name_parts,
+    quoted,
+)
 from .dialects import dialect_of
 from .function import LinkedDatabase
 from .link import Link, doubles_percent
@@ -25,30 +36,50 @@ except ImportError as error:
 
 from .alchemy_recipe import LiveEngine, engine_from
 
+_COLON = "\0"  # stands for one that SQLAlchemy must not take for a placeholder's
 
-def in_style(sql: str, params: Any, style: Any) -> tuple[str, Params]:
-    """From ``:name`` to the placeholders of a dialect, or of a DB-API style. ``IN :name`` takes a
-    list."""
-    if isinstance(style, str):
-        style = sqlalchemy.engine.default.DefaultDialect(paramstyle=style)  # type: ignore[arg-type]
-    text = sqlalchemy.text(sql)
+
+def in_style(sql: str, params: Any, dialect: Any, lexer: Lexer = STANDARD) -> tuple[str, Params]:
+    """From ``:name`` to the placeholders of a dialect, which may be given by its name."""
+    if isinstance(dialect, str):
+        dialect = sqlalchemy.dialects.registry.load(dialect)()
+    # SQLAlchemy knows neither quotes nor comments, and overlooks a name before "::".
+    sql = lexer.sub(
+        lambda token: _masked(token) if token["quoted"] or token["comment"] else token[0], sql
+    )
+    sql = re.sub(r"(?<![:\w]):\w+(?=::)", r"\g<0> ", sql)
+    lists = {}
+
+    def listing(match: re.Match[str]) -> str:
+        name = match["bare"] or match["name"]
+        value = params.get(name)
+        if not is_several(value):
+            return f"{match['not'] or ''}IN (:{name})"
+        if dialect.name == "postgresql" and not len(value):  # SQLAlchemy's is a list of integers
+            return "<> ALL('{}')" if match["not"] else "= ANY('{}')"
+        lists[name] = plain_params(list(value))
+        return f"{match['not'] or ''}IN :{name}"
+
+    text = sqlalchemy.text(IN_NAME.sub(listing, sql))
     names = list(text.compile().params)
     for name in set(names).difference(params):
         raise ValueError(f"params has no value for the placeholder :{name}")
+    untyped = sqlalchemy.types.NullType()  # as execute() has it: the driver adapts the value
     values = [
-        sqlalchemy.bindparam(
-            name,
-            params[name],
-            sqlalchemy.types.NullType(),  # as execute() has it: the driver adapts the value
-            expanding=bool(re.search(rf"\bIN\s*:{name}\b", sql, re.I)),
-        )
+        sqlalchemy.bindparam(name, lists.get(name, params[name]), untyped, expanding=name in lists)
         for name in names
     ]
     options = {"render_postcompile": True}
-    compiled = text.bindparams(*values).compile(dialect=style, compile_kwargs=options)
+    compiled = text.bindparams(*values).compile(dialect=dialect, compile_kwargs=options)
+    sql = str(compiled).replace(_COLON, ":")
     if compiled.positional:
-        return str(compiled), [compiled.params[name] for name in compiled.positiontup or ()]
-    return str(compiled), dict(compiled.params)
+        return sql, [compiled.params[name] for name in compiled.positiontup or ()]
+    return sql, dict(compiled.params)
+
+
+def _masked(token: re.Match[str]) -> str:
+    """A colon after a backslash has been escaped for SQLAlchemy already."""
+    return re.sub(r"(?<!\\):", _COLON, token[0])
 
 
 def engine_of(given: Any) -> Any:
@@ -172,7 +203,11 @@ class EngineLink(Link):
 
     def quote(self, name: str, mark: str) -> str:
         written: str = self.connection.dialect.identifier_preparer.quote_identifier(name)
-        return written.replace("%%", "%") if doubles_percent(self.style) else written
+        return written.replace("%%", "%") if self._is_doubled() else written
+
+    def _is_doubled(self) -> bool:
+        """Whether SQLAlchemy writes %% for %. Some versions do for a driver that wants none."""
+        return "%%" in self.connection.dialect.identifier_preparer.quote_identifier("%")
 
     def table_name(self, query: str) -> str:
         schemas = self.connection.get_execution_options().get("schema_translate_map")
@@ -204,8 +239,10 @@ class EngineLink(Link):
         return table.key
 
     def statement(self, sql: str, params: Params) -> tuple[str, Params]:
-        if has_named_placeholders(sql, params, dialect_of(self).lexer):
-            return in_style(sql, params, self.connection.dialect)
+        if has_named_placeholders(sql, params, lexer := dialect_of(self).lexer):
+            sql, params = in_style(sql, params, self.connection.dialect, lexer)
+            if self._is_doubled() and not doubles_percent(self.style):
+                sql = sql.replace("%%", "%")
         return sql, params
 
     @contextlib.contextmanager

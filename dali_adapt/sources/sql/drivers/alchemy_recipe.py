@@ -12,6 +12,7 @@ import math
 import os
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import sqlalchemy
 from sqlalchemy.engine.events import ConnectionEvents, DialectEvents
@@ -57,8 +58,8 @@ def engine_from(recipe: dict[str, Any]) -> Any:
 def plain_place(engine: Any) -> str | dict[str, Any] | None:
     """The path of a SQLite file or libpq's options, where the engine adds nothing to them."""
     recipe, path = _recipe(engine), _sqlite_path(engine)
-    if path and not os.path.exists(path):  # connecting would make it
-        raise missing_file(path)
+    if (file := path or _file_of_uri(engine)) and not os.path.exists(file):
+        raise missing_file(file)  # connecting would make it
     if (
         recipe["creator"]
         or recipe["listeners"]
@@ -114,6 +115,15 @@ def _sqlite_path(engine: Any) -> str | None:
     arguments, options = _connect_arguments(engine)
     is_path = engine.driver == "pysqlite" and arguments and not options.get("uri")
     return arguments[0] if is_path and arguments[0] != ":memory:" else None
+
+
+def _file_of_uri(engine: Any) -> str | None:
+    arguments, options = _connect_arguments(engine)
+    if engine.driver != "pysqlite" or not options.get("uri"):
+        return None
+    uri = urlsplit(arguments[0])
+    is_in_memory = uri.path == ":memory:" or "mode=memory" in uri.query or "vfs=" in uri.query
+    return unquote(uri.path) if uri.scheme == "file" and not is_in_memory else None
 
 
 def _listeners(engine: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:

@@ -52,6 +52,7 @@ class CursorQuery(Query):
     _key_forms: Mapping[int, tuple[str, ...]] = {}
     _value_forms: Mapping[int, str] = {}
     _stored_text: Sequence[int] = ()  # the columns of text that travel as bytes
+    _float32: Sequence[int] = ()  # those that travel as float64
 
     def __init__(self, query: str, params: Params, style: str, mark: str = '"') -> None:
         super().__init__()
@@ -134,6 +135,12 @@ class CursorQuery(Query):
             samples[column] = values
         self._set_kinds(connection, samples)
 
+    def is_indexed(self, connection: Any, keys: list[np.ndarray]) -> bool:
+        if len(keys[0]) <= ROWS_AT_ONCE:  # few queries read it all
+            return True
+        ((condition, bound),) = self._conditions([part[:1] for part in keys])
+        return not self._dialect.scans(connection, self._select("*", f"WHERE {condition}"), bound)
+
     def scan(self, connection: Any, columns: Sequence[int], by_key: bool) -> Generator[list[Any]]:
         listed = ", ".join(map(self._key, columns))
         if by_key:
@@ -197,6 +204,9 @@ class CursorQuery(Query):
 
     def _conditions(self, keys: list[np.ndarray]) -> Iterator[tuple[str, Bound]]:
         """Each is for some of the keys."""
+        if len(keys[0]) > ROWS_AT_ONCE:  # the whole result is wanted
+            yield "1 = 1", self._bound()
+            return
         forms = list(map(self._key_form, self.key))
         names = [self._filled(form.compared, c) for c, form in zip(self.key, forms, strict=True)]
         if len(keys) == 1 and keys[0].dtype.kind == "i":
@@ -246,10 +256,12 @@ class CursorQuery(Query):
 
     def _prepare_values(self, columns: Sequence[int]) -> None:
         travels = {column: self._travels[column] for column in columns if self._travels}
+        if not self.is_as_released:
+            self._float32 = [column for column, travel in travels.items() if travel.is_float32]
         self._value_forms = {
             column: travel.microseconds or travel.key.selected
             for column, travel in travels.items()
-            if travel.microseconds or travel.is_stored_text
+            if travel.microseconds or travel.is_stored_text or column in self._float32
         }
 
     def _set_kinds(self, connection: Any, samples: Mapping[int, Sequence[Any]]) -> None:
@@ -260,7 +272,7 @@ class CursorQuery(Query):
                 kind = kind_of(values)
             except CellError as error:
                 raise error.located(self.column_label(column), str) from None
-            if column in self._value_forms:
+            if column in self._value_forms and column not in self._float32:
                 kind = TEXT if column in self._stored_text else TIME
             self.kinds[column], name = kind, self._column(column)
             if kind == INTEGER and self._travels and self._travels[column].may_pass_int64:
@@ -294,7 +306,11 @@ class CursorQuery(Query):
         return Found(np.array(ids, np.int64), list(map(self._cells, columns, by_column)))
 
     def _cells(self, column: int, values: Sequence[Any]) -> Cells | CellError:
-        return cells_of(self._texts(column, values), self.kinds[column])
+        cells = cells_of(self._texts(column, values), self.kinds[column])
+        if column in self._float32 and isinstance(cells, Cells):
+            # Through its shortest digits, so that 0.1 stays 0.1, as other drivers have it.
+            cells.values[:] = cells.values.astype(np.float32).astype(str)
+        return cells
 
     def _texts(self, column: int, values: Sequence[Any]) -> Sequence[Any]:
         if column not in self._stored_text:
@@ -316,8 +332,7 @@ class CursorQuery(Query):
         return f"SELECT {what} FROM ({self._sql}) r {rest}"
 
     def _in_order(self, what: str, sql: str) -> str:
-        is_cut = self.order is not None and self.order.is_cut
-        return f"SELECT {what} FROM ({self._dialect.in_order(sql, is_cut)}) r"
+        return f"SELECT {what} FROM ({self._dialect.in_order(sql)}) r"
 
     def _column(self, column: int) -> str:
         return f"r.{self._escaped(quoted((self._written or self.names)[column], self._mark))}"

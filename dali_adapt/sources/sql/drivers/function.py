@@ -11,6 +11,7 @@ from typing import Any
 
 from ....errors import DataError
 from ....runtime.process import Owner, on_fork
+from .. import released
 from ..database import Database, Value, abandon
 from ..query import Query
 from ..syntax import Params
@@ -66,12 +67,16 @@ class CallableDatabase(LinkedDatabase):
         self._lends_one: bool | None = None
         self._owner = Owner()
 
+    def released_key(self, connection: Any, query: Query, name: str) -> list[str]:
+        key = released.primary_key(connection.ask, name, isinstance(self._dialect, SQLite))
+        return [column for column in key if column in query.names]
+
     def _connect(self) -> Link:
         connection = self._make()
         if not hasattr(connection, "cursor"):
             raise DataError(
                 f"The function given as database returned a {type(connection).__name__}, which is "
-                "not a DB-API connection."
+                "not a DB-API connection. Have it return one, or give a SQLAlchemy engine itself."
             )
         if hasattr(connection, "dbapi_connection"):
             return self._from_pool(connection)

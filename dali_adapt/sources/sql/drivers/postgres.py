@@ -18,7 +18,14 @@ from ..params import plain_params
 from ..query import ROWS_AT_ONCE, Found, Query, Table
 from ..syntax import Params, has_named_placeholders, numbered, one_query, quoted
 from ..texts import decoded, stored_key
-from .postgres_catalog import AS_STORED, FROM_STORED, TABLES, find_table, may_pass
+from .postgres_catalog import (
+    AS_STORED,
+    FROM_STORED,
+    MOST_COST_OF_A_LOOKUP,
+    TABLES,
+    find_table,
+    may_pass,
+)
 from .postgres_codecs import DIGITS, ColumnCodec, TypeFacts, codec_for, digits_codec, ids_codec
 
 try:
@@ -54,7 +61,6 @@ _SECRETS = (
 )
 _TOO_LARGE = "invalid memory alloc request size"
 _MOST_RESULT_COLUMNS = 1600
-_MOST_COST_OF_A_LOOKUP = 100  # in the planner's units; one through an index costs about 8
 _INT8, _INT8_ARRAY = 20, 1016
 
 _TYPES = """
@@ -113,7 +119,7 @@ class PostgresDatabase(Database):
         if has_named_placeholders(query, params):
             from .alchemy import in_style
 
-            query, params = in_style(query, params, "pyformat")
+            query, params = in_style(query, params, "postgresql.psycopg2")
         return PostgresQuery(connection, None, *numbered(query, params))
 
     def _connect(self) -> Any:
@@ -205,7 +211,7 @@ class PostgresQuery(Query):
         listed = ", ".join(f"q.{quoted(self.names[column])} AS c{column}" for column in used)
         return f"(SELECT {listed} FROM ({sql or self._sql}) q) r"
 
-    def is_indexed(self, connection: Any) -> bool:
+    def is_indexed(self, connection: Any, keys: list[np.ndarray]) -> bool:
         """Also settles how keys are looked up: one by one would repeat a scan for each."""
         blank = [f"(SELECT NULL::{self._facts(column).written})" for column in self.key]
         condition = " AND ".join(f"r.c{c} = {v}" for c, v in zip(self.key, blank, strict=True))
@@ -215,7 +221,7 @@ class PostgresQuery(Query):
             connection.execute("SET LOCAL enable_seqscan = off")
             plan = _one(connection, sql, self._params)[0][0]["Plan"]
         searched = [any(name.endswith("Cond") for name in scan) for scan in _table_scans(plan)]
-        cheap = any(searched) and cost < _MOST_COST_OF_A_LOOKUP
+        cheap = any(searched) and cost < MOST_COST_OF_A_LOOKUP
         self._key_by_key = bool(searched) and (all(searched) or cheap)
         return self._key_by_key or not searched
 
@@ -262,7 +268,7 @@ class PostgresQuery(Query):
     def by_range(self, connection: Any, first: int, last: int, columns: Sequence[int]) -> Found:
         key = f"r.c{self.key[0]}"
         rows = f"{self._by_name()} WHERE {key} BETWEEN {first} AND {last}"
-        return self._allowed(connection, key, columns, rows, self._params)
+        return self._allowed(connection, f"{key}::int8", columns, rows, self._params)
 
     def whole(
         self, connection: Any, columns: Sequence[int], series: Sequence[int]

@@ -15,6 +15,7 @@ Ask = Callable[..., list[Any]]  # from a statement with ? marks, and their value
 # The bytes of a text in a SQL_ASCII database, which the server would refuse to send as UTF-8.
 AS_STORED = "convert_to({}::text, 'SQL_ASCII')"
 FROM_STORED = "convert_from({}, 'SQL_ASCII')"
+MOST_COST_OF_A_LOOKUP = 100  # in the planner's units; one through an index costs about 8
 
 TABLES = """
     SELECT oid::regclass::text, relkind IN ('v', 'f') FROM pg_class

@@ -26,11 +26,12 @@ from ..database import Database, Value
 from ..decimals import warn_of_integers_among_floats
 from ..params import plain_params, refuse_params, time_as_text
 from ..query import Found, Query, no_table_error
-from ..syntax import SQLITE, Params, is_name, name_parts, one_query, quoted
+from ..syntax import SQLITE, Params, has_list_placeholder, is_name, name_parts, one_query, quoted
 from ..texts import decoded
 from .dbapi import CursorQuery, Room, places_of
 from .dbapi_values import cells_of
 from .dialects import SQLite
+from .dialects.sqlite import has_scan
 from .link import Bound
 from .sqlite_codecs import ColumnCodec, FloatCodec, IntegerCodec, TextCodec, integers, within
 from .sqlite_file import Connection, SQLiteFile, snapshot, written
@@ -78,10 +79,10 @@ class SQLiteDatabase(Database):
         if is_name(query, SQLITE):
             raise no_table_error(query, self.label, tables)
         params = plain_params(params, time_as_text)
-        if isinstance(params, dict) and any(isinstance(one, list) for one in params.values()):
+        if has_list_placeholder(query, params, SQLITE):
             from .alchemy import in_style
 
-            query, params = in_style(query, params, "qmark")
+            query, params = in_style(query, params, "sqlite", SQLITE)
         return SQLiteQuery(connection, None, query, params)
 
     def _gate(self) -> Any:
@@ -187,17 +188,15 @@ class SQLiteQuery(CursorQuery):
     def has_missing(self, column: int) -> bool:
         return "null" in self._types[column]
 
-    def is_indexed(self, connection: Any) -> bool:
+    def is_indexed(self, connection: Any, keys: list[np.ndarray]) -> bool:
         bound = self._bound()
         sql = self._lookup("count(*)", [np.zeros(1, np.int64)] * len(self.key), bound)
-        plan = [row[-1] for row in self._rows(connection, f"EXPLAIN QUERY PLAN {sql}", bound)]
-        scans = [step for step in plan if step.startswith("SCAN") or "AUTOMATIC" in step]
-        return all("VIRTUAL TABLE" in step or "CONSTANT ROW" in step for step in scans)
+        return not has_scan(self._rows(connection, f"EXPLAIN QUERY PLAN {sql}", bound))
 
     def by_keys(self, connection: Any, keys: list[np.ndarray], columns: Sequence[int]) -> Found:
         self._check_rowids(connection)
         if self._has_index is None:
-            self._has_index = self.is_indexed(connection)
+            self._has_index = self.is_indexed(connection, keys)
         if not self._aggregates(len(keys[0]), columns) or not all(map(_fits_json, keys)):
             return super().by_keys(connection, keys, columns)
         if not self._has_index:

@@ -1,7 +1,8 @@
 """SQLite takes a "quoted" name that is no column for text, so a misspelt column gives no error.
 
 People also write ``kind = "cat"`` and mean it. So such a name is let through where it can hardly be
-anything but text, and is an error everywhere else.
+anything but text. ``SELECT "train" AS split`` may be either, which brings a warning. Everywhere
+else it is an error.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ....errors import DataError, nearest_first
+from ....errors import DataError, nearest_first, warn
 from ..syntax import SQLITE, quoted, tokens, unquoted
 
 Ask = Callable[..., list[Any]]  # from a statement, and values for its ? marks, to its rows
@@ -58,11 +59,14 @@ def check_quotes(sql: str, prepare: Callable[[str], object], ask: Ask) -> None:
         for place in named:
             if unknown([place]) is not None and not context.is_text(place):
                 text, listed = quoted(name, "'"), nearest_first(name, context.names)
-                raise DataError(
+                problem = (
                     f"The query names {words[place]}, but there is no such column, and SQLite "
-                    f"would take it for text. Its tables have {listed}. "
+                    f"takes it for text. Its tables have {listed}. "
                     f"Correct the name, or for text write {text} in single quotes."
                 )
+                if not context.may_be_a_constant(place):
+                    raise DataError(problem)
+                warn(problem)
         left = left - named if named else set()
 
 
@@ -101,6 +105,22 @@ class _Context:
         in_values = function == "VALUES" or (function == "," and "VALUES" in self._upper[:place])
         is_prefix = after == "|" and not text[-1:].isalnum()
         return in_values or is_prefix or before in ("|", "ESCAPE") or not text[:1].isalnum()
+
+    def may_be_a_constant(self, place: int) -> bool:
+        """A whole result column with a name of its own, which is like no column's."""
+        upper = self._upper
+        at = place + 1 + (upper[place + 1] == "AS")
+        is_named = at > place + 1 or upper[at + 1] in (",", "FROM", "UNION", ")", "")
+        if upper[place - 1] not in ("SELECT", "DISTINCT", "ALL", ",") or not is_named:
+            return False
+        if not re.match(r"[\w\"'`\[]", upper[at]) or upper[at] in _TESTING | {
+            "ASC",
+            "DESC",
+            "FROM",
+        }:
+            return False
+        alike = [name.lower() for name in (*self.names, _name(upper[at]))]
+        return not difflib.get_close_matches(_name(upper[place]), alike, 1, _LIKENESS)
 
     def _compared_with(self, place: int) -> str:
         """The token on the other side of a comparison or an IN."""

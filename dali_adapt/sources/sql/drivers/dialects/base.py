@@ -38,6 +38,7 @@ class Travel(NamedTuple):
     lossy: tuple[str, KeyForm] | None = None
     microseconds: str | None = None  # selects a time as an integer, or as INFINITE
     is_stored_text: bool = False  # whether ``key`` selects and binds the bytes of a text
+    is_float32: bool = False  # whether ``key`` selects all digits of one, as a float64
     may_pass_int64: bool = False
     sorted_by: str = "{}"
 
@@ -114,9 +115,13 @@ class Dialect:
             for key in keys
         )
 
-    def in_order(self, sql: str, is_cut: bool) -> str:
+    def in_order(self, sql: str) -> str:
         """A query that keeps its ORDER BY as a subquery."""
         return sql
+
+    def scans(self, link: Link, sql: str, bound: Bound) -> bool:
+        """Whether this lookup of one key is known to read a whole table."""
+        return False
 
     def planned(self, sql: str) -> str:
         """A statement of ours, with any advice to the planner."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _KEYS = """
     FROM duckdb_constraints() WHERE constraint_type = 'PRIMARY KEY' AND lower(table_name) = lower(?)
     ORDER BY database_name = 'temp' DESC, database_name = current_database() DESC,
       list_position(current_schemas(true), schema_name) NULLS LAST"""
+_JOIN = re.compile(r"Join Type: (INNER|LEFT|RIGHT|FULL)\b")
 _BEYOND_PYTHON = "NOT isfinite({}) OR year({}) NOT BETWEEN 1 AND 9999"
 
 
@@ -49,6 +51,10 @@ class DuckDB(Dialect):
 
     def travels(self, link: Link, sql: str, bound: Bound, described: Sequence[Any]) -> list[Travel]:
         return [_travel(column[1]) for column in link.rows(f"DESCRIBE {sql}", bound)]
+
+    def scans(self, link: Link, sql: str, bound: Bound) -> bool:
+        """Its joins use no index."""
+        return any(_JOIN.search(plan) for _, plan in link.rows(f"EXPLAIN {sql}", bound))
 
     def among(self, columns: list[str], keys: list[list[str]]) -> str:
         return among_values(columns, keys)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...query import Table
-from ...syntax import MYSQL
+from ...syntax import MYSQL, order_of
 from ..link import Bound, Link
 from .base import Dialect, KeyForm, Travel
 
@@ -16,7 +16,7 @@ _FLOAT, _TIMESTAMP, _BIGINT, _BIT = 4, 7, 8, 16  # the protocol's numbers for ty
 _STRINGS = (15, 249, 250, 251, 252, 253, 254)
 _SECONDS = "UNIX_TIMESTAMP({})"
 _TRAVELS = {
-    _FLOAT: Travel(KeyForm("{} + 0e0")),  # the server prints only six digits of it
+    _FLOAT: Travel(KeyForm("{} + 0e0"), is_float32=True),  # the server prints only six digits
     # It comes as the clock's reading in the session's zone, which repeats when summer time ends.
     _TIMESTAMP: Travel(
         lossy=(
@@ -28,6 +28,8 @@ _TRAVELS = {
     _BIGINT: Travel(may_pass_int64=True),
     _BIT: Travel(KeyForm("CAST({} AS UNSIGNED)")),
 }
+_SCANS = ("ALL", "index", "hash_ALL", "hash_index")
+_MOST_ROWS_OF_A_LOOKUP = 1000
 _DENIED = (1142, 1143)
 # Too many connections, a shutdown, a killed session, and the client's own for a lost server.
 _PASSING = (1040, 1053, 1927, 4031, 2002, 2003, 2006, 2013, 2055)
@@ -96,9 +98,18 @@ class MySQL(Dialect):
         listed = ", ".join(f"({', '.join(key)})" for key in keys)
         return f"({', '.join(columns)}) IN ({listed})"
 
-    def in_order(self, sql: str, is_cut: bool) -> str:
+    def in_order(self, sql: str) -> str:
         """MariaDB drops the ORDER BY of a subquery that has no LIMIT."""
-        return sql if is_cut else f"{sql} LIMIT {2**63 - 1}"
+        if (order := order_of(sql, self.lexer)) is None or order.is_cut:
+            return sql
+        return f"{sql[: order.end]} LIMIT {2**63 - 1}{sql[order.end :]}"
+
+    def scans(self, link: Link, sql: str, bound: Bound) -> bool:
+        with link.cursor(self.planned(f"EXPLAIN {sql}"), bound) as cursor:
+            names = [column[0] for column in cursor.description]
+            steps = [dict(zip(names, step, strict=True)) for step in cursor.fetchall()]
+        whole = [step for step in steps if step.get("type") in _SCANS]
+        return any(int(step["rows"] or 0) > _MOST_ROWS_OF_A_LOOKUP for step in whole)
 
     def planned(self, sql: str) -> str:
         """Only MariaDB reads this comment. It lets a join with no index use a hash table. At level

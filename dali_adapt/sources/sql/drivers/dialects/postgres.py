@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...query import Table
 from ..link import Bound, Link
-from ..postgres_catalog import AS_STORED, FROM_STORED, find_table, may_pass
+from ..postgres_catalog import AS_STORED, FROM_STORED, MOST_COST_OF_A_LOOKUP, find_table, may_pass
 from .base import INFINITE, Dialect, KeyForm, Travel, among_values
 
 _TYPES = "SELECT oid::int8, format_type(oid, -1), typcategory::text FROM pg_type WHERE oid IN ({})"
@@ -74,6 +75,11 @@ class Postgres(Dialect):
         is_told = status("client_encoding") not in ("SQL_ASCII", "UTF8")
         unchecked = status("server_encoding") == "SQL_ASCII" and not is_told
         return [_travel(types[oid][0], types[oid][1], unchecked) for oid in oids]
+
+    def scans(self, link: Link, sql: str, bound: Bound) -> bool:
+        plan = "\n".join(line for (line,) in link.rows(f"EXPLAIN {sql}", bound))
+        costs = re.findall(r"Seq Scan .*\(cost=[\d.]+\.\.(\d+)", plan)
+        return sum(map(int, costs)) > MOST_COST_OF_A_LOOKUP
 
     def among(self, columns: list[str], keys: list[list[str]]) -> str:
         return among_values(columns, keys)

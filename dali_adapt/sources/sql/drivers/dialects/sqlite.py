@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
@@ -53,8 +54,17 @@ class SQLite(Dialect):
     def check(self, link: Link, sql: str, bound: Bound) -> None:
         check_quotes(sql, lambda strict: link.rows(f"EXPLAIN {strict}", bound), link.ask)
 
+    def scans(self, link: Link, sql: str, bound: Bound) -> bool:
+        return has_scan(link.rows(f"EXPLAIN QUERY PLAN {sql}", bound))
+
     def key_value(self, value: Any) -> tuple[str, Any]:
         return ("CAST({} AS TEXT)", stored_key(value)) if is_escaped(value) else ("{}", value)
 
     def among(self, columns: list[str], keys: list[list[str]]) -> str:
         return among_values(columns, keys) if columns[1:] else super().among(columns, keys)
+
+
+def has_scan(plan: list[Any]) -> bool:
+    """Of anything but the keys that are looked for."""
+    scans = [step for *_, step in plan if step.startswith("SCAN") or "AUTOMATIC" in step]
+    return not all(re.search("VIRTUAL TABLE|CONSTANT ROW|dali_keys", step) for step in scans)

@@ -39,6 +39,7 @@ class Settings:
     memory_limit: int
     shard: ShardArgument
     remainder: str
+    device_memory_limit: int = 256 << 20
     gathered: bool = False  # whether Accelerate may gather the ranks' batches
 
     @property

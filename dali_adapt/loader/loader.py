@@ -64,6 +64,8 @@ class DaliLoader(Pickled):
         cache: Read rows once, and keep them on the ``"device"``, the ``"host"`` or a ``"disk"``.
         cache_dir: The folder for a cache on disk.
         memory_limit: The bound on the loader's host buffers: bytes, or a string such as "500MB".
+        device_memory_limit: The bound on GPU memory for work done ahead of the loop, with its
+            intermediates and without ``cache``. It rises to three batches where it must.
         shard: True splits each epoch over the torch.distributed group, also that of a sampler or an
             IterableDataset; ``(rank, world_size)`` says it outright; False leaves it whole.
         remainder: Under ``shard``: ``"pad"`` or ``"drop"`` the fewest rows that give all ranks
@@ -104,6 +106,7 @@ class DaliLoader(Pickled):
         cache: Literal["device", "host", "disk"] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         memory_limit: int | str = "2GiB",
+        device_memory_limit: int | str = "256MiB",
         shard: bool | tuple[int, int] | None = None,
         remainder: Literal["pad", "drop", "keep"] = "pad",
     ) -> None:
@@ -143,6 +146,7 @@ class DaliLoader(Pickled):
             cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
             cache_dir=arguments.checked_cache_dir(cache_dir, cache),
             memory_limit=arguments.byte_count("memory_limit", memory_limit),
+            device_memory_limit=arguments.byte_count("device_memory_limit", device_memory_limit),
             shard=arguments.checked_shard(shard),
             remainder=arguments.checked_choice("remainder", remainder, REMAINDERS),
         )

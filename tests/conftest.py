@@ -9,13 +9,14 @@ from hypothesis import HealthCheck, settings
 from benchmarks.cluster import server_folder, throwaway_cluster
 from dali_adapt.kernels.library import loading_problem, wait_for_kernels
 
+from . import helpers, stand_in
 from .helpers import CORPUS, require, unavailable
-from .internals import run_as_on_a_gpu
+from .stand_in.loaders import LoaderOnGpu, iterated
 
 # Tests that start new interpreters or servers, train models or need much data, and the contract's
 # repeats on slow sources.
 SLOW = re.compile(
-    r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali)"
+    r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali|on_gpu)"
     r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
     r"|large_tables|spawned|descriptors_are_returned|ctrl_c"
 )
@@ -63,16 +64,39 @@ def backend(request):
 
 
 @pytest.fixture
-def on_device(monkeypatch):
-    """Runs the code that serves a GPU, cache="device" included, with the CPU as its device."""
-    run_as_on_a_gpu(monkeypatch)
+def card():
+    """The stand-in for CUDA. A test fails if the package breaks a rule of streams on it."""
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in needs a process without a GPU; set CUDA_VISIBLE_DEVICES=")
+    with stand_in.installed() as card:
+        yield card
+    assert not card.faults
+
+
+@pytest.fixture
+def on_gpu(request, monkeypatch):
+    """``load`` makes loaders for the GPU or the stand-in. Their batches look like the CPU's."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("card")
+    monkeypatch.setattr(helpers, "DaliLoader", LoaderOnGpu)
+    yield
+    for loader in list(iterated):
+        loader.close()
+
+
+@pytest.fixture
+def on_device(request):
+    """``on_gpu``, unless the test's parameter ``cache`` names another place than the device."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if parameters.get("cache", "device") == "device":
+        request.getfixturevalue("on_gpu")
 
 
 @pytest.fixture(params=["torch", "torch as on a GPU", "dali", "dali as on a GPU"])
 def way(request):
-    """The backend's name. Two of the ways run on the CPU the code that serves a GPU."""
+    """The backend's name. Two of the ways run ``on_gpu``."""
     if "GPU" in request.param:
-        request.getfixturevalue("on_device")
+        request.getfixturevalue("on_gpu")
     if "dali" in request.param:
         require("nvidia.dali")
     return request.param.split()[0]

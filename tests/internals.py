@@ -4,37 +4,14 @@ A test of one folder may use that folder's own names. Everything else goes throu
 """
 
 import contextlib
-import functools
 
 import numpy as np
 
-from dali_adapt import DaliLoader
-from dali_adapt.backends import choice
-from dali_adapt.cache import media
 from dali_adapt.kernels import library
-from dali_adapt.loader import loader
 from dali_adapt.runtime import buffers
 from dali_adapt.sources.hdf5 import codecs, dataset
 
 Route = dataset.Route
-
-
-def run_as_on_a_gpu(monkeypatch):
-    """Loaders on the CPU follow a GPU's plans, with the code that serves it, and a cache of
-    tensors. It fails if they do not, since a test would then pass on the host's code."""
-    as_on_a_gpu = functools.partial(choice.BackendChoice, as_on_a_gpu=True)
-    monkeypatch.setattr(loader, "BackendChoice", as_on_a_gpu)
-    _require_that_it_works()
-
-
-@functools.cache
-def _require_that_it_works():
-    with contextlib.closing(
-        DaliLoader([1, 2], 2, device="cpu", backend="torch", seed=0, cache="device")
-    ) as probe:
-        next(iter(probe))
-        (column,) = probe._running[1]._assembler.reader._cached
-        assert isinstance(column.medium, media.Device) and probe._choice.placement.gpu
 
 
 def reuse_every_buffer(monkeypatch):

@@ -26,7 +26,9 @@ _NOTHING = nullcontext()
 
 
 class Backend:
-    """``hand_over`` and ``place`` run on the caller's thread, all else on reader threads."""
+    """``hand_over`` and ``place`` run on the caller's thread, all else on the loader's own."""
+
+    uploads_later = False  # whether slabs wait in host memory until the device has room
 
     def __init__(self, device: torch.device, placement: Placement, pool: BufferPool) -> None:
         self.device, self.placement = device, placement
@@ -49,9 +51,12 @@ class Backend:
         """Rows of the host in the form from which they reach the device."""
         return rows
 
+    def upload(self, samples: torch.Tensor) -> torch.Tensor:
+        return samples.to(self.device)
+
     def apply(self, rows: DenseRows, steps: Sequence[SlabTransform]) -> DenseRows:
         """The rows after these steps, on the device. ``rows.base`` is never written to."""
-        slab = rows.base
+        slab = rows.gather()
         types_through(steps, rows.row_type)
         for step in steps:
             slab = step._apply(slab)
@@ -59,7 +64,7 @@ class Backend:
 
     def batches(self, rows: DenseRows, sizes: list[int]) -> list[torch.Tensor]:
         """On the device, with allocations of their own, so that ``record_stream`` works on them."""
-        slab = rows.base.contiguous()
+        slab = rows.gather().contiguous()
         if len(sizes) > 1:
             return list(torch.ops.aten.split_with_sizes_copy(slab, sizes))
         return [slab if slab.untyped_storage().nbytes() == slab.nbytes else slab.clone()]

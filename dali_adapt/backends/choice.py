@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -69,13 +70,9 @@ def check_device(device: Any, backend: str) -> torch.device | None:
 
 
 class BackendChoice:
-    """What ``backend`` and ``device`` come to, each looked up when it is first needed.
+    """What ``backend`` and ``device`` come to, each looked up when it is first needed."""
 
-    With ``as_on_a_gpu``, the CPU runs the plans and the code that serve a GPU. Tests use that.
-    """
-
-    def __init__(self, backend: str, device: torch.device | None, as_on_a_gpu: bool = False):
-        self.as_on_a_gpu = as_on_a_gpu
+    def __init__(self, backend: str, device: torch.device | None) -> None:
         self._backend = backend
         self._device = device
 
@@ -92,21 +89,34 @@ class BackendChoice:
 
     @property
     def placement(self) -> Placement:
-        gpu = self.as_on_a_gpu or self.device.type == "cuda"
+        gpu = self.device.type == "cuda"
         return Placement(self.name == "dali", gpu, not gpu and self._backend != "dali")
 
     def make_backend(self, idle_limit: int, pin: bool) -> Backend:
         device, placement = self.device, self.placement
         backend: Backend
         if device.type == "cuda":
+            self._warn_of_a_shared_gpu()
             backend = CudaBackend(device, placement, idle_limit)
         else:
             backend = CpuBackend(device, placement, idle_limit, pin)
         if placement.dali:
             from .dali.executor import DaliExecutor
 
-            backend.dali = DaliExecutor(device, backend.allocate, placement.gpu)
+            backend.dali = DaliExecutor(device, backend.allocate)
         return backend
+
+    def _warn_of_a_shared_gpu(self) -> None:
+        rank = os.environ.get("LOCAL_RANK", "")
+        was_chosen = self._device is not None and self._device.index is not None
+        if was_chosen or self.device.index or not rank.isdecimal():
+            return
+        if 0 < int(rank) < torch.cuda.device_count():
+            warn(
+                f"This process has LOCAL_RANK={rank}, but its batches go to cuda:0, as those of "
+                f"the first rank do. Call torch.cuda.set_device({rank}) before you make the "
+                'loader, or pass device="cuda:0" if the ranks are meant to share that GPU.'
+            )
 
 
 def _serving_backend(backend: str, device: torch.device) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,38 +18,65 @@ from ..rows.dtypes import as_tensor
 from ..rows.ranges import storage_order
 from ..runtime.buffers import BufferPool
 from ..runtime.meter import UPLOAD, timed
+from ..runtime.streams import on_side_stream, uploaded, wait_for_stream
 from ..transforms.base import SlabTransform
 from .base import Backend
 from .placement import ROW_BYTES_SHUFFLED_ON_DEVICE, Placement
 
+# How DALI words it. Its errors have no type of their own.
+_DALI_OUT_OF_MEMORY = re.compile(r"Can't allocate \d+ bytes on device|CUDA allocation failed")
+
+
+class _Copies(threading.local):
+    sources: list[Any] | None = None  # within ``working``: the pinned buffers that they read
+
 
 class CudaBackend(Backend):
+    uploads_later = True
+
     def __init__(self, device: torch.device, placement: Placement, idle_limit: int) -> None:
         pool = BufferPool(idle_limit, partial(_pinned, device), smallest=1)
         super().__init__(device, placement, pool)
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._thread = threading.local()
+        self._copies = _Copies()
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        # The current device and stream belong to the thread, and this is a reader thread.
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            yield
+        try:
+            with on_side_stream(self.device):
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold what the work had got so far
+            raise torch.cuda.OutOfMemoryError(
+                f"{self.device} ran out of memory while the loader made this batch. Lower "
+                "device_memory_limit or batch_size, or use less of the GPU for a cache or the "
+                f"model. The next batch is tried as usual. The cause: {error}"
+            ) from None
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._thread.being_copied = []
+        self._copies.sources = []
         with self.on_stream():
             try:
                 yield
             finally:
-                # Waiting here, off the caller's thread, keeps a pinned buffer leased until its
-                # copy has ended, and leaves batches that are ready for any stream.
-                finished = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-                finished.record(self._stream)
+                # Waiting here keeps a pinned buffer leased until its copy has ended, and leaves
+                # batches that are ready for any stream.
                 with timed(UPLOAD):
-                    finished.synchronize()
-                self._thread.being_copied.clear()
+                    wait_for_stream()
+                self._copies.sources = None
+
+    def upload(self, samples: torch.Tensor) -> torch.Tensor:
+        if samples.is_cuda:
+            return samples
+        self._hold(samples)
+        with timed(UPLOAD):
+            return samples.to(self.device, non_blocking=True)
+
+    def _hold(self, source: Any) -> None:
+        assert self._copies.sources is not None  # within ``working``
+        self._copies.sources.append(source)
 
     def staged(self, rows: DenseRows) -> DenseRows:
         """Over a contiguous base of their own, gathered in storage order if they are borrowed."""
@@ -67,7 +96,7 @@ class CudaBackend(Backend):
     def _on_device(self, rows: DenseRows) -> DenseRows:
         if rows.on_device:
             return rows
-        self._thread.being_copied.append(staged := self.staged(rows))
+        self._hold(staged := self.staged(rows))
         with timed(UPLOAD):
             return DenseRows(self._upload(staged))
 
@@ -75,18 +104,23 @@ class CudaBackend(Backend):
         slab = as_tensor(staged.base).to(self.device, non_blocking=True)
         if staged.indices is None:
             return slab
-        order = torch.from_numpy(staged.indices).to(self.device, non_blocking=True)
-        return select_rows(slab, order)
+        return select_rows(slab, uploaded(torch.from_numpy(staged.indices), self.device))
 
     def hand_over(self, values: list[Any]) -> list[Any]:
         # Or the side stream would reuse a dropped batch while the caller's kernels still read it.
         stream = torch.cuda.current_stream(self.device)
         for value in values:
-            tensor = value[0] if type(value) is tuple else value
-            # DALI's memory is not resizable. It waits for the device before it is freed.
-            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage().resizable():
+            # Several are padded rows with their lengths, or samples that the caller will pad.
+            for tensor in value if type(value) in (tuple, list) else (value,):
+                if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda):
+                    break
                 tensor.record_stream(stream)
         return values
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = _DALI_OUT_OF_MEMORY.search(str(error)) is not None
+    return said or isinstance(error, torch.cuda.OutOfMemoryError)
 
 
 def _pinned(device: torch.device, size: int) -> np.ndarray:

@@ -16,12 +16,13 @@ from ..errors import SampleError
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, as_signed, as_tensor
 from ..rows.ragged import RaggedRows
-from ..rows.ranges import run_edges
+from ..rows.ranges import bounds_of, edges_of, range_of, run_edges
 from ..rows.slab import Rows
 from ..runtime.buffers import Allocate
+from ..runtime.streams import uploaded
 from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain, leading
-from ..transforms.decode import Encoded
+from ..transforms.decode import NO_FRAME, Encoded
 from ..transforms.geometry import Samples, stacked, through_operations
 from ..transforms.image import ImageTransform, draw_operations, kinds_of
 from .base import Backend
@@ -32,11 +33,50 @@ _DECODED_BYTES_AT_ONCE = 256 << 20
 
 
 @contextmanager
-def places_from(start: int, per_sample: int = 1) -> Iterator[None]:
+def places_from(start: int) -> Iterator[None]:
     try:
         yield
     except SampleError as error:
-        error.place = start + error.place // per_sample
+        error.place = start + error.place
+        raise
+
+
+class Files(NamedTuple):
+    """A batch's image files, end to end."""
+
+    encoded: Encoded
+    lengths: Sequence[int] = ()  # of the clips, where a row is one
+    frames: tuple[int, ...] = ()  # the axes of a clip's frames
+
+
+def opened_files(rows: Rows, chain: TransformChain) -> Files:
+    files, decode = rows.gather(), chain.in_reader[0]
+    frames = files.shape[1:] if files.dtype.hasobject else files.shape[1:-1]
+    if not frames or files.dtype not in (object, np.uint8, np.int8):
+        return Files(decode._opened(files))
+    flat, lengths = (
+        files.reshape(-1, *files.shape[1 + len(frames) :]),
+        [math.prod(frames)] * len(files),
+    )
+    if files.dtype.hasobject and any(last is NO_FRAME for last in files[..., -1].flat):
+        present = np.array([file is not NO_FRAME for file in flat])
+        flat, lengths, frames = flat[present], present.reshape(files.shape).sum(1).tolist(), (-1,)
+    with _clips_of(lengths):
+        encoded = decode._opened(flat)
+        for start, stop in bounds_of(lengths):
+            if len(set(clip := encoded.kinds[start:stop])) > 1:
+                with places_from(start):
+                    raise unequal_error(clip, clip, "clip", "Store a clip's frames at one size.")
+    return Files(encoded, lengths, frames)
+
+
+@contextmanager
+def _clips_of(lengths: Sequence[int]) -> Iterator[None]:
+    """An error at a frame is one at its clip."""
+    try:
+        yield
+    except SampleError as error:
+        error.place = int(range_of(edges_of(lengths), np.array(error.place)))
         raise
 
 
@@ -47,26 +87,18 @@ class Decoding(NamedTuple):
     plan: Plan
     chain: TransformChain
 
-    def samples(self, rows: Rows, randomness: Any) -> Any:
-        files, (stages, count, *_), decode = rows.gather(), self.plan, self.chain.in_reader[0]
-        if not count or files.dtype not in (object, np.uint8, np.int8):
-            return self._in_pieces(decode._opened(files), stages, randomness)
+    def samples(self, files: Files, randomness: Any) -> Any:
+        (encoded, lengths, frames), (stages, count, *_) = files, self.plan
+        if not lengths:
+            return self._in_pieces(encoded, stages, randomness)
         # The frames of a clip are samples that share their random parameters.
-        frames = files.shape[1:] if files.dtype.hasobject else files.shape[1:-1]
-        length = math.prod(frames)
-        with places_from(0, length):
-            encoded = decode._opened(files.reshape(-1, *files.shape[1 + len(frames) :]))
-            for start in range(0, len(encoded.kinds), length):
-                if len(set(clip := encoded.kinds[start : start + length])) > 1:
-                    with places_from(start):
-                        cure = "Store a clip's frames at one size."
-                        raise unequal_error(clip, clip, "clip", cure)
-            by_frame = randomness.at(np.arange(len(files)).repeat(length))
+        with _clips_of(lengths):
+            by_frame = randomness.at(np.arange(len(lengths)).repeat(lengths))
             images = as_samples(self._in_pieces(encoded, stages[:count], by_frame))
-        if isinstance(images, torch.Tensor):
-            clips: Any = images.unflatten(0, (len(files), *frames))  # type: ignore[no-untyped-call]
+        if isinstance(images, torch.Tensor) and len(set(lengths)) == 1:
+            clips: Any = images.unflatten(0, (len(lengths), *frames))  # type: ignore[no-untyped-call]
         else:
-            each = [stacked(images[at : at + length]) for at in range(0, len(images), length)]
+            each = [stacked(images[start:stop]) for start, stop in bounds_of(lengths)]
             clips = [clip.unflatten(0, frames) for clip in each]  # type: ignore[union-attr]
         return self.through(clips, stages[count:], randomness)
 
@@ -99,9 +131,8 @@ def through_images(
         kinds = kinds_of(samples)
     operations = draw_operations(steps, kinds, randomness)
     if isinstance(samples, torch.Tensor):
-        samples = samples.to(backend.device)  # blocking, so its buffer may be reused
-    as_on_a_gpu = backend.placement.gpu and backend.device.type == "cpu"
-    results = through_operations(samples, operations, as_on_a_gpu)
+        samples = backend.upload(samples)
+    results = through_operations(samples, operations)
     reads_any_layout = backend.placement.dali or backend.placement.kernels
     return stacked(results, backend.allocate, keep_layout=reads_any_layout)
 
@@ -176,7 +207,7 @@ def _refuse_unequal_early(kinds: list[RowType], steps: list[Any], randomness: An
 def _joined(pieces: list[Samples]) -> Samples:
     """On the device, if any of them has got there."""
     device = max((piece[0].device for piece in pieces), key=lambda one: one.type != "cpu")
-    tensors = [piece.to(device) for piece in pieces if isinstance(piece, torch.Tensor)]
+    tensors = [uploaded(piece, device) for piece in pieces if isinstance(piece, torch.Tensor)]
     if len(tensors) == len(pieces) and len(set(map(RowType.of, tensors))) == 1:
         return torch.cat(list(map(as_signed, tensors))).view(tensors[0].dtype)
-    return [sample.to(device) for piece in pieces for sample in piece]
+    return [uploaded(sample, device) for piece in pieces for sample in piece]

@@ -51,6 +51,7 @@ class Placement(NamedTuple):
     dali: bool
     gpu: bool
     kernels: bool = False  # whether they take the steps that they can fuse, at which they win
+    decoder: bool = True  # False once DALI's has turned out not to work
 
 
 _ONLY_TORCH = Placement(dali=False, gpu=False)
@@ -91,7 +92,7 @@ def make_plan(
     elif not kind.dtype.hasobject:
         needed = _needed_steps(steps, kind)
         stages += _dense_stages(_ONLY_TORCH if on_device else placement, needed, kind)
-        row_bytes = sum(one.nbytes for one in itertools.accumulate(steps, _after, initial=kind))
+        row_bytes = sum(one.nbytes for one in itertools.accumulate(steps, type_after, initial=kind))
     working = [s for s in stages if s.steps or s.work == "batches" or s.executor == DALI]
     return Plan(working, row_bytes=row_bytes)
 
@@ -129,6 +130,14 @@ def takes_pixels(kind: RowType, gpu: bool) -> bool:
     return large and kind.dtype in _IMAGE_TYPES and math.prod(kind.shape[:-2]) <= _MOST_CHANNELS
 
 
+def is_wide(step: Normalize, kind: RowType) -> bool:
+    """Whether it computes in 64 bits."""
+    try:
+        return bool(step._statistics(kind).wide)
+    except ValueError:
+        return False  # raised again by whoever runs the step
+
+
 def by_channel(step: Normalize, kind: RowType) -> Any:
     """Mean and std for each channel, or None where that is not all there is to them."""
     try:
@@ -143,10 +152,16 @@ def by_channel(step: Normalize, kind: RowType) -> Any:
 
 def _dense_stages(placement: Placement, steps: Sequence[Any], kind: RowType) -> list[Stage]:
     """DALI takes the steps that it computes as torch would. Its casts round and saturate, unlike
-    ours. With no step, it may still upload and shuffle large rows."""
+    ours. With no step, it may still shuffle large rows."""
     if placement.kernels:
         return _kernel_stages(steps, kind)
     own = leading(steps, (Normalize, Permute))
+    if placement.gpu:  # there DALI takes four passes in 64 bits, over a slab as a single tile
+        kinds = itertools.accumulate(own, type_after, initial=kind)
+        wide = [
+            isinstance(s, Normalize) and is_wide(s, k) for s, k in zip(own, kinds, strict=False)
+        ]
+        own = own[: [*wide, True].index(True)]
     useful = own or kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
     if not (placement.dali and useful and kind.nbytes and takes_type(kind.tensor_dtype)):
         return [Stage("dense", steps)] if steps else []
@@ -160,7 +175,7 @@ def _kernel_stages(steps: Sequence[Any], kind: RowType) -> list[Stage]:
         fused = fusable(steps, kind)
         plain = Stage("dense", fused or steps[:1])
         stages.append(Stage("fused", fused, KERNEL, [plain]) if fused else plain)
-        kind, steps = functools.reduce(_after, plain.steps, kind), steps[len(plain.steps) :]
+        kind, steps = functools.reduce(type_after, plain.steps, kind), steps[len(plain.steps) :]
     return stages
 
 
@@ -173,7 +188,7 @@ def _needed_steps(steps: Sequence[Any], kind: RowType) -> list[Any]:
             if step.dtype == kind.tensor_dtype or (step.dtype == torch.float32 and absorbed):
                 continue
         needed.append(step)
-        kind = _after(kind, step)
+        kind = type_after(kind, step)
     return needed
 
 
@@ -192,8 +207,6 @@ def _sample_plan(
         first, steps = planner.stages(steps[:count]), steps[count:]
     planner.kind = planner.kind._replace(shape=(*frames, *planner.kind.shape))
     stages = [*first, *planner.stages(steps)]
-    if placement.gpu and planner.on_host:
-        stages += _dense_stages(placement, (), planner.kind)
     return Plan(stages, len(first), by_batch)
 
 
@@ -242,7 +255,7 @@ class _SamplePlanner:
             elif decodes or not all(isinstance(step, ImageTransform) for step in taken):
                 self.channels_last = decodes and not isinstance(taken[-1], SlabTransform)
             self.is_known = self.is_known and not isinstance(first, Dali)
-            self.kind, steps = functools.reduce(_after, taken, self.kind), steps[len(taken) :]
+            self.kind, steps = functools.reduce(type_after, taken, self.kind), steps[len(taken) :]
         return stages
 
     def _needed(self, steps: Sequence[Any]) -> list[Any]:
@@ -265,13 +278,17 @@ class _SamplePlanner:
         decodes = isinstance(first, DecodeImage)
         if first.mode == "RGB_ALPHA" if decodes else not takes_pixels(self.kind, gpu):
             return []
+        images = leading(steps, (DecodeImage, ImageTransform))
+        resizes_a_mask = any(isinstance(step, Resize) and step._of_mask for step in images)
+        if (gpu and resizes_a_mask) or (decodes and not self.placement.decoder):
+            return []  # DALI's crops of a mask would have to be resized one by one
         taken: list[Any] = []
-        for step in leading(steps, (DecodeImage, ImageTransform)):
+        for step in images:
             # Not a mask's resizing: between two pixels, DALI's rounding would choose otherwise.
             if isinstance(step, Resize) and (step._of_mask or not gpu):
                 return taken
             taken.append(step)
-        kind = functools.reduce(_after, taken, self.kind)
+        kind = functools.reduce(type_after, taken, self.kind)
         normalize, permute, *_ = (*steps[len(taken) :], None, None)
         fuses = isinstance(normalize, Normalize) and (gpu or decodes or self.channels_last)
         if not (fuses and by_channel(normalize, kind)):
@@ -284,7 +301,7 @@ def _parts(step: Any) -> tuple[Any, ...]:
     return step._parts() if isinstance(step, SampleTransform) else (step,)
 
 
-def _after(kind: RowType, step: Any) -> RowType:
+def type_after(kind: RowType, step: Any) -> RowType:
     """With no check and no warning, since the type may be only a guess."""
     if isinstance(step, (Dali, DecodeImage)):
         channels = step._channels if isinstance(step, DecodeImage) else 0

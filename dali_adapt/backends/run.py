@@ -21,7 +21,16 @@ from ..transforms.decode import Encoded
 from ..transforms.geometry import stacked
 from ..transforms.image import kinds_of
 from .base import Backend
-from .images import Decoding, as_samples, one_by_one, places_from, through_images, unequal_error
+from .images import (
+    Decoding,
+    Files,
+    as_samples,
+    one_by_one,
+    opened_files,
+    places_from,
+    through_images,
+    unequal_error,
+)
 from .padding import UnevenBatches, through_ragged, uneven_batches
 from .placement import DALI, KERNEL, TORCH, Plan, Stage
 
@@ -31,10 +40,12 @@ _SAMPLE_OVERHEAD_BYTES = 256
 def field_batches(
     rows: Rows, chain: TransformChain, sizes: list[int], backend: Backend, numbers: SampleNumbers
 ) -> tuple[list[Any], int]:
-    """The field's value in each batch, and the bytes that the rows took on the way."""
+    """The field's value in each batch, and the bytes that the rows took on the way.
+
+    On a GPU, call it within ``backend.working()``.
+    """
     kind = rows.row_type
-    is_empty = kind.dtype.hasobject and not (rows.length or chain.encoder or chain.by_sample)
-    if is_empty or (kind.is_text and not chain.in_reader):
+    if kind.dtype.hasobject and is_left_as_text(rows, chain):
         texts = rows.gather()
         return [texts[start:stop].tolist() for start, stop in bounds_of(sizes)], rows.nbytes
     plan = backend.plan(chain, kind, rows.on_device)
@@ -42,18 +53,25 @@ def field_batches(
     if chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes)):
         batches = []
         for step, (start, stop) in enumerate(bounds_of(sizes)):
-            run = _Run(backend, chain, [stop - start], numbers.later(step))
+            run = Run(backend, chain, [stop - start], numbers.later(step))
             with places_from(start):
                 batches += run.batches(rows.take(slice(start, stop)), plan)
             reserve(getattr(batches[-1], "nbytes", 0))
     else:
-        batches = _Run(backend, chain, sizes, numbers).batches(rows, plan)
+        batches = Run(backend, chain, sizes, numbers).batches(rows, plan)
     if plan.row_bytes is not None:
         return batches, rows.length * plan.row_bytes
     ends = [one[0] if type(one) is tuple else one for one in (batches[0], batches[-1])]
     copies = 1 if [stage.executor for stage in plan.stages] == [KERNEL] else 2
     made = copies * len(batches) * max(getattr(one, "nbytes", 0) for one in ends)
     return batches, made if rows.on_device else made + rows.nbytes
+
+
+def is_left_as_text(rows: Rows, chain: TransformChain) -> bool:
+    """Whether a batch of them is a list, which needs no plan."""
+    kind = rows.row_type
+    is_empty = kind.dtype.hasobject and not (rows.length or chain.encoder or chain.by_sample)
+    return is_empty or (kind.is_text and not chain.in_reader)
 
 
 def field_samples(rows: Rows, sizes: list[int], backend: Backend) -> tuple[list[Any], int]:
@@ -74,7 +92,7 @@ def _object_sample(row: Any) -> Any:
     return as_tensor(row.copy()) if isinstance(row, np.ndarray) else row
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Between two stages, the value is rows, encoded files, samples, or batches of their own."""
 
     backend: Backend
@@ -87,16 +105,25 @@ class _Run(NamedTuple):
         if chain.by_sample and not rows.length:
             return [torch.empty(0, device=backend.device)]
         randomness = self.numbers.randomness(*self.sizes) if chain.by_sample else None
-        with backend.working():
-            if chain.decodes:
-                with chain.naming_the_field():
-                    value: Any = Decoding(self.through, plan, chain).samples(rows, randomness)
-            else:
-                value = self.through(rows, plan.stages, randomness)
-            if isinstance(value, UnevenBatches):
-                return value.with_lengths(backend.uneven_batches(value.pieces))
-            if isinstance(value := self._dense(value), DenseRows):
-                return backend.batches(value, self.sizes)
+        if not chain.decodes:
+            return self.uploaded(rows, plan.stages, randomness)
+        with chain.naming_the_field():
+            files = opened_files(rows, chain)
+        return self.decoded(files, plan, randomness)
+
+    def decoded(self, files: Files, plan: Plan, randomness: Any) -> list[Any]:
+        with self.chain.naming_the_field():
+            samples = Decoding(self.through, plan, self.chain).samples(files, randomness)
+        return self.uploaded(samples, (), randomness)
+
+    def uploaded(self, value: Any, stages: Sequence[Stage], randomness: Any) -> list[Any]:
+        """Through the last stages, and into batches on the device."""
+        backend, chain = self.backend, self.chain
+        value = self.through(value, stages, randomness)
+        if isinstance(value, UnevenBatches):
+            return value.with_lengths(backend.uneven_batches(value.pieces))
+        if isinstance(value := self._dense(value), DenseRows):
+            return backend.batches(value, self.sizes)
         if not chain.pads_in_caller:
             kinds = kinds_of(value)
             can_pad = len({(kind.dtype, kind.shape[1:]) for kind in kinds}) == 1
@@ -169,4 +196,4 @@ class _Run(NamedTuple):
         return samples if isinstance(samples, list) else DenseRows.of_tensor(samples)
 
 
-_EXECUTORS = {DALI: _Run._by_dali, KERNEL: _Run._by_kernel, TORCH: _Run._by_torch}
+_EXECUTORS = {DALI: Run._by_dali, KERNEL: Run._by_kernel, TORCH: Run._by_torch}

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from ..errors import DataError
-from ..rows.dense import DenseRows, select_rows
+from ..rows.dense import DenseRows, SelectedRows
 from ..rows.dtypes import RowType, as_array, as_tensor, numpy_type, objects
 from ..rows.ragged import RaggedRows, joined_shapes, sizes_of
 from ..rows.slab import Rows, as_ragged, as_rows
 from ..runtime.buffers import Allocate, AppendBuffer
+from ..runtime.streams import on_side_stream
 from ..storage.readahead import storage_is_cold, will_need
 from .media import Host, Medium
 
@@ -81,7 +82,7 @@ class CachedDense(CachedColumn):
     def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
         at = numbers(self.medium.device)
         if self.medium.device is not None:
-            return DenseRows(select_rows(self._values, at))
+            return SelectedRows(self._values, at, borrowed=True)
         self._will_need(at, lambda: 1, self.row_type.nbytes)
         return _taken(DenseRows(self._values, borrowed=True), at, allocate)
 
@@ -121,7 +122,8 @@ class CachedRagged(CachedColumn):
         if device is not None:
             positions = rows.starts // max(1, math.prod(self.kind.shape))
             extents = np.stack([positions, rows.shapes[..., 0]], axis=-1)
-            rows = rows._replace(extents=torch.tensor(extents).to(device))
+            with on_side_stream(device):
+                rows = rows._replace(extents=torch.tensor(extents).to(device))
         elif self._padded and isinstance(self.medium, Host) and dtype.kind in "iu" and values.size:
             # Most of the work of padding is moving bytes, and most text needs one a character.
             narrow = np.result_type(*map(np.min_scalar_type, (values.min(), values.max())))

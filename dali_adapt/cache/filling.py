@@ -16,6 +16,7 @@ from ..rows.ragged import RaggedRows
 from ..rows.ranges import listed_on
 from ..rows.slab import Rows, as_ragged
 from ..runtime.formatting import progress_bar
+from ..runtime.streams import on_side_stream
 from ..sources.readers.base import Reader
 from ..transforms import CodePoints
 from ..transforms.chain import TransformChain
@@ -135,8 +136,9 @@ class FieldFiller:
             earlier.close()
         for start in range(0, earlier.length, _ROWS_TO_JUDGE_BY):
             numbers = np.arange(start, min(start + _ROWS_TO_JUDGE_BY, earlier.length))
-            some = earlier.pick(partial(listed_on, numbers), np.empty)
-            some = DenseRows(as_array(some.base)) if some.on_device else some
+            with on_side_stream(earlier.medium.device):
+                some = earlier.pick(partial(listed_on, numbers), np.empty)
+                some = DenseRows(as_array(some.gather())) if some.on_device else some
             column.add(column.as_stored(change(some)), 0)
 
     def _column_for(self, piece: Rows, on_device: bool) -> CachedColumn:

@@ -16,6 +16,7 @@ from ..errors import DataError, describe_bytes
 from ..rows.dtypes import torch_type
 from ..runtime.buffers import AppendBuffer
 from ..runtime.machine import free_memory
+from ..runtime.streams import on_side_stream
 
 _USABLE_SHARE = 0.9
 
@@ -99,6 +100,8 @@ class Disk(Medium):
 
 
 class _DeviceBuffer(AppendBuffer):
+    """It is written on the stream that will read it, so nothing has to wait for the device."""
+
     def __init__(self, medium: Device, expected_bytes: int) -> None:
         self._medium = medium
         super().__init__(expected_bytes)
@@ -109,7 +112,8 @@ class _DeviceBuffer(AppendBuffer):
     def _allocate(self, size: int) -> torch.Tensor:
         medium = self._medium
         try:
-            return torch.empty(size, dtype=torch.uint8, device=medium.device)
+            with on_side_stream(medium.device):
+                return torch.empty(size, dtype=torch.uint8, device=medium.device)
         except torch.cuda.OutOfMemoryError as error:
             raise DataError(
                 f"The cache will not fit: {medium.name} cannot give it {describe_bytes(size)} "
@@ -117,7 +121,8 @@ class _DeviceBuffer(AppendBuffer):
             ) from error
 
     def _write(self, data: Any) -> None:
-        super()._write(torch.tensor(data))
+        with on_side_stream(self._medium.device):
+            super()._write(torch.tensor(data))
 
 
 class _FileBuffer(AppendBuffer):

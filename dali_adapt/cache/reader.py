@@ -14,6 +14,7 @@ from ..rows.dense import DenseRows
 from ..rows.fields import Fields
 from ..rows.ranges import compact_type, listed_on
 from ..rows.slab import Rows
+from ..runtime.streams import on_side_stream
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.readers.views import ReaderView, map_stored
 from ..transforms.chain import TransformChain
@@ -63,9 +64,8 @@ class CachedReader(ReaderView):
         devices = {None, *(column.medium.device for column in self._cached)}
         # Where each stored row is in the columns, unless its own number says.
         in_order = (places[1:] > places[:-1]).all()
-        self._places = {} if in_order else {one: listed_on(places, one) for one in devices}
-        if any(device and device.type == "cuda" for device in devices):
-            torch.cuda.synchronize(medium.device)  # it was filled on the caller's stream
+        with on_side_stream(medium.device):
+            self._places = {} if in_order else {one: listed_on(places, one) for one in devices}
         ends = [0]
 
         def numbered(part: Reader) -> Reader:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,17 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.base import Backend
+from ..backends.footprint import Footprint, together
 from ..backends.run import field_batches, field_samples
-from ..errors import SampleError
+from ..backends.staging import StagedField, staged_field
+from ..errors import DataError, SampleError
 from ..order.augmentation import SampleNumbers
 from ..rows.slab import Rows
 from ..runtime.allowance import OverAllowance, allowance
-from ..runtime.meter import BYTES_USED, GATHER, TRANSFORM, count, touching_pages
+from ..runtime.meter import BYTES_USED, GATHER, TRANSFORM, count, timed, touching_pages
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.windows import Window
 from ..transforms.chain import TransformChain
 from .base import Failure, Pending, all_pending
 from .slabs import Slab
+
+_NO_FOOTPRINT = Footprint()
 
 
 class Assembled(NamedTuple):
@@ -32,6 +37,16 @@ class Assembled(NamedTuple):
     cpu_seconds_per_batch: float = 0.0
     passing_error: BaseException | None = None  # one that did not come back on a second try
     rest: Callable[[], Assembled] | None = None  # the work on the batches that did not fit
+    # For a GPU, there are no batches until ``upload`` has run, which takes so much memory there.
+    upload: Callable[[], Assembled] | None = None
+    footprint: Footprint = _NO_FOOTPRINT
+    device_bytes: Sequence[int] = ()  # of each batch, after that
+
+    def uploaded(self) -> Assembled:
+        if self.upload is None:
+            return self
+        done = self.upload()
+        return self._replace(batches=done.batches, passing_error=done.passing_error, upload=None)
 
 
 class Assembler:
@@ -43,6 +58,7 @@ class Assembler:
         chains: Sequence[TransformChain],
         backend: Backend,
         collate: Callable[[Any], Any] | None = None,
+        device_limit: float = math.inf,
     ) -> None:
         self.reader = reader
         self.backend = backend
@@ -50,6 +66,7 @@ class Assembler:
         self._chains = chains
         self._stages = [TRANSFORM if chain.in_reader else GATHER for chain in chains]
         self._collate = collate
+        self._device_limit = device_limit
         self._is_random_in_caller = any(chain.is_random_in_caller for chain in chains)
 
     def assemble(
@@ -65,19 +82,25 @@ class Assembler:
         Where rows turn out to need more than ``most_bytes``, the later batches are left for later.
         """
         count, assembled = min(len(slab.sizes), most_batches or len(slab.sizes)), None
+        work = self._stage if self.backend.uploads_later else self._assemble
         while assembled is None:
             first, rest = (slab, None) if count == len(slab.sizes) else slab.cut(count)
             try:
                 with allowance(most_bytes if count > 1 else math.inf):
-                    assembled = self._assemble(first, numbers, (*resident, *slab.windows))
+                    assembled = work(first, numbers, resident)
             except OverAllowance:
                 count = max(1, count // 4)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 assembled = Assembled([Pending(Failure(error), 0)])
-        if count > 1 and isinstance(failure := assembled.batches[0].value, Failure):
-            assembled = self._one_by_one(first, numbers, resident, failure.error)
+        batches = assembled.batches
+        if count > 1 and batches and isinstance(failure := batches[0].value, Failure):
+            again = partial(self._one_by_one, first, numbers, resident, failure.error)
+            if self.backend.uploads_later:  # its size is unknown, so it gets the device to itself
+                assembled = Assembled([], upload=again, footprint=Footprint(math.inf))
+            else:
+                assembled = again()
         if rest is None:
             return assembled
         later = partial(self.assemble, rest, numbers.later(count), resident, most_bytes, count + 1)
@@ -89,7 +112,7 @@ class Assembler:
         batches: list[Pending] = []
         while slab.sizes:
             one, slab = slab.cut(1)
-            batches += self.assemble(one, numbers.later(len(batches)), resident).batches
+            batches += self.assemble(one, numbers.later(len(batches)), resident).uploaded().batches
         recurred = any(isinstance(batch.value, Failure) for batch in batches)
         return Assembled(batches, passing_error=None if recurred else error)
 
@@ -112,34 +135,95 @@ class Assembler:
 
         return finish
 
-    def _assemble(self, slab: Slab, numbers: SampleNumbers, windows: Sequence[Window]) -> Assembled:
-        backend, sizes = self.backend, slab.sizes
+    def _assemble(
+        self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...]
+    ) -> Assembled:
+        backend, sizes, windows = self.backend, slab.sizes, (*resident, *slab.windows)
         with ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows) as context:
             started, cpu = time.perf_counter(), time.thread_time()
-            with touching_pages(GATHER):
-                with backend.on_stream():
-                    fetched = self.reader.fetch_slab(context)
-                read_seconds = time.perf_counter() - started
-                count(BYTES_USED, sum(rows.nbytes for rows in fetched if not rows.on_device))
+            fetched, read_seconds = self._fetch(context, started)
             made = [self._field(index, rows, slab, numbers) for index, rows in enumerate(fetched)]
-        by_field = [values for values, _ in made]
-        if self._is_random_in_caller:
-            each = np.split(slab.rows(), np.cumsum(sizes[:-1], dtype=int))
-            by_field.append(list(itertools.starmap(numbers.later, enumerate(each))))
-        batches = all_pending(map(list, zip(*by_field, strict=True)), sizes)
+        batches = self._pending([values for values, _ in made], slab, numbers)
         batch_bytes = sum(size for _, size in made) * max(sizes) // max(1, sum(sizes))
         cpu = time.thread_time() - cpu
         return Assembled(batches, batch_bytes, read_seconds / len(sizes), cpu / len(sizes))
 
+    def _stage(self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...]) -> Assembled:
+        """As ``_assemble``, up to where the rows would take memory on the GPU."""
+        backend, sizes, windows = self.backend, slab.sizes, (*resident, *slab.windows)
+        context = ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows)
+        started, cpu, fields = time.perf_counter(), time.thread_time(), list[StagedField]()
+        with context, backend.on_stream():
+            fetched, read_seconds = self._fetch(context, started)
+            for index, (rows, chain) in enumerate(zip(fetched, self._chains, strict=True)):
+                try:
+                    with touching_pages(self._stages[index]):
+                        fields.append(staged_field(rows, chain, sizes, backend, numbers))
+                except SampleError as error:
+                    raise self._bad_row(error, index, slab) from None
+        footprint = together(field.footprint for field in fields)
+        if len(sizes) > 1 and footprint.peak > self._device_limit:
+            raise OverAllowance
+        return Assembled(
+            [],
+            sum(field.host_bytes for field in fields) * max(sizes) // max(1, sum(sizes)),
+            read_seconds / len(sizes),
+            (time.thread_time() - cpu) / len(sizes),
+            upload=partial(self._upload, fields, slab, numbers, resident),
+            footprint=footprint,
+        )
+
+    def _upload(
+        self,
+        fields: list[StagedField],
+        slab: Slab,
+        numbers: SampleNumbers,
+        resident: tuple[Window, ...],
+    ) -> Assembled:
+        try:
+            with self.backend.working():
+                by_field = [self._uploaded(index, one, slab) for index, one in enumerate(fields)]
+            return Assembled(self._pending(by_field, slab, numbers))
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep memory on the device
+            if len(slab.sizes) == 1:
+                return Assembled([Pending(Failure(error), 0)])
+            return self._one_by_one(slab, numbers, resident, error)
+
+    def _uploaded(self, index: int, field: StagedField, slab: Slab) -> list[Any]:
+        try:
+            with timed(self._stages[index]):
+                return field.upload()
+        except SampleError as error:
+            traceback.clear_frames(error.__traceback__)
+            raise self._bad_row(error, index, slab) from None
+
+    def _fetch(self, context: ReadContext, started: float) -> tuple[list[Rows], float]:
+        with touching_pages(GATHER):
+            fetched = self.reader.fetch_slab(context)
+            read_seconds = time.perf_counter() - started
+            count(BYTES_USED, sum(rows.nbytes for rows in fetched if not rows.on_device))
+        return fetched, read_seconds
+
+    def _pending(
+        self, by_field: list[list[Any]], slab: Slab, numbers: SampleNumbers
+    ) -> list[Pending]:
+        if self._is_random_in_caller:
+            each = np.split(slab.rows(), np.cumsum(slab.sizes[:-1], dtype=int))
+            by_field.append(list(itertools.starmap(numbers.later, enumerate(each))))
+        return all_pending(map(list, zip(*by_field, strict=True)), slab.sizes)
+
     def _field(
         self, index: int, rows: Rows, slab: Slab, numbers: SampleNumbers
     ) -> tuple[list[Any], int]:
-        chain = self._chains[index]
         try:
             with touching_pages(self._stages[index]):
                 if self._collate is not None:
                     return field_samples(rows, slab.sizes, self.backend)
-                return field_batches(rows, chain, slab.sizes, self.backend, numbers)
+                return field_batches(rows, self._chains[index], slab.sizes, self.backend, numbers)
         except SampleError as error:
-            stored_at = self.reader.stored_at(index, int(slab.rows()[error.place]))
-            raise chain.bad_row(error, slab.rows(), stored_at) from None
+            raise self._bad_row(error, index, slab) from None
+
+    def _bad_row(self, error: SampleError, index: int, slab: Slab) -> DataError:
+        stored_at = self.reader.stored_at(index, int(slab.rows()[error.place]))
+        return self._chains[index].bad_row(error, slab.rows(), stored_at)

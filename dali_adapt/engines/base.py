@@ -72,15 +72,20 @@ class Engine(ABC):
     def close(self) -> None: ...
 
 
-def stop_with(engine: Engine, threads: ThreadPool, backend: Backend, *then: Any) -> Any:
+def stop_with(engine: Engine, threads: Sequence[ThreadPool], backend: Backend, *then: Any) -> Any:
     """What stops an engine's work. It also runs once nothing refers to the engine."""
     stop = weakref.finalize(engine, _stop, threads, backend, engine.owner, then)
     stop.atexit = False
     return stop
 
 
-def _stop(threads: ThreadPool, backend: Backend, owner: Owner, then: Iterable[Any]) -> None:
-    threads.close()
+def _stop(
+    threads: Sequence[ThreadPool], backend: Backend, owner: Owner, then: Iterable[Any]
+) -> None:
+    for pool in threads:
+        pool.stop()
+    for pool in threads:
+        pool.close()
     if owner.is_here:
         backend.close()
     for release in then:

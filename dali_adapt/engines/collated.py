@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +15,7 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.run import field_batches
-from ..errors import SampleError, closed_error, warn
+from ..errors import DataError, SampleError, closed_error, warn
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
 from ..rows.dtypes import as_array, numpy_type, objects
@@ -25,6 +26,7 @@ from ..runtime.meter import CALLABLES, TRANSFORM, timed
 from ..runtime.threads import Job, ThreadPool
 from ..transforms.binding import BatchChains
 from ..transforms.chain import TransformChain
+from ..transforms.decode import NO_FRAME
 from ..transforms.image import ImageTransform
 from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
 from .settings import Settings
@@ -60,16 +62,17 @@ class _Preparer:
 
         try:
             values, chains, joined = self._chains.split(batch, whole=not self._settings.transform)
-            for index, chain in enumerate(chains):
-                if chain.in_reader and (rows := _as_array(values[index], chain)) is not None:
-                    if rows.ndim == 3 and not self._settings.collates:
-                        _warn_of_channels_as_samples(chain, rows.shape)
-                    values[index] = run(rows, chain)
-                    continue
-                if chain.in_reader:
-                    chains[index] = chain.all_in_caller()
-                if backend.device.type != "cpu":
-                    values[index] = map_leaves(upload, values[index])
+            with backend.working():
+                for index, chain in enumerate(chains):
+                    if chain.in_reader and (rows := _as_array(values[index], chain)) is not None:
+                        if rows.ndim == 3 and not self._settings.collates:
+                            _warn_of_channels_as_samples(chain, rows.shape)
+                        values[index] = run(rows, chain)
+                        continue
+                    if chain.in_reader:
+                        chains[index] = chain.all_in_caller()
+                    if backend.device.type != "cpu":
+                        values[index] = map_leaves(upload, values[index])
         except Exception as error:
             return Failure(error)
         return finish
@@ -103,8 +106,25 @@ def _as_array(value: Any, chain: TransformChain) -> np.ndarray | None:
         rows = [as_array(row) if _is_plain(row) else row for row in value]
         if not all(isinstance(row, np.ndarray) for row in rows):
             return None
-        return np.stack(rows) if rows[0].dtype.hasobject else objects(rows)  # clips of files
+        are_clips = any(row.dtype.hasobject for row in rows)
+        return _clips(rows, chain) if are_clips else objects(rows)
     return None
+
+
+def _clips(clips: list[np.ndarray], chain: TransformChain) -> np.ndarray:
+    """A line of frames for each clip. Those are files, or images that differ in size."""
+    lengths = [len(clip) for clip in clips]
+    if len(set(lengths)) > 1 and not chain.decodes:
+        raise DataError(
+            f"{chain.label} has clips of {min(lengths)} to {max(lengths)} frames, which are files "
+            "or differ in size. Put T.DecodeImage() first for files, or store a clip's frames at "
+            "one size."
+        )
+    frames = np.empty((len(clips), max(lengths)), object)
+    frames.fill(NO_FRAME)
+    for line, clip in zip(frames, clips, strict=True):
+        line[: len(clip)] = objects(list(clip))
+    return frames
 
 
 class CollatedBatchStage(Engine):
@@ -127,12 +147,15 @@ class CollatedBatchStage(Engine):
         self._preparer = _Preparer(backend, settings, named)
         self._step_size = settings.step_size
         self._threads = ThreadPool(int(ahead))
-        self._stop = stop_with(self, self._threads, backend)
+        self._stop = stop_with(self, [self._threads], backend)
+        self._streams: weakref.WeakSet[_CollatedBatches] = weakref.WeakSet()
 
     def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream:
-        return _CollatedBatches(
-            self, self._inner.begin(epoch, sampled), SampleNumbers(epoch, self._step_size)
+        first = SampleNumbers(epoch, self._step_size)
+        self._streams.add(
+            stream := _CollatedBatches(self, self._inner.begin(epoch, sampled), first)
         )
+        return stream
 
     def expect(self, epoch_number: int) -> None:
         self._inner.expect(epoch_number)
@@ -143,6 +166,8 @@ class CollatedBatchStage(Engine):
     def close(self) -> None:
         self._stop()
         self._inner.close()
+        for stream in list(self._streams):  # an iterator that is still about must not keep them
+            stream._jobs = deque()
 
 
 class _CollatedBatches(EpochStream):
@@ -157,15 +182,13 @@ class _CollatedBatches(EpochStream):
         self.finish, self.runs_callables = lambda finish: finish(), True
 
     def take(self) -> Sequence[Pending]:
-        threads = self._stage._threads
+        threads, jobs = self._stage._threads, self._jobs
         if threads.closed:
             raise closed_error()
-        while len(self._jobs) <= threads.count and not self._ended and self._halt is None:
+        while len(jobs) <= threads.count and not self._ended and self._halt is None:
             if self._collected:
                 value, rows, indices = self._collected.popleft()
-                self._jobs.append(
-                    Pending(job := Job(self._work_for(value, indices)), rows, indices)
-                )
+                jobs.append(Pending(job := Job(self._work_for(value, indices)), rows, indices))
                 threads.submit(job)
                 continue
             try:
@@ -174,9 +197,9 @@ class _CollatedBatches(EpochStream):
                 self._ended = not self._collected
             except Exception as error:
                 self._halt = error
-        if self._jobs:
-            threads.wait_for(self._jobs[0].value)
-            job, rows, indices = self._jobs.popleft()
+        if jobs:
+            threads.wait_for(jobs[0].value)
+            job, rows, indices = jobs.popleft()
             return (Pending(job.result(), rows, indices),)
         if self._halt is None:
             return ()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
 from .budget import Budget
 from .settings import Settings
 from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
+from .uploads import Uploads
 
 # Smaller slabs spend their time on Python and on handing the GIL about. Of larger ones, DALI's
 # output would come from a pool of host memory that it never gives back.
@@ -43,7 +45,7 @@ class InFlight(NamedTuple):
     windows: tuple[Window, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class EpochQueue:
     """One epoch's slabs."""
 
@@ -74,7 +76,12 @@ class Prefetcher(Engine):
         self._slab_bytes = self._share = min(_SLAB_BYTES, self._memory // (self._deepest + 2))
         self._assembler: Assembler | None = assembler
         self._threads = ThreadPool(threads)
-        self._stop = stop_with(self, self._threads, assembler.backend, assembler.reader.release)
+        self._pools, self._uploads = [self._threads], None
+        if assembler.backend.uploads_later:
+            self._uploads = Uploads(settings.device_memory_limit, self._threads)
+            self._pools.append(self._uploads.threads)
+        self._stop = stop_with(self, self._pools, assembler.backend, assembler.reader.release)
+        self._queues: weakref.WeakSet[EpochQueue] = weakref.WeakSet()  # those of iterators
         self._next_epoch: EpochQueue | None = None
         self._batches_per_slab = 1
         self._depth = 1  # until a first slab has shown how large one is
@@ -90,6 +97,7 @@ class Prefetcher(Engine):
         if epoch.splits == ((1, 0),):  # else some of the rows are another rank's, or delivered
             for window in self._resident:
                 window.fill_when_idle(self._threads)
+        self._queues.add(queue)
         self._top_up(queue)
         return _Slabs(self, queue, assembler)
 
@@ -101,31 +109,43 @@ class Prefetcher(Engine):
         passed, queue.passing_error = queue.passing_error, None
         if passed is not None:
             warn(f"A read failed, and succeeded when tried again: {passed!r}")
-        if self._threads.closed and (queue.in_flight or not queue.planned):
+        in_flight = queue.in_flight
+        if self._threads.closed and (in_flight or not queue.planned):
             raise closed_error()
-        if queue.in_flight:
-            self._threads.wait_for(queue.in_flight[0].job, self._settings.timeout)
+        if self._uploads is not None:
+            self._line_up(self._uploads, queue)
+        if in_flight:
+            self._threads.wait_for(in_flight[0].job, self._settings.timeout)
 
     def take(self, queue: EpochQueue) -> Sequence[Pending]:
-        if not queue.in_flight:
+        try:
+            job, windows = queue.in_flight.popleft()
+        except IndexError:
+            if self._threads.closed and not queue.planned:  # by another thread, since ``wait``
+                raise closed_error() from None
             return ()
-        job, windows = queue.in_flight.popleft()
         assembled = job.result()
         if assembled.rest is not None:
-            queue.in_flight.appendleft(InFlight(rest := Job(assembled.rest), windows))
-            self._threads.submit(rest)
+            queue.in_flight.appendleft(InFlight(self._started(assembled.rest), windows))
         self._resize_slabs(assembled)
-        self._top_up(queue)
+        self._top_up(queue, assembled)
         queue.passing_error = assembled.passing_error
         return assembled.batches
 
-    def paused(self) -> AbstractContextManager[None]:
-        return self._threads.paused()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for pool in self._pools:
+                stack.enter_context(pool.paused())
+            yield
 
     def close(self) -> None:
         self._stop()
         self._next_epoch = self._assembler = None
         self._resident = ()
+        for queue in list(self._queues):  # an iterator that is still about must not keep them
+            queue.planned = queue.planned and not queue.in_flight
+            queue.in_flight = deque()
 
     def _open_assembler(self) -> Assembler:
         if self._assembler is None:
@@ -152,10 +172,22 @@ class Prefetcher(Engine):
         order = epoch.ordered(budget.order)
         return EpochQueue(epoch, OwnSchedule(order, spans, settings.step_size, make_window))
 
-    def _top_up(self, queue: EpochQueue) -> None:
+    def _started(self, work: Callable[[], Assembled]) -> Job[Assembled]:
+        if self._uploads is not None:
+            return self._uploads.submit(work)
+        self._threads.submit(job := Job(work))
+        return job
+
+    def _line_up(self, uploads: Uploads, queue: EpochQueue, taken: Assembled | None = None) -> None:
+        following = self._next_epoch.in_flight if self._next_epoch and queue.planned else ()
+        uploads.line_up([slab.job for slab in (*queue.in_flight, *following)], taken)
+
+    def _top_up(self, queue: EpochQueue, taken: Assembled | None = None) -> None:
         try:
             with timed(PLAN):
                 self._fill_queues(queue)
+                if self._uploads is not None:
+                    self._line_up(self._uploads, queue, taken)
         except BaseException:
             self._drop_next_epoch()  # it may have been left half planned
             raise
@@ -186,20 +218,19 @@ class Prefetcher(Engine):
                 queue.planned = True
                 return
             if isinstance(slab, Failure):
-                job, needed = Job(partial(Assembled, [Pending(slab, 0)])), tuple[Window, ...]()
+                work, needed = partial(Assembled, [Pending(slab, 0)]), tuple[Window, ...]()
             else:
                 needed = slab.windows
                 numbers = SampleNumbers(queue.epoch, self._settings.step_size, queue.steps)
                 most = self._slab_bytes * _MOST_OVERSHOOT
-                job = Job(partial(self._assembler.assemble, slab, numbers, self._resident, most))
+                work = partial(self._assembler.assemble, slab, numbers, self._resident, most)
             crowded = len(windows.union(needed)) > _MOST_WINDOWS
             windows.update(needed)
             if crowded and (queue.in_flight or not must_advance):
                 queue.held_back = slab
                 return
             queue.steps += 1 if isinstance(slab, Failure) else len(slab.sizes)
-            queue.in_flight.append(InFlight(job, needed))
-            self._threads.submit(job)
+            queue.in_flight.append(InFlight(self._started(work), needed))
 
     def _resize_slabs(self, last: Assembled) -> None:
         if not last.read_seconds_per_batch:
@@ -213,6 +244,8 @@ class Prefetcher(Engine):
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:
             count = min(count, int(seconds / last.read_seconds_per_batch))
+        if self._uploads is not None:
+            count = min(count, self._uploads.batches_per_slab)
         self._batches_per_slab = max(1, count)
         # One more slab is with the caller.
         self._depth = max(

@@ -32,7 +32,7 @@ _PLAIN_CALLS = (SlabTransform.__call__, SampleTransform.__call__)
 def check_batch_fits(
     reader: Reader, chains: Sequence[TransformChain], settings: Settings, choice: BackendChoice
 ) -> None:
-    rows = _most_rows(settings, reader.length) if reader.length else 0
+    rows = most_rows(settings, reader.length) if reader.length else 0
     known = [(kind, chain) for kind, chain in zip(reader.types, chains, strict=True) if kind]
     stored = rows * sum(_bytes(kind) for kind, _ in known)
     made = rows * sum(_bytes(_transformed(kind, chain)) for kind, chain in known)
@@ -52,7 +52,7 @@ def check_batch_fits(
     )
 
 
-def _most_rows(settings: Settings, length: int) -> int:
+def most_rows(settings: Settings, length: int) -> int:
     """In one batch, as far as that can be told without advancing a sampler."""
     batches: Any = settings.batch_sampler
     size, sampler = settings.step_size, settings.sampler

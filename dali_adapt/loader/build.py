@@ -53,7 +53,8 @@ def source_engine(
         pieces = scan_rows(stored, stored.all_fields, threads, settings.timeout, settings.step_size)
         cached, threads = _cached(reader, pieces, chains, settings, choice, threads)
         reader, chains = cached, cached.chains
-    engine = Prefetcher(Assembler(reader, chains, backend, collate), budget, settings, threads)
+    assembler = Assembler(reader, chains, backend, collate, settings.device_memory_limit)
+    engine = Prefetcher(assembler, budget, settings, threads)
     return _with_stage(engine, settings, choice, reader.fields) if collate else engine
 
 
@@ -68,7 +69,10 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
             reader, threads = _cached(rows, collated.pieces(), chains, settings, choice, threads)
             backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
             budget = all_for_slabs(reader, settings.memory_limit, settings.shuffle)
-            return Prefetcher(Assembler(reader, reader.chains, backend), budget, settings, threads)
+            assembler = Assembler(
+                reader, reader.chains, backend, None, settings.device_memory_limit
+            )
+            return Prefetcher(assembler, budget, settings, threads)
         dataset = KeptSamples(dataset, settings, medium_for(settings, choice))
         settings = replace(settings, num_workers=0, timeout=0, persistent_workers=False)
     pin = settings.pin_memory and choice.device == _CPU
@@ -76,7 +80,7 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
 
 
 def caches_on_device(settings: Settings, choice: BackendChoice) -> bool:
-    return settings.cache == "device" and (choice.as_on_a_gpu or choice.device != _CPU)
+    return settings.cache == "device" and choice.device != _CPU
 
 
 def medium_for(settings: Settings, choice: BackendChoice) -> Medium:

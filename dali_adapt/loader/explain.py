@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..backends.choice import BackendChoice
+from ..backends.footprint import footprint, together
 from ..backends.placement import (
     ROW_BYTES_SHUFFLED_ON_DEVICE,
     Stage,
@@ -18,13 +19,16 @@ from ..cache.filling import known_bytes, suits_the_device
 from ..cache.reader import stored_part
 from ..engines.budget import Budget
 from ..engines.settings import Settings
+from ..engines.uploads import FEWEST_BATCHES
 from ..errors import describe_bytes
 from ..kernels.library import loading_problem
 from ..order.sharding import current_shard
 from ..rows.dtypes import RowType
 from ..runtime.formatting import counted, printable
 from ..sources.readers.base import Reader
+from ..transforms import Dali
 from ..transforms.chain import TransformChain
+from .batch_size import most_rows
 from .build import caches_on_device, checked_chains, chosen_threads
 from .snapshot import DatasetSnapshot
 
@@ -46,6 +50,8 @@ def explanation(
         f"Device: {choice.device}",
         f"Memory: {_memory(snapshot, settings)}",
     ]
+    if choice.device.type == "cuda":
+        lines.append(f"GPU memory: {_device_memory(snapshot, settings, choice)}")
     if problem := loading_problem():
         lines.append(f"Kernels: NumPy does their work, since they cannot be loaded ({problem})")
     if (shard := current_shard(settings.shard, settings.remainder)).world_size > 1:
@@ -160,7 +166,35 @@ def _backend(choice: BackendChoice) -> str:
     if choice.device.type == "cpu":
         return "dali, in its CPU mode. A field that leaves it nothing to do bypasses it"
     large = describe_bytes(ROW_BYTES_SHUFFLED_ON_DEVICE)
-    return f"dali. It uploads and shuffles rows of {large} or more, and torch uploads smaller ones"
+    return f"dali. It also shuffles rows of {large} or more, and torch does plain uploads"
+
+
+def _device_memory(snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoice) -> str:
+    limit, reader = settings.device_memory_limit, snapshot.reader
+    given = f"device_memory_limit is {describe_bytes(limit)}"
+    if (reader is None and not settings.cache) or settings.collate_fn:
+        return f"{given}, and at most one batch is uploaded ahead of the loop"
+    unknown = f"{given}. It rises to three batches where it must; only reading tells their size"
+    if reader is None:
+        return unknown
+    rows, parts = most_rows(settings, reader.length), []
+    for chain, kind in zip(checked_chains(reader, settings), reader.types, strict=True):
+        if kind is not None and kind.is_text and not chain.in_reader:
+            continue
+        varies = chain.pad or chain.decodes or any(isinstance(s, Dali) for s in chain.in_reader)
+        if kind is None or kind.dtype.hasobject or varies:
+            return unknown
+        stages = _stages(chain, kind, reader.has_clips, settings, choice)
+        in_order = not settings.shuffle and settings.user_sampler is None
+        gathered = chain.by_sample or caches_on_device(settings, choice)
+        shuffled = kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE and not (in_order or gathered)
+        parts.append(footprint(kind, rows, stages, shuffled))
+    peak, batch = together(parts)
+    most = describe_bytes(max(limit, FEWEST_BATCHES * batch, peak))
+    return (
+        f"{given}, and work done ahead takes at most {most}. A batch takes "
+        f"{describe_bytes(batch)}, and up to {describe_bytes(peak)} while it is made"
+    )
 
 
 def _memory(snapshot: DatasetSnapshot, settings: Settings) -> str:

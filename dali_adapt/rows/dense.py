@@ -21,7 +21,7 @@ class DenseRows(NamedTuple):
 
     A borrowed base (a mapped file, a user's array) must be copied before it is handed over.
     Any other base was made for this slab alone. No indices means all of it. Rows that are on the
-    device already have a tensor as their base, and no indices.
+    device already have a tensor as their base, and only ``SelectedRows`` have indices there.
     """
 
     base: Any
@@ -90,6 +90,31 @@ class DenseRows(NamedTuple):
             out[...] = self.base
         else:
             take_rows(self.base, self.indices, out)
+
+
+class SelectedRows(DenseRows):
+    """Rows of a cache on the device. They take no memory there until they are gathered.
+
+    The base and the indices are tensors. For clips, the indices have several axes.
+    """
+
+    __slots__ = ()
+    indices: Any
+
+    @property
+    def row_type(self) -> RowType:
+        kind = RowType.of(self.base)
+        return kind._replace(shape=(*self.indices.shape[1:], *kind.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.row_type.nbytes
+
+    def take(self, places: slice | np.ndarray | None) -> DenseRows:
+        return self if places is None else SelectedRows(self.base, self.indices[places], True)
+
+    def gather(self, allocate: Allocate = np.empty) -> Any:
+        return select_rows(self.base, self.indices)
 
 
 def object_bytes(values: np.ndarray) -> int:

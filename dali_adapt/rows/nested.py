@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..pickles import in_slots
+from ..runtime.streams import uploaded
 
 Path = tuple[Hashable, ...]
 
@@ -91,6 +92,8 @@ def moved(value: Any, device: torch.device, non_blocking: bool = False) -> Any:
 
     def move(leaf: Any, _: Path) -> Any:
         if isinstance(leaf, torch.Tensor):
+            if device.type == "cuda" and not non_blocking:
+                return uploaded(leaf, device)
             return leaf.to(device, non_blocking=non_blocking)
         return leaf.to(device) if device.type != "cpu" and moves_itself(leaf) else leaf
 

@@ -35,7 +35,7 @@ class RaggedRows(NamedTuple):
     extents: Any = None  # beside values on the device: each row's first position, and its length
 
     @classmethod
-    def end_to_end(cls, values: np.ndarray, shapes: np.ndarray) -> RaggedRows:
+    def end_to_end(cls, values: Any, shapes: np.ndarray) -> RaggedRows:
         starts = edges_of(sizes_of(shapes).ravel())[:-1]
         return cls(values, starts.reshape(shapes.shape[:-1]), shapes)
 

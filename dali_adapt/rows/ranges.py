@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import RowError
+from ..runtime.streams import uploaded
 
 _INDICES_AT_ONCE = 1 << 16
 
@@ -148,4 +149,4 @@ def _integers(indices: Any, origin: str) -> np.ndarray:
 
 def listed_on(rows: np.ndarray, device: torch.device | None = None) -> Any:
     """Row numbers of the host, uploaded where a device is given."""
-    return rows if device is None else torch.tensor(rows).to(device)
+    return rows if device is None else uploaded(torch.tensor(rows), device)

@@ -224,7 +224,7 @@ def _sampled_mean(rows: Rows) -> float:
     if isinstance(some, RaggedRows):
         values = some.values[:_BYTES_LOOKED_AT] if some.on_device else some.compacted().values
     else:
-        values = some.lent().gather() if not some.on_device else some.base
+        values = some.lent().gather()
     tensor = values if isinstance(values, torch.Tensor) else as_tensor(values)
     return math.nan if tensor.is_complex() else float(tensor.float().nanmean())
 

@@ -31,6 +31,13 @@ _MODES = {"RGB": ("RGB", 3), "GRAY": ("L", 1), "RGB_ALPHA": ("RGBA", 4), "UNCHAN
 _OTHER_NAMES = {"L": "GRAY", "GREY": "GRAY", "RGBA": "RGB_ALPHA"}
 
 
+class _NoFrame(bytes):
+    pass
+
+
+NO_FRAME = _NoFrame()  # fills up a clip that has fewer files than another of its batch
+
+
 class Header(NamedTuple):
     height: int
     width: int

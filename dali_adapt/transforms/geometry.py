@@ -16,6 +16,7 @@ from torch.nn.functional import interpolate
 from ..kernels.gather import as_lines
 from ..rows.dtypes import as_array, as_signed, as_tensor
 from ..runtime.buffers import Allocate
+from ..runtime.streams import uploaded
 
 Samples = torch.Tensor | list[torch.Tensor]  # a list where their shapes differ
 
@@ -50,7 +51,7 @@ class Crop(NamedTuple):
             )
             crops = as_lines(windows)[index[0], ..., index[1], index[2], :, :]
             return torch.from_numpy(crops.view(windows.dtype)).view(batch.dtype)
-        places, tops, lefts = torch.from_numpy(index).to(batch.device)
+        places, tops, lefts = _beside(batch, index)
         windows = bits.unfold(-2, int(size[0]), 1).unfold(-2, int(size[1]), 1)
         return windows[places, ..., tops, lefts, :, :].view(batch.dtype)  # type: ignore[no-any-return]
 
@@ -110,31 +111,59 @@ class Flip(NamedTuple):
             flipped = _mirrored_lines(images) if self.axis == -1 else as_lines(images)[..., ::-1, :]
             as_lines(out)[chosen] = flipped
             return torch.from_numpy(out).view(batch.dtype)
-        where = torch.from_numpy(self.flipped).to(batch.device).view(-1, *[1] * (batch.ndim - 1))
+        where = _beside(batch, self.flipped).view(-1, *[1] * (batch.ndim - 1))
         return torch.where(where, bits.flip(self.axis), bits).view(batch.dtype)
 
 
 Operation = Crop | Resample | Flip
 
 
+class _NearestRegions(NamedTuple):
+    """A crop whose sizes differ and a resize by nearest neighbour, for a whole batch at once."""
+
+    crop: Crop
+    sizes: np.ndarray
+
+    def of_all(self, batch: torch.Tensor, by_numpy: bool) -> torch.Tensor:
+        bits = as_signed(batch)
+        for axis in (-2, -1):
+            places = _nearest_places(self.crop.sizes[:, axis, None], int(self.sizes[0, axis]))
+            index = _beside(batch, self.crop.starts[:, axis, None] + places)
+            shape, wanted = [len(batch), *[1] * (batch.ndim - 1)], list(bits.shape)
+            shape[axis] = wanted[axis] = index.shape[1]
+            bits = bits.gather(axis, index.view(shape).expand(wanted))
+        return bits.view(batch.dtype)
+
+
+def _with_regions_joined(operations: Sequence[Operation]) -> list[Any]:
+    joined: list[Any] = []
+    for operation in operations:
+        crop = joined[-1] if joined and isinstance(joined[-1], Crop) else None
+        if crop and crop.fill is None and isinstance(operation, Resample) and operation.nearest:
+            joined[-1] = _NearestRegions(crop, operation.sizes)
+        else:
+            joined.append(operation)
+    return joined
+
+
 def are_alike(sizes: np.ndarray) -> bool:
     return bool((sizes == sizes[:1]).all())
 
 
-def through_operations(
-    samples: Iterable[torch.Tensor], operations: Sequence[Operation], as_on_a_gpu: bool = False
-) -> Samples:
+def through_operations(samples: Iterable[torch.Tensor], operations: Sequence[Operation]) -> Samples:
     """The result may share memory with ``samples``, which are never written to."""
-    if isinstance(samples, torch.Tensor) and all(are_alike(one.sizes) for one in operations):
-        by_numpy = _on_host(samples) and not as_on_a_gpu
-        if not by_numpy or samples[:1].nbytes < _SAMPLE_BYTES_WORTH_A_CALL:
-            for operation in operations:
+    if isinstance(samples, torch.Tensor):
+        by_numpy = _on_host(samples)
+        for_all = operations if by_numpy else _with_regions_joined(operations)
+        is_small = not by_numpy or samples[:1].nbytes < _SAMPLE_BYTES_WORTH_A_CALL
+        if is_small and all(are_alike(one.sizes) for one in for_all):
+            for operation in for_all:
                 samples = operation.of_all(samples, by_numpy)
             return samples
     results = []
     for place, image in enumerate(samples):
         for operation in operations:
-            image = operation.of_one(image, place, _on_host(image) and not as_on_a_gpu)
+            image = operation.of_one(image, place, _on_host(image))
         results.append(image)
     return results
 
@@ -169,15 +198,23 @@ def _mirrored_lines(images: np.ndarray) -> np.ndarray:
     return as_lines(backwards.reshape(-1, images.shape[-1]))[::-1].reshape(*images.shape[:-1], 1)
 
 
-def _nearest(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> torch.Tensor:
+def _beside(tensor: torch.Tensor, parameters: np.ndarray) -> torch.Tensor:
+    return uploaded(torch.from_numpy(parameters), tensor.device)
+
+
+def _nearest_places(old: Any, new: int) -> Any:
     """In integers, so that every device picks the same pixel where two are equally near."""
+    return (2 * np.arange(new) + 1) * old // (2 * new)
+
+
+def _nearest(images: torch.Tensor, size: tuple[int, ...], by_numpy: bool) -> torch.Tensor:
     bits: Any = as_signed(images)
     for axis, new in zip((-2, -1), size, strict=True):
-        index = (2 * np.arange(new) + 1) * images.shape[axis] // (2 * new)
+        index = _nearest_places(images.shape[axis], new)
         if by_numpy:
             bits = torch.from_numpy(bits.numpy().take(index, axis))
         else:
-            bits = bits.index_select(axis, torch.from_numpy(index).to(images.device))
+            bits = bits.index_select(axis, _beside(images, index))
     return bits.view(images.dtype)  # type: ignore[no-any-return]
 
 

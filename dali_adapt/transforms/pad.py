@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from ..errors import SampleError, whole_number
-from ..rows.dtypes import as_array, as_tensor, objects
-from ..rows.ragged import RaggedRows
+from ..rows.dtypes import as_array, as_signed, as_tensor, numpy_type, objects
+from ..rows.ragged import RaggedRows, shape_table
+from ..rows.ranges import edges_of
+from ..runtime.streams import uploaded
 from .base import Transform
 
 
@@ -39,17 +41,16 @@ class Pad(Transform):
             if rows.ndim < 2:
                 raise ValueError(f"{self!r} takes rows that have a length, not single numbers.")
             lengths = np.full(len(rows), rows.shape[1])
-            self._filler(as_array(rows[:0]).dtype)
+            self._filler(as_array(torch.empty(0, dtype=rows.dtype, device="cpu")).dtype)
             padded = rows.new_full((len(rows), self._width(lengths), *rows.shape[2:]), self.value)
             padded[:, : rows.shape[1]] = rows[:, : padded.shape[1]]
         elif len(rows) == 0:
             padded, lengths = torch.zeros(0, self.length or 0), np.zeros(0, np.int64)
         else:
-            arrays = [as_array(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in rows]
-            ragged = RaggedRows.of(objects(arrays)).packed()
+            ragged = _packed_on_a_gpu(rows) if _are_on_one_gpu(rows) else _packed(rows)
             trailing, lengths = ragged.trailing_shape(), ragged.shapes[:, 0].copy()
-            filler = self._filler(ragged.dtype)
-            padded = as_tensor(ragged.padded(self._width(lengths), filler, trailing))
+            padded = ragged.padded(self._width(lengths), self._filler(ragged.dtype), trailing)
+            padded = padded if ragged.on_device else as_tensor(padded)
         return (padded, torch.from_numpy(lengths)) if self.return_lengths else padded
 
     def _width(self, lengths: np.ndarray) -> int:
@@ -73,3 +74,25 @@ class Pad(Transform):
         filler = np.empty((), dtype)
         as_tensor(filler).fill_(self.value)
         return filler
+
+
+def _packed(rows: Sequence[Any]) -> RaggedRows:
+    arrays = [as_array(row) if isinstance(row, torch.Tensor) else np.asarray(row) for row in rows]
+    return RaggedRows.of(objects(arrays)).packed()
+
+
+def _are_on_one_gpu(rows: Sequence[Any]) -> bool:
+    if not all(isinstance(row, torch.Tensor) and row.is_cuda for row in rows):
+        return False
+    alike = len({(row.device, row.dtype, row.layout) for row in rows}) == 1
+    return alike and rows[0].layout == torch.strided and numpy_type(rows[0].dtype) is not None
+
+
+def _packed_on_a_gpu(rows: Sequence[torch.Tensor]) -> RaggedRows:
+    """They stay there, since a copy to the host would wait for all that the stream has to do."""
+    flat = [as_signed(row.detach().resolve_conj()).reshape(-1) for row in rows]
+    values = torch.cat(flat).view(rows[0].dtype)
+    shapes = shape_table([tuple(row.shape) for row in rows])
+    extents = np.stack([edges_of(shapes[:, 0])[:-1], shapes[:, 0]], axis=-1)
+    packed = RaggedRows.end_to_end(values, shapes)
+    return packed._replace(extents=uploaded(torch.from_numpy(extents), values.device))

@@ -1,11 +1,4 @@
-"""The CUDA paths: for real where there is a GPU, and their logic on the CPU everywhere."""
-
-import contextlib
-import ctypes
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+"""The CUDA paths: for real where there is a GPU, and the backend's buffers on the stand-in."""
 
 import numpy as np
 import pytest
@@ -13,7 +6,7 @@ import torch
 
 from dali_adapt import DaliLoader
 from dali_adapt import transforms as T
-from dali_adapt.backends import cuda as torch_cuda
+from dali_adapt.backends import cuda
 from dali_adapt.backends.placement import Placement
 from dali_adapt.cli.doctor_checks import CHECKS, Setting
 from dali_adapt.rows.dense import DenseRows
@@ -50,80 +43,34 @@ def test_the_doctors_check_passes_on_every_gpu(check, backend, busy):
         CHECKS[check](setting)
 
 
-class LateStream:
-    """Stands in for CUDA over host memory. An upload happens only when its event is waited for,
-    and from whatever its pinned buffer then holds."""
-
-    def __init__(self):
-        self.pending = threading.local()
-        self.uploads = 0
-
-    def upload(self, staged):
-        address, size = staged.base.ctypes.data, staged.base.nbytes
-        rows = slice(None) if staged.indices is None else staged.indices
-        dtype, shape = staged.base.dtype, staged.base.shape  # but no reference, as with a DMA
-        out = np.zeros_like(staged.base[rows])
-
-        def copy():
-            out[...] = np.frombuffer(ctypes.string_at(address, size), dtype).reshape(shape)[rows]
-
-        self.pending.__dict__.setdefault("copies", []).append(copy)
-        self.uploads += 1
-        return torch.from_numpy(out)
-
-    def event(self, blocking):
-        recorded = []
-
-        def synchronize():
-            time.sleep(0.003)  # in which other threads lease and fill whatever is free
-            for copy in recorded:
-                copy()
-
-        def record(stream):
-            recorded.extend(self.pending.__dict__.pop("copies", []))
-
-        return SimpleNamespace(record=record, synchronize=synchronize)
+def cuda_backend():
+    return cuda.CudaBackend(torch.device("cuda", 0), Placement(False, True), 1 << 30)
 
 
-@pytest.fixture
-def late(monkeypatch):
-    stream, never_unmapped = LateStream(), []
-
-    def pinned(device, size):
-        never_unmapped.append(np.empty(size, np.uint8))
-        return never_unmapped[-1]
-
-    monkeypatch.setattr(torch.cuda, "Event", stream.event)
-    for name in ("Stream", "stream", "device"):
-        monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    monkeypatch.setattr(torch_cuda, "_pinned", pinned)
-    stream.buffers = never_unmapped
-    return stream
-
-
-def test_no_pinned_buffer_is_reused_before_its_late_copy_has_ended(late, monkeypatch):
-    monkeypatch.setattr(torch_cuda.CudaBackend, "_upload", lambda _, staged: late.upload(staged))
-    backend = torch_cuda.CudaBackend(torch.device("cpu"), Placement(False, True), 1 << 30)
-
-    def batch(number):
-        rows = np.random.default_rng(number).choice(len(X), 8)
+@pytest.mark.parametrize("planted", [False, True])
+def test_no_pinned_buffer_is_reused_before_its_copy_has_ended(card, monkeypatch, planted):
+    if planted:
+        monkeypatch.setattr(cuda.CudaBackend, "_hold", lambda *_: None)
+    backend, most_buffers = cuda_backend(), 0
+    for first in range(20):
         with backend.working():
-            return rows, backend.batches(DenseRows(X, rows, borrowed=True), [8])[0]
-
-    with ThreadPoolExecutor(4) as threads:
-        for rows, got in threads.map(batch, range(200)):
-            np.testing.assert_array_equal(got, X[rows])
-    assert late.uploads == 200 and len(late.buffers) < 40
+            for start in (first, first + 8):
+                backend.batches(DenseRows(X, Y[start : start + 8], borrowed=True), [8])
+        most_buffers = max(most_buffers, len(card.pinned))
+    assert set(card.faults) == ({"pinned memory changed during its copy"} if planted else set())
+    assert most_buffers <= 2
+    card.faults.clear()
 
 
 @pytest.mark.parametrize("dtype", ["u2", "f4", ">f8", "?"])
 @pytest.mark.parametrize("width", [3, 4096])
-def test_staging_and_the_device_shuffle_give_the_planned_order(late, dtype, width):
-    backend = torch_cuda.CudaBackend(torch.device("cpu"), Placement(False, True), 1 << 30)
+def test_staging_and_the_device_shuffle_give_the_planned_order(card, dtype, width):
+    backend = cuda_backend()
     x = (np.random.default_rng(0).random((9, width)) * 3 // 1).astype(dtype)
     rows = np.array([7, 2, 7, 0, 5])
     with backend.working():
         normalized = backend.apply(DenseRows(x, rows, borrowed=True), [T.Normalize(1, 2)])
         batches = backend.batches(normalized, [3, 2])
     assert [batch.untyped_storage().nbytes() for batch in batches] == [12 * width, 8 * width]
-    np.testing.assert_array_equal(torch.cat(batches), (x[rows].astype("f4") - 1) / 2)
+    got = torch.cat(backend.hand_over(batches)).cpu()
+    np.testing.assert_array_equal(got, (x[rows].astype("f4") - 1) / 2)

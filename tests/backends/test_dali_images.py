@@ -35,14 +35,14 @@ def fn():
 
 
 @pytest.mark.parametrize("operators", GRAPHS)
-def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch, on_device):
+def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch, card):
     from dataclasses import replace
 
-    from dali_adapt.backends.dali import dense, images
+    from dali_adapt.backends.dali import images
 
     specs, build = set(), images.build_image_graph
     monkeypatch.setattr(images, "build_image_graph", lambda s, d: specs.add(s) or build(s, d))
-    monkeypatch.setattr(dense, "build_graph", None)
+    monkeypatch.setattr(images, "gpu_decodes_regions", lambda: True)
     steps = [T.DecodeImage() if step is DECODE else step for step in GRAPHS[operators]]
     files = Listed(x=[encoded(x, "JPEG") for x in X])
     list(
@@ -51,12 +51,14 @@ def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch, on_de
             5,
             transform=steps,
             backend="dali",
+            device="cuda",
         )
     )
     (spec,) = specs
-    found = gpu_operators(build(replace(spec, on_gpu=True), None).pipeline)
+    assert card.counts["pipeline runs"] <= 1 + 3  # a probe, and then one for each batch at most
+    found = gpu_operators(build(spec, None).pipeline)
     assert [name.split("__")[-1] for name in found] == operators.split()
-    whole = replace(spec, on_gpu=True, decodes_regions=False)
+    whole = replace(spec, decodes_regions=False)
     assert not any("ImageSlice" in name for name in gpu_operators(build(whole, None).pipeline))
 
 

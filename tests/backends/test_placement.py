@@ -8,7 +8,7 @@ import torch
 
 from dali_adapt import ArraySource
 from dali_adapt import transforms as T
-from dali_adapt.backends import cpu
+from dali_adapt.backends import cpu, cuda
 from dali_adapt.transforms import decode, geometry
 
 from ..helpers import load, require
@@ -23,14 +23,15 @@ def ran(request, monkeypatch):
     """The names of the steps that torch, NumPy or Pillow have run."""
     require("nvidia.dali")
     if "GPU" in request.param:
-        request.getfixturevalue("on_device")
+        request.getfixturevalue("on_gpu")
     names = set()
 
     def spy(owner, method, name):
         real = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *a: names.update(name(*a)) or real(*a))
 
-    spy(cpu.CpuBackend, "apply", lambda _, __, steps: [type(step).__name__ for step in steps])
+    for backend in (cpu.CpuBackend, cuda.CudaBackend):
+        spy(backend, "apply", lambda _, __, steps: [type(step).__name__ for step in steps])
     spy(decode, "_pixels", lambda *_: ["DecodeImage"])
     for operation, name in OPERATIONS.items():
         for method in ("of_one", "of_all"):

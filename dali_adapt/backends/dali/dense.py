@@ -52,7 +52,7 @@ def run_dense(
     # On the CPU, gathering borrowed rows puts them in order at no cost.
     order = None if rows.borrowed else rows.indices
     large = kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
-    useful = steps or (large and (order is not None or on_gpu))
+    useful = steps or (large and order is not None)  # torch does a plain upload without a copy
     if rows.on_device or not (useful and rows.nbytes and takes_type(kind.tensor_dtype)):
         return None
     if order is not None and not large:  # DALI copies row by row, which tiny rows do not repay
@@ -64,7 +64,7 @@ def run_dense(
         return None
     with (
         timed(UPLOAD) if on_gpu else nullcontext(),
-        pipelines.lent(spec, partial(build_graph, spec, pipelines.device_id)) as graph,
+        pipelines.lent(spec, partial(build_graph, spec)) as graph,
     ):
         if in_place and rows.indices is not None:
             by_row = rows.base.reshape(len(rows.base), -1, *graph.input_view)
@@ -76,7 +76,7 @@ def run_dense(
             inputs["order"] = order.astype(np.int32)[None]
         for name, value in graph.constants.items():
             inputs[name] = [value] * len(inputs["rows"])
-        slab = run(graph.pipeline, inputs)
+        slab = run(graph.pipeline, inputs, pipelines.gpu)
     assert isinstance(slab, torch.Tensor)
     return DenseRows.of_tensor(slab.view(rows.length, *graph.result.shape))
 

@@ -15,11 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from nvidia.dali import Pipeline, backend, fn, types
 
-from ...runtime.machine import usable_cores
 from ...transforms.geometry import Crop, Flip, Operation, Resample
-from .pipelines import new_pipeline
-
-_MOST_DECODER_THREADS = 8
+from .pipelines import decoder_threads, new_pipeline
 
 
 class OperationKind(NamedTuple):
@@ -80,8 +77,7 @@ def gpu_decodes_regions() -> bool:
 
 def build_image_graph(spec: ImageSpec, device_id: int | None) -> ImageGraph:
     # The mixed decoder leaves Huffman decoding, and PNG files, to the pipeline's threads.
-    decodes_on_gpu = spec.on_gpu and spec.decoded_channels
-    threads = min(_MOST_DECODER_THREADS, max(1, usable_cores() // 2)) if decodes_on_gpu else 1
+    threads = decoder_threads() if spec.on_gpu and spec.decoded_channels else 1
     pipeline = new_pipeline(spec.most_samples, device_id, threads)
     with pipeline:
         node = _pixels(spec)

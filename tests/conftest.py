@@ -18,7 +18,7 @@ from .stand_in.loaders import LoaderOnGpu, iterated
 SLOW = re.compile(
     r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali|on_gpu)"
     r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
-    r"|large_tables|spawned|descriptors_are_returned|ctrl_c"
+    r"|device_memory|stand_in|large_tables|spawned|descriptors_are_returned|ctrl_c"
 )
 
 settings.register_profile(

@@ -4,6 +4,7 @@ A test of one folder may use that folder's own names. Everything else goes throu
 """
 
 import contextlib
+import time
 
 import numpy as np
 
@@ -12,6 +13,16 @@ from dali_adapt.runtime import buffers
 from dali_adapt.sources.hdf5 import codecs, dataset
 
 Route = dataset.Route
+
+
+def settle(loader):
+    """Returns once the threads of a source's loader have done all that they may do ahead."""
+    engine = loader._running[1]
+    while True:
+        with engine.paused():
+            if not any(pool._jobs for pool in engine._pools):
+                return
+        time.sleep(0.001)
 
 
 def reuse_every_buffer(monkeypatch):

@@ -80,7 +80,7 @@ class CudaBackend(Backend):
 
     def staged(self, rows: DenseRows) -> DenseRows:
         """Over a contiguous base of their own, gathered in storage order if they are borrowed."""
-        if not rows.borrowed:
+        if not rows.borrowed or rows.on_device:
             return rows
         if rows.indices is None or rows.row_type.nbytes < ROW_BYTES_SHUFFLED_ON_DEVICE:
             return DenseRows(rows.gather(self.allocate))

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ..backends.base import Backend
 from ..backends.footprint import Footprint, together
@@ -185,7 +186,10 @@ class Assembler:
                 by_field = [self._uploaded(index, one, slab) for index, one in enumerate(fields)]
             return Assembled(self._pending(by_field, slab, numbers))
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # or they would keep memory on the device
+            # Its frames would keep memory on the device, and these two errors say enough.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, (DataError, torch.cuda.OutOfMemoryError)):
+                error.__traceback__ = error.__context__ = None
             if len(slab.sizes) == 1:
                 return Assembled([Pending(Failure(error), 0)])
             return self._one_by_one(slab, numbers, resident, error)
@@ -195,7 +199,6 @@ class Assembler:
             with timed(self._stages[index]):
                 return field.upload()
         except SampleError as error:
-            traceback.clear_frames(error.__traceback__)
             raise self._bad_row(error, index, slab) from None
 
     def _fetch(self, context: ReadContext, started: float) -> tuple[list[Rows], float]:

@@ -106,7 +106,9 @@ def _as_array(value: Any, chain: TransformChain) -> np.ndarray | None:
         rows = [as_array(row) if _is_plain(row) else row for row in value]
         if not all(isinstance(row, np.ndarray) for row in rows):
             return None
-        are_clips = any(row.dtype.hasobject for row in rows)
+        # A clip's files have been stacked where they are arrays of one size.
+        stacked = chain.decodes and all(row.ndim == 2 and row.itemsize == 1 for row in rows)
+        are_clips = stacked or any(row.dtype.hasobject for row in rows)
         return _clips(rows, chain) if are_clips else objects(rows)
     return None
 

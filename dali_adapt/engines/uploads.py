@@ -31,7 +31,14 @@ class _Progress:
 
 
 class SlabJob(Job[Assembled]):
-    progress: _Progress
+    def __init__(self, work: Callable[[], Assembled], progress: _Progress) -> None:
+        super().__init__(work)
+        self.progress = progress
+        self._claim = threading.Lock()
+
+    def run(self) -> None:
+        if self._claim.acquire(blocking=False):  # after a Ctrl-C, it may be submitted again
+            super().run()
 
 
 class Uploads:
@@ -56,8 +63,7 @@ class Uploads:
         """The job ends when the batches are on the device. It has to be put in line."""
         progress = _Progress()
         reading = Job(read)
-        job = SlabJob(partial(self._upload, progress, reading))
-        job.progress = progress
+        job = SlabJob(partial(self._upload, progress, reading), progress)
         self._readers.submit(Job(partial(self._read, weakref.ref(job), reading)))
         return job
 
@@ -79,8 +85,8 @@ class Uploads:
                     need = progress.read.footprint.peak * self._growth
                     if used and used + need > self._limit:
                         return
-                    progress.held = need
                     self.threads.submit(job)
+                    progress.held = need
                 used += progress.held
                 if progress.has_rest:
                     return
@@ -112,7 +118,8 @@ class Uploads:
                     self._peak_per_batch = peak / len(sizes)
             return done._replace(device_bytes=sizes)
         finally:
-            progress.held = kept
+            with self._lock:
+                progress.held = kept
             self._admit()
 
 

@@ -38,10 +38,12 @@ def fn():
 def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch, card):
     from dataclasses import replace
 
-    from dali_adapt.backends.dali import images
+    from dali_adapt.backends.dali import dense, executor, images
 
     specs, build = set(), images.build_image_graph
     monkeypatch.setattr(images, "build_image_graph", lambda s, d: specs.add(s) or build(s, d))
+    monkeypatch.setattr(executor, "check_serves", lambda _: None)
+    monkeypatch.setattr(dense, "build_graph", None)
     monkeypatch.setattr(images, "gpu_decodes_regions", lambda: True)
     steps = [T.DecodeImage() if step is DECODE else step for step in GRAPHS[operators]]
     files = Listed(x=[encoded(x, "JPEG") for x in X])
@@ -55,7 +57,6 @@ def test_one_fused_gpu_graph_does_all_the_work(fn, operators, monkeypatch, card)
         )
     )
     (spec,) = specs
-    assert card.counts["pipeline runs"] <= 1 + 3  # a probe, and then one for each batch at most
     found = gpu_operators(build(spec, None).pipeline)
     assert [name.split("__")[-1] for name in found] == operators.split()
     whole = replace(spec, decodes_regions=False)

@@ -4,6 +4,7 @@ definition is built once more, with every operator on the CPU."""
 import ctypes
 import math
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,7 @@ class _Defining(threading.local):
 
 
 _defining = _Defining()
+_outputs = weakref.WeakSet()
 
 
 class TwinDriver(pipelines.Driver):
@@ -49,7 +51,8 @@ class TwinDriver(pipelines.Driver):
         return super().host_input(samples, layout, False)
 
     def release_memory(self):
-        self._card.counts["bytes live when DALI's pool was released"] = self._card.live
+        self._card.count("releases of DALI's pool")
+        self._card.count("DALI's outputs alive at the release of its pool", len(_outputs))
 
 
 def _check_gpu_graph(pipeline):
@@ -68,7 +71,7 @@ class TwinPipeline:
         self._card.count("pipeline runs")
         inputs = {name: self._on_host(value) for name, value in inputs.items()}
         (output,) = self._twin.run(**inputs)
-        result = GpuOutput(self._card, output)
+        _outputs.add(result := GpuOutput(self._card, output))
         # DALI has its own copy of what it is fed, and holds that while it makes the output.
         self._card.charge(result, _bytes_of(output))
         self._card.charge(np.empty(0), sum(map(_bytes_of, inputs.values())))

@@ -277,3 +277,19 @@ def test_large_images_of_differing_sizes_are_refused_before_they_are_decoded(mon
     monkeypatch.setattr("dali_adapt.transforms.decode._pixels", None)
     with pytest.raises(DataError, match=r"Row 3 .*Add a crop"):
         decoded([encoded(PHOTO)] * 3 + [encoded(IMAGES[0])], T.DecodeImage(), "torch")
+
+
+@pytest.mark.parametrize("store", [bytes, lambda file: np.frombuffer(file, np.uint8)])
+def test_a_datasets_clips_of_files_may_differ_in_length(way, store):
+    frames = noise(6, 3, 12, 14)
+    clips = [[store(encoded(frame)) for frame in frames[a:b]] for a, b in ((0, 2), (2, 3), (3, 6))]
+    steps = [T.DecodeImage(), T.CenterCrop(10), T.Pad(return_lengths=True)]
+    samples = [{"x": clip} for clip in clips]
+    padded, lengths = next(iter(load(samples, 3, transform=steps, backend=way)))["x"]
+    assert lengths.tolist() == [2, 1, 3] and not padded[1, 1:].any()
+    assert_array_equal(padded[np.arange(3) < lengths.numpy()[:, None]], frames[..., 1:11, 2:12])
+    with pytest.raises(DataError, match=r"Row 1 .*End with T\.Pad"):
+        list(load(samples, 3, transform=steps[:2], backend=way))
+    clips[2][1] = store(b"no image")
+    with pytest.raises(DataError, match=r"Row 2 .*neither JPEG nor PNG"):
+        list(load(samples, 3, transform=steps, backend=way))

@@ -1,10 +1,13 @@
-"""Every test of ``test_dense.py`` once more, on the GPU or its stand-in."""
+"""The tests of ``test_dense.py`` once more, on the GPU or its stand-in."""
 
 import pytest
 
 from ..helpers import require
-from .test_dense import *  # noqa: F403
+from . import test_dense
+from .cases import repeated_on_gpu
 
+source = test_dense.source
+globals().update(repeated_on_gpu(test_dense))
 pytestmark = pytest.mark.usefixtures("on_gpu")
 
 

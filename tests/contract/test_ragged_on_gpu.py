@@ -1,10 +1,13 @@
-"""Every test of ``test_ragged.py`` once more, on the GPU or its stand-in."""
+"""The tests of ``test_ragged.py`` once more, on the GPU or its stand-in."""
 
 import pytest
 
 from ..helpers import require
-from .test_ragged import *  # noqa: F403
+from . import test_ragged
+from .cases import repeated_on_gpu
 
+source = test_ragged.source
+globals().update(repeated_on_gpu(test_ragged))
 pytestmark = pytest.mark.usefixtures("on_gpu")
 
 

@@ -116,12 +116,6 @@ def parquet(folder):
     return TableSource(folder / "data.parquet", FIELDS)
 
 
-def repeated_on_gpu(module):
-    """By name, for a run on the GPU. Those that take ``on_device`` have run there already."""
-    tests = {name: test for name, test in vars(module).items() if name.startswith("test_")}
-    return {n: t for n, t in tests.items() if "on_device" not in inspect.signature(t).parameters}
-
-
 def make_source(name, request):
     """A maker's arguments after the folder are fixtures."""
     make, folder = (SOURCES | RAGGED_SOURCES)[name], request.getfixturevalue("tmp_path")

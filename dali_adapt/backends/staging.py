@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ import torch
 
 from ..order.augmentation import SampleNumbers
 from ..rows.dense import DenseRows
-from ..rows.dtypes import RowType
+from ..rows.dtypes import RowType, objects
 from ..rows.ragged import RaggedRows, sizes_of
 from ..rows.ranges import bounds_of
 from ..rows.slab import Rows
@@ -77,10 +78,12 @@ def _staged(run: Run, rows: Rows, plan: Plan) -> StagedField:
         size = _footprint(rows, stages, run)
         return StagedField(partial(run.batches, rows, plan), size, 8 * rows.length)
     randomness = run.numbers.randomness(*run.sizes) if chain.by_sample else None
+    if chain.by_sample and (chain.decodes or isinstance(rows, RaggedRows)):
+        rows = _own(rows)
     value: Any = rows
     if chain.decodes:
         with chain.naming_the_field():
-            files = opened_files(_own(rows), chain)
+            files = opened_files(rows, chain)
             if not _decodes_on_the_host(stages):
                 kind = _typical(files.encoded.kinds)
                 frames = math.ceil(len(files.encoded.kinds) / rows.length)
@@ -96,8 +99,6 @@ def _staged(run: Run, rows: Rows, plan: Plan) -> StagedField:
         # Only steps for slabs take rows in storage order, and put them in order on the device.
         for_slabs = not stages or stages[0].work == "dense"
         value = backend.staged(value) if for_slabs else DenseRows(value.gather(backend.allocate))
-    elif isinstance(value, (DenseRows, RaggedRows)):
-        value = _own(value)
     # torch pins a power of two, and so up to twice as much.
     host_bytes = 2 * max(rows.nbytes, _footprint(value, (), run).kept)
     upload = partial(run.uploaded, value, stages, randomness)
@@ -105,9 +106,13 @@ def _staged(run: Run, rows: Rows, plan: Plan) -> StagedField:
 
 
 def _own(rows: Rows) -> Rows:
+    """A copy, for stages that would work on views of the rows."""
     if isinstance(rows, DenseRows):
         return DenseRows(rows.gather())
-    return rows if rows.shapes is None else rows.compacted()
+    if rows.shapes is not None:
+        return rows.compacted()
+    arrays = objects(list(map(copy.copy, rows.gather().flat)))
+    return RaggedRows.of(arrays.reshape(rows.starts.shape))
 
 
 def _decodes_on_the_host(stages: Sequence[Stage]) -> bool:

@@ -224,3 +224,28 @@ def test_explain_says_where_only_reading_tells_the_figure(card):
     assert "only reading tells their" in DaliLoader(words(), transform=T.CodePoints()).explain()
     assert "at most one batch" in DaliLoader([1, 2]).explain()
     assert "GPU memory" not in load(pixels()).explain()
+
+
+def test_a_slab_whose_rows_turn_out_far_larger_is_cut(card):
+    texts, limit = ["a"] * 600 + ["b" * 2000] * 200, 600 * KIB
+    steps = [T.CodePoints(), T.Pad()]
+    with DaliLoader(ArraySource([texts]), 4, transform=steps, device_memory_limit=limit) as loader:
+        peak, ready = most_ahead(card, loader, 200)
+    assert limit / 4 < ready <= peak <= limit
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_source_may_reuse_its_arrays_while_their_rows_wait_for_room(card, backend, dense):
+    buffers = noise(2, 3, 8, 9) if dense else [noise(3, 8, 9), noise(3, 9, 8)]
+
+    class Reusing(Blank):
+        def read(self, rows, names):
+            for buffer, row in zip(buffers, rows, strict=True):
+                buffer.fill(row)
+            return {"image": buffers}
+
+    options = {"transform": T.CenterCrop(8), "backend": backend, "num_workers": 1}
+    with DaliLoader(Reusing(40), 2, device_memory_limit=1, prefetch_factor=8, **options) as loader:
+        for step, batch in enumerate(loader):
+            assert batch.cpu().flatten(1).unique(dim=1).tolist() == [[2 * step], [2 * step + 1]]
+            settle(loader)

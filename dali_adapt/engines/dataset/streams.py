@@ -196,13 +196,13 @@ class Receiver:
     """Takes what the workers send, on the loop's thread, and notes their places."""
 
     def __init__(self, batches: StreamBatches, sent: Iterable[Sent], one_pass: StreamPass) -> None:
-        self._batches, self._sent, self._pass = batches, once_through(sent), one_pass
+        self._batches, self._pass = batches, one_pass
+        self._sent: Iterator[Sent] = once_through(sent)
         self._ends: dict[int, Sent] = {}
         self.leftovers: list[Any] | None = None
 
     def next_batch(self) -> Sent:
         """Raises StopIteration at the end."""
-        sent: Sent
         for sent in self._sent:
             self._pass.note_opening(sent.worker, sent.opening)
             if sent.leftover is not None:

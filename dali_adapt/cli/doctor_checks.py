@@ -36,7 +36,7 @@ class Setting(NamedTuple):
         return f"{self.backend} backend on {self.device}" + ", busy consumer stream" * self.busy
 
     def why_not(self, check: str) -> str | None:
-        if check == "Dali" and self.backend != "dali":
+        if check.startswith("Dali") and self.backend != "dali":
             return "it needs the DALI backend"
         if check.startswith("DecodeImage") and importlib.util.find_spec("PIL") is None:
             return "it needs dali-adapt[images]"
@@ -228,6 +228,19 @@ def _own_graph(setting: Setting) -> None:
         _agree(got, _images()[rows, :, 2:9] * 2.0)
 
 
+def _random_graph(setting: Setting) -> None:
+    from ..backends.dali.probes import add_a_random_fraction
+
+    values, graph = _noise(3, 4), T.Dali(add_a_random_fraction)
+    rows, got = setting.run(values, transform=graph)
+    draws = (got - values[rows])[:, :1, :1]
+    _agree(got, values[rows] + draws, 1e-4)
+    _require(draws.min() >= 0 and draws.max() <= 1, "draws are outside their range")
+    _require(len(np.unique(draws.round(4))) > 2 * _ROWS, "batches or epochs share their draws")
+    again = setting.run(values, transform=graph)[1]
+    _require(np.array_equal(got, again), "the same seed gave other draws")
+
+
 _NORMALIZE = T.Normalize(_MEAN, _STD)
 _CROP, _FLIP = T.RandomCrop((60, 50)), T.RandomHorizontalFlip()
 
@@ -242,6 +255,9 @@ CHECKS: dict[str, Callable[[Setting], None]] = {
         batch_size=70_000,
     ),
     "an ordinary Dataset": _like(_images, _NORMALIZE, _normalized, 1e-5, ordinary=True),
+    "an ordinary Dataset in workers": _like(
+        _images, _NORMALIZE, _normalized, 1e-5, ordinary=True, num_workers=2
+    ),
     'cache="device"': _moves(_CROP, _FLIP, normalize=True, cache="device"),
     "a callable": _like(_images, [_NORMALIZE, torch.neg], lambda x: -_normalized(x), 1e-5),
     "Normalize": _like(_images, _NORMALIZE, _normalized, 1e-5),
@@ -266,4 +282,5 @@ CHECKS: dict[str, Callable[[Setting], None]] = {
     "DecodeImage, of PNG": _png,
     "DecodeImage, of JPEG": _jpeg,
     "Dali": _own_graph,
+    "Dali, with a random operator": _random_graph,
 }

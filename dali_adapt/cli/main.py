@@ -90,11 +90,14 @@ def bench(**options: Any) -> None:
 
 
 @commands.command()
-def doctor() -> None:
+@click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), help="Check only this one. Default: both."
+)
+def doctor(device: str | None) -> None:
     """List versions and GPUs, and check every transform on each backend and device."""
     from .doctor import examine
 
-    if failed := examine():
+    if failed := examine(device):
         raise click.ClickException(f"{failed} check(s) failed. Put this output in a bug report.")
 
 

@@ -53,12 +53,12 @@ class OnDevice:
     """A DataLoader's batches moved to the device, and there normalized in place if asked."""
 
     def __init__(self, loader: DataLoader[Any], device: str, normalize: Data | None = None) -> None:
-        self._loader, self._device = loader, device
+        self.loader, self._device = loader, device
         statistics = normalize.statistics() if normalize else ()
         self._statistics = [torch.from_numpy(value).to(device) for value in statistics]
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
-        for batch in self._loader:
+        for batch in self.loader:
             x, y = (field.to(self._device, non_blocking=True) for field in batch)
             if self._statistics:
                 x = x.float().sub_(self._statistics[0]).div_(self._statistics[1])

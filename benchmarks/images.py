@@ -15,7 +15,6 @@ import h5py
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from dali_adapt import DaliLoader, HDF5Source
@@ -30,15 +29,17 @@ _BASELINE = "Per sample"
 _CHECKED_SAMPLES = 16
 
 
-class _Augmenting(LazyFile, Dataset[Any]):
-    def __init__(self, path: Path, workload: _Images) -> None:
+class Augmenting(LazyFile, Dataset[Any]):
+    def __init__(self, path: Path, workload: _Images, normalize: bool = True) -> None:
         super().__init__(path, replace(datasets.THUMBNAILS, rows=workload.rows))
-        self._workload = workload
+        self._workload, self._normalize = workload, normalize
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         x, y = self.datasets
         image = self._workload.cropped(x[row])
         image = image[:, :, ::-1] if random.random() < 0.5 else image
+        if not self._normalize:
+            return torch.from_numpy(image.copy()), y[row]
         floats = torch.from_numpy(image.astype(np.float32, order="C"))
         return floats.sub_(self.mean).div_(self.std), y[row]
 
@@ -64,7 +65,7 @@ class _Images(Workload):
             Contender(_BASELINE, f"{n} workers", partial(self._theirs, n), _BASELINE)
             for n in WORKER_COUNTS
         ]
-        return theirs + on_backends(self._ours, _BASELINE, self.target)
+        return theirs + on_backends(self.ours, _BASELINE, self.target)
 
     def check(self, contender: Contender, batch: Any) -> None:
         x, y = (field[:_CHECKED_SAMPLES].cpu().numpy() for field in batch)
@@ -76,10 +77,10 @@ class _Images(Workload):
 
     def _theirs(self, workers: int, device: str) -> OnDevice:
         options = {"pin_memory": device != "cpu", **worker_options(workers)}
-        dataset = _Augmenting(self.path, self)
+        dataset = Augmenting(self.path, self)
         return OnDevice(DataLoader(dataset, self.batch_size, True, **options), device)
 
-    def _ours(self, backend: Any, device: str) -> DaliLoader:
+    def ours(self, backend: Any, device: str) -> DaliLoader:
         steps = [*self.crop_steps(), T.RandomHorizontalFlip(), T.Normalize(MEAN, STD)]
         source = HDF5Source(self.path, ["x", "y"])
         return DaliLoader(
@@ -92,7 +93,7 @@ class AugmentedThumbnails(_Images):
     target = 8
 
     def make(self, folder: Path) -> None:
-        self.path = datasets.THUMBNAILS.write(folder)
+        self.path = replace(datasets.THUMBNAILS, rows=self.rows).write(folder)
 
     def cropped(self, stored: np.ndarray) -> np.ndarray:
         top, left = random.randrange(9), random.randrange(9)
@@ -121,6 +122,8 @@ class Photos(_Images):
     ramp = (20, 235)
 
     def make(self, folder: Path) -> None:
+        from PIL import Image
+
         self.path = folder / "photos.h5"
         if self.path.exists():
             return
@@ -165,6 +168,8 @@ class Photos(_Images):
         return bool(np.abs(self._resized(stored, (left, top, right, bottom)) - pixels).mean() < 4)
 
     def _resized(self, stored: np.ndarray, box: tuple[int, int, int, int]) -> np.ndarray:
+        from PIL import Image
+
         region = Image.open(io.BytesIO(stored)).crop(box)
         resized = region.resize((self.side, self.side), Image.Resampling.BILINEAR)
         return np.asarray(resized).transpose(2, 0, 1)

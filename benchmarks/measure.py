@@ -9,7 +9,8 @@ import re
 import resource
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from .workload import Contender, Workload
 
 _FEWEST_BATCHES = 4
 _MEMORY_INTERVAL = 0.05
+_MATRIX_SIDE, _TRIAL_PRODUCTS = 2048, 10
 
 
 class Measurement(NamedTuple):
@@ -46,10 +48,11 @@ def behave_as_a_script() -> None:
 
 
 def measure(workload: Workload, contender: Contender, device: str, seconds: float) -> Measurement:
+    step = pretended_step(workload.step_seconds, device) if workload.step_seconds else None
     before = private_bytes()
     started = time.perf_counter()
     loader = contender.build(device)
-    batches = _endless(loader)
+    batches = endless(loader)
     batch, _ = next(batches)
     first_batch_seconds = time.perf_counter() - started
     workload.check(contender, batch)
@@ -58,28 +61,49 @@ def measure(workload: Workload, contender: Contender, device: str, seconds: floa
     if isinstance(loader, DaliLoader):
         compile_kernels()
         executors = re.findall(r"^  [A-Z]\w+\(.*\): (.*)", loader.explain(), re.M)
-    peak = _warm_up(batches, workload, seconds / 3) - before
+    peak = _warm_up(batches, workload, step, seconds / 3) - before
     if workload.cold:
         del loader, batches
         gc.collect()  # pages that are still mapped would stay in the cache
         workload.drop_page_cache()
         loader = contender.build(device)
         batches, seconds = ((batch, False) for batch in loader), float("inf")
-    rows, elapsed, cpu, waits = _time(batches, workload, device, seconds)
+    rows, elapsed, cpu, waits = _time(batches, workload, step, device, seconds)
     getattr(loader, "close", lambda: None)()
     means = [sum(kind) / len(kind) if kind else None for kind in (waits[True], waits[False])]
     who = "; ".join(dict.fromkeys(executors))
     return Measurement(rows / elapsed, cpu / rows, peak, first_batch_seconds, *means, who)
 
 
-def _endless(loader: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+def pretended_step(seconds: float, device: str) -> Callable[[], None]:
+    """On the CPU it sleeps, as a loop does that waits for a GPU. On a GPU it multiplies matrices
+    for so long, unless a loader gets in its way."""
+    if device == "cpu":
+        return partial(time.sleep, seconds)
+    matrix = torch.rand(_MATRIX_SIDE, _MATRIX_SIDE, device=device)
+
+    def multiply(times: int) -> None:
+        for _ in range(times):
+            product = matrix @ matrix
+        product[0, 0].item()  # waits for this stream alone
+
+    multiply(_TRIAL_PRODUCTS)
+    started = time.perf_counter()
+    multiply(_TRIAL_PRODUCTS)
+    each = (time.perf_counter() - started) / _TRIAL_PRODUCTS
+    return partial(multiply, max(1, round(seconds / each)))
+
+
+def endless(loader: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
     """Batches, each with whether it is the first of an epoch."""
     while True:
         for number, batch in enumerate(loader):
             yield batch, number == 0
 
 
-def _warm_up(batches: Iterator[tuple[Any, bool]], workload: Workload, seconds: float) -> int:
+def _warm_up(
+    batches: Iterator[tuple[Any, bool]], workload: Workload, step: Any, seconds: float
+) -> int:
     """Stops at an epoch's start if one comes soon. Memory is sampled here, as that takes time."""
     started = sampled = time.perf_counter()
     peak = private_bytes()
@@ -87,15 +111,15 @@ def _warm_up(batches: Iterator[tuple[Any, bool]], workload: Workload, seconds: f
         now = time.perf_counter()
         if now - sampled > _MEMORY_INTERVAL:
             peak, sampled = max(peak, private_bytes()), time.perf_counter()
-        if workload.step_seconds:
-            time.sleep(workload.step_seconds)
+        if step:
+            step()
         if _is_over(now - started, seconds, 2, starts_epoch, workload):
             break
     return peak
 
 
 def _time(
-    batches: Iterator[tuple[Any, bool]], workload: Workload, device: str, seconds: float
+    batches: Iterator[tuple[Any, bool]], workload: Workload, step: Any, device: str, seconds: float
 ) -> tuple[int, float, float, dict[bool, list[float]]]:
     """Whole epochs where they are short, so that work done ahead neither helps nor hurts."""
     waits: dict[bool, list[float]] = {True: [], False: []}
@@ -105,8 +129,8 @@ def _time(
         now = time.perf_counter()
         waits[starts_epoch].append(now - asked)
         rows += len(batch[-1])
-        if workload.step_seconds:
-            time.sleep(workload.step_seconds)
+        if step:
+            step()
         overtime = _is_over(now - started, seconds, 1.5, starts_epoch, workload)
         if overtime and count >= _FEWEST_BATCHES and (starts_epoch or count % 2 == 0):
             break  # two workers deliver in pairs

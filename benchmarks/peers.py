@@ -41,13 +41,11 @@ class BatchReader:
     def __call__(self, rows: np.ndarray) -> Batch:
         rows = np.sort(rows)
         x = self._read(rows)
-        y = torch.from_numpy(self._y.take(rows)).to(self._device)
+        y = torch.from_numpy(self._y.take(rows)).to(self._device, non_blocking=True)
         if self._device != "cpu":
             mean, scale = self._on_device
-            return [
-                torch.from_numpy(x).pin_memory().to(self._device).float().sub_(mean).mul_(scale),
-                y,
-            ]
+            moved = torch.from_numpy(x).pin_memory().to(self._device, non_blocking=True)
+            return [moved.float().sub_(mean).mul_(scale), y]
         x = np.subtract(x, self._mean, out=x if x.dtype == np.float32 else None)
         x *= self._scale
         return [torch.from_numpy(x), y]

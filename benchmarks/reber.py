@@ -55,7 +55,8 @@ class Reber(Workload):
         strings, valid = zip(*self._rows(), strict=True)
         codes = pad_sequence([torch.tensor(list(map(ord, text))) for text in strings], True)
         rows = TensorDataset(codes, torch.tensor([word == "True" for word in valid]))
-        return OnDevice(DataLoader(rows, BATCH_SIZE, True, **worker_options(workers)), device)
+        options = {"pin_memory": device != "cpu", **worker_options(workers)}
+        return OnDevice(DataLoader(rows, BATCH_SIZE, True, **options), device)
 
     def _ours(self, backend: Any, device: str) -> DaliLoader:
         source, steps = TableSource(self.path, ["string", "valid"]), [T.CodePoints(), T.Pad()]

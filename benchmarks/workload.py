@@ -10,8 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dali_adapt.runtime.machine import usable_cores
+
 BACKENDS = ("auto", "torch", "dali")
-WORKER_COUNTS = (0, 2)
+_CORES = min(16, usable_cores())  # more workers than that take long to start
+WORKER_COUNTS = (0, *sorted({max(2, _CORES // share) for share in (4, 2, 1)}))
 
 
 class Contender(NamedTuple):
@@ -39,7 +42,7 @@ def on_backends(
 
 class Workload(ABC):
     name: str
-    step_seconds = 0.0  # how long the pretended training step sleeps
+    step_seconds = 0.0  # how long the pretended training step takes
     cold = False
     whole_epochs = False  # for a contender that does an epoch's work at its start
 

@@ -104,12 +104,15 @@ def _rows_per_second(loader: Iterable[Any], device: Any, step: Any, seconds: flo
 
 def _moved(field: Any, device: Any) -> Any:
     if isinstance(field, torch.Tensor):
-        return field.to(device)
-    return field if isinstance(field[0], str) else (field[0].to(device), field[1])  # with lengths
+        return field.to(device, non_blocking=True)  # or pinning would gain the DataLoader little
+    if isinstance(field[0], str):
+        return field
+    padded, lengths = field
+    return _moved(padded, device), lengths
 
 
 def worker_choices(dataset: Any, **options: Any) -> dict[str, Any]:
-    """The DataLoaders to beat: with no workers, and with two that persist."""
+    """The DataLoaders to beat: with no workers, and with 2 to 8 that persist, as cores allow."""
     return {
         f"DataLoader, {workers} workers": torch.utils.data.DataLoader(
             dataset,
@@ -118,7 +121,7 @@ def worker_choices(dataset: Any, **options: Any) -> dict[str, Any]:
             pin_memory=torch.cuda.is_available(),
             **options,
         )
-        for workers in (0, 2)
+        for workers in (0, max(2, min(8, torch.get_num_threads())))
     }
 
 

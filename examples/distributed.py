@@ -18,9 +18,13 @@ from dali_adapt import ArraySource, DaliLoader
 
 
 def main(options: argparse.Namespace) -> None:
-    if on_gpu := torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("nccl" if on_gpu else "gloo")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    # NCCL needs a GPU for each rank. With gloo, ranks can share one.
+    distributed.init_process_group(
+        "nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"
+    )
     rank = distributed.get_rank()
     torch.manual_seed(0)
     x = torch.randn(options.rows, 8)

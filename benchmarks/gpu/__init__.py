@@ -1,0 +1,1 @@
+"""One command for a machine with a GPU: ``python -m benchmarks.gpu``."""

@@ -35,6 +35,7 @@ def setup(device: str, records: Records) -> None:
 
     for name, value in facts():
         records.add(kind="fact", name=name, value=value)
+    importlib.import_module("benchmarks.gpu.training")  # so that a missing dependency shows at once
     records.check("dali_adapt can be imported", "passed")
     if device == "cuda":
         problem = cuda_problem()

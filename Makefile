@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench
+.PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench gpu
 
 demo: $(READY)
 	$(BIN)/python -c "from dali_adapt.kernels.library import wait_for_kernels; wait_for_kernels()"
@@ -44,6 +44,9 @@ bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(READY): pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv .venv

@@ -107,7 +107,10 @@ class Genomics(Workload):
 
     def _story(self, workers: int, device: str) -> OnDevice:
         runs = RunsOfRows(self.url, self.rows)
-        return OnDevice(DataLoader(runs, None, True, **worker_options(workers)), device)
+        return OnDevice(
+            DataLoader(runs, None, True, pin_memory=device != "cpu", **worker_options(workers)),
+            device,
+        )
 
     def _ours(self, backend: Any, cache: Any, device: str) -> DaliLoader:
         source = SQLSource(self.url, JOIN, ["bases", "label"], key="id")
@@ -216,7 +219,10 @@ class SQLiteTable(Workload):
 
     def _base(self, workers: int, device: str) -> OnDevice:
         rows = QueryPerRow(self.path, self.rows)
-        return OnDevice(DataLoader(rows, 256, True, **worker_options(workers)), device)
+        return OnDevice(
+            DataLoader(rows, 256, True, pin_memory=device != "cpu", **worker_options(workers)),
+            device,
+        )
 
     def _ours(self, backend: Any, device: str) -> DaliLoader:
         source = SQLSource(self.path, "t", [FEATURES, "label"])

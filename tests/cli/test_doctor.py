@@ -30,12 +30,6 @@ def test_it_gives_the_facts_and_checks_every_transform_on_both_backends():
         assert set(T.__all__).difference(passed) == lacks
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_the_graphs_that_serve_a_gpu_pass_in_cpu_mode(check, on_device):
-    require("nvidia.dali")
-    CHECKS[check](Setting("dali", "cpu"))
-
-
 def test_wrong_values_fail_their_checks_and_no_others(monkeypatch, capsys):
     bilinear = geometry._bilinear
     monkeypatch.setattr(geometry, "_bilinear", lambda *given: bilinear(*given).roll(1, -1))

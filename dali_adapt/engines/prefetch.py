@@ -180,7 +180,7 @@ class Prefetcher(Engine):
 
     def _line_up(self, uploads: Uploads, queue: EpochQueue, taken: Assembled | None = None) -> None:
         following = self._next_epoch.in_flight if self._next_epoch and queue.planned else ()
-        uploads.line_up([slab.job for slab in (*queue.in_flight, *following)], taken)
+        uploads.line_up(queue, [slab.job for slab in (*queue.in_flight, *following)], taken)
 
     def _top_up(self, queue: EpochQueue, taken: Assembled | None = None) -> None:
         try:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,11 @@ class _Progress:
     read: Assembled | None = None  # from when it has been read until its upload begins
     held: float | None = None  # its bytes on the device, once it has been let on
     has_rest: bool = False  # some of its batches are still to be read, and come before later slabs
+
+
+class _Line(NamedTuple):
+    jobs: list[weakref.ref[Any]]
+    with_the_loop: int  # bytes of batches that the iterator has taken, but not handed over
 
 
 class SlabJob(Job[Assembled]):
@@ -49,8 +54,8 @@ class Uploads:
         self._limit = limit
         self._readers = readers
         self._lock = threading.Lock()
-        self._line: list[weakref.ref[Any]] = []
-        self._with_the_loop = 0.0
+        # One for each iterator, since several threads may each be waiting for theirs.
+        self._lines: weakref.WeakKeyDictionary[object, _Line] = weakref.WeakKeyDictionary()
         self._growth = 1.0  # of batches over their footprints, as a user's DALI graph may cause
         self._peak_per_batch = 1.0
 
@@ -67,29 +72,35 @@ class Uploads:
         self._readers.submit(Job(partial(self._read, weakref.ref(job), reading)))
         return job
 
-    def line_up(self, jobs: Iterable[Job[Assembled]], taken: Assembled | None = None) -> None:
-        """In the order in which the loop will ask. It has had the first batch of ``taken``."""
-        ahead = sum(taken.device_bytes[1:]) if taken else 0
+    def line_up(
+        self, iterator: object, jobs: Iterable[Job[Assembled]], taken: Assembled | None = None
+    ) -> None:
+        """In the order in which its loop will ask. That has had the first batch of ``taken``."""
+        line = _Line(list(map(weakref.ref, jobs)), sum(taken.device_bytes[1:]) if taken else 0)
         with self._lock:
-            self._line, self._with_the_loop = list(map(weakref.ref, jobs)), ahead
+            self._lines[iterator] = line
         self._admit()
 
     def _admit(self) -> None:
         with self._lock:
-            used = self._with_the_loop
-            for job in filter(None, (reference() for reference in self._line)):
-                progress = job.progress
-                if progress.held is None:
-                    if progress.read is None:
-                        return
-                    need = progress.read.footprint.peak * self._growth
-                    if used and used + need > self._limit:
-                        return
-                    self.threads.submit(job)
-                    progress.held = need
-                used += progress.held
-                if progress.has_rest:
+            for line in list(self._lines.values()):
+                self._admit_from(line)
+
+    def _admit_from(self, line: _Line) -> None:
+        used: float = line.with_the_loop
+        for job in filter(None, (reference() for reference in line.jobs)):
+            progress = job.progress
+            if progress.held is None:
+                if progress.read is None:
                     return
+                need = progress.read.footprint.peak * self._growth
+                if used and used + need > self._limit:
+                    return
+                self.threads.submit(job)
+                progress.held = need
+            used += progress.held
+            if progress.has_rest:
+                return
 
     def _read(self, reference: weakref.ref[SlabJob], reading: Job[Assembled]) -> None:
         if reference() is None:

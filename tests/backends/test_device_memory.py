@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 from dali_adapt import ArraySource, DaliLoader, DataError, Source
 from dali_adapt import transforms as T
+from dali_adapt.runtime.threads import ThreadPool
 
 from ..helpers import eventually, load, require
 from ..internals import settle
@@ -144,6 +147,33 @@ def test_an_iterator_that_is_left_alone_holds_up_no_other(card):
         next(first := iter(loader))
         assert torch.cat(list(loader)).tolist() == list(range(60))
         assert torch.cat(list(first)).tolist() == list(range(2, 60))
+
+
+def test_a_thread_that_waits_for_its_batch_is_not_forgotten_for_another(card, monkeypatch):
+    stalled, may_read, waits = (threading.Event() for _ in range(3))
+    wait_for = ThreadPool.wait_for
+
+    class Stalling(Blank):
+        def read(self, rows, names):
+            if 5 in rows and not stalled.is_set():
+                stalled.set()
+                assert may_read.wait(30)
+            return super().read(rows, names)
+
+    def announced(*arguments):
+        waits.set()
+        wait_for(*arguments)
+
+    source, steps = Stalling(6, 1), [[0], [5]]
+    with DaliLoader(source, batch_sampler=steps, num_workers=3, timeout=10) as loader:
+        next(first := iter(loader))
+        monkeypatch.setattr(ThreadPool, "wait_for", announced)
+        with ThreadPoolExecutor(1) as other_thread:
+            awaited = other_thread.submit(next, first)
+            assert stalled.wait(30) and waits.wait(30)
+            next(second := iter(loader))
+            may_read.set()
+            assert len(awaited.result()) == len(next(second)) == 1
 
 
 @pytest.mark.parametrize("ordinary", [False, True])

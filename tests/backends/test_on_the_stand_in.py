@@ -10,6 +10,8 @@ from dali_adapt.backends import cuda
 from dali_adapt.cli.doctor_checks import CHECKS, Setting
 from dali_adapt.transforms import geometry
 
+from ..helpers import require
+
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_doctors_check_passes(check, backend, card):
@@ -42,6 +44,22 @@ def test_the_control_is_clean(card):
 def test_a_broken_rule_of_streams_is_noticed(card, monkeypatch, owner, name, planted, fault):
     monkeypatch.setattr(owner, name, planted)
     train()
+    assert card.faults and all(fault in found for found in card.faults)
+    card.faults.clear()
+
+
+@pytest.mark.parametrize("fault", ["holds the GIL", "was not awaited"])
+def test_a_wrong_use_of_dalis_output_is_noticed(card, monkeypatch, fault):
+    pipelines = require("dali_adapt.backends.dali.pipelines")
+    if fault == "was not awaited":
+        monkeypatch.setattr(pipelines, "wait_for_stream", lambda: None)
+    else:
+        twin = require("tests.stand_in.dali").TwinPipeline
+        run = twin.run
+        monkeypatch.setattr(twin, "run", lambda self, _, **inputs: run(self, **inputs))
+    source = ArraySource(np.ones((4, 3), "u1"))
+    with DaliLoader(source, 4, transform=T.Normalize(0, 1), backend="dali") as loader:
+        list(loader)
     assert card.faults and all(fault in found for found in card.faults)
     card.faults.clear()
 

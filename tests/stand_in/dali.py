@@ -14,6 +14,7 @@ from nvidia.dali.data_node import DataNode
 
 from dali_adapt.backends.dali import pipelines
 
+from .card import Block
 from .tensors import CudaTensor, host_view
 
 _TAKE_A_DEVICE = [
@@ -67,11 +68,11 @@ class TwinPipeline:
     def __init__(self, card, twin):
         self._card, self._twin, self.checkpoint = card, twin, twin.checkpoint
 
-    def run(self, **inputs):
+    def run(self, cuda_stream=None, /, **inputs):
         self._card.count("pipeline runs")
         inputs = {name: self._on_host(value) for name, value in inputs.items()}
         (output,) = self._twin.run(**inputs)
-        _outputs.add(result := GpuOutput(self._card, output))
+        _outputs.add(result := GpuOutput(self._card, output, types._raw_cuda_stream(cuda_stream)))
         # DALI has its own copy of what it is fed, and holds that while it makes the output.
         self._card.charge(result, _bytes_of(output))
         self._card.charge(np.empty(0), sum(map(_bytes_of, inputs.values())))
@@ -93,13 +94,20 @@ def _bytes_of(samples):
 class GpuOutput:
     """The part of ``TensorListGPU`` that is safe to use. It cannot be exported by DLPack."""
 
-    def __init__(self, card, output):
+    def __init__(self, card, output, bound_to):
         self._card, self._output, self.shape, self.dtype = card, output, output.shape, output.dtype
+        self._bound_to, self._made = bound_to, Block(card.current_stream())
+
+    def __del__(self):
+        if self._bound_to is not None and self._made.written > self._made.stream.done_until:
+            self._card.faults.append("DALI's run was not awaited, and may still read its inputs")
 
     def copy_to_external(self, ptr, cuda_stream=None, non_blocking=False, use_copy_kernel=False):
         assert isinstance(ptr, ctypes.c_void_p) and isinstance(cuda_stream, ctypes.c_void_p)
         if cuda_stream.value != torch.cuda.current_stream().cuda_stream:
             self._card.faults.append("DALI copies on another stream than torch allocated on")
+        if cuda_stream.value != self._bound_to or not non_blocking:
+            self._card.faults.append("DALI waits for its copy while it holds the GIL")
         self._output.copy_to_external(ptr)
 
 

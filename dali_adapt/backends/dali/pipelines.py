@@ -127,26 +127,32 @@ class Pipelines:
 
 
 def run(pipeline: Pipeline, inputs: dict[str, Any], gpu: torch.device | None = None) -> Samples:
-    """With no stream given, DALI returns once the output is complete."""
-    (output,) = pipeline.run(**inputs)
+    """Returns once the output is complete, and the inputs may be reused."""
     if gpu is not None:
-        return _in_torchs_memory(output, gpu)
+        # Without a stream, DALI binds its output to the host. A copy of that waits for all the
+        # work on the stream, whatever ``non_blocking`` says, and holds the GIL meanwhile.
+        stream = torch.cuda.current_stream(gpu).cuda_stream
+        (output,) = pipeline.run(stream, **inputs)
+        try:
+            return _in_torchs_memory(output, gpu, stream)
+        finally:
+            wait_for_stream()
+    (output,) = pipeline.run(**inputs)
     if output.is_dense_tensor():
         return torch.from_dlpack(output.as_tensor())  # type: ignore[attr-defined]
     return list(map(torch.from_dlpack, output))  # type: ignore[attr-defined]
 
 
-def _in_torchs_memory(output: Any, gpu: torch.device) -> Samples:
-    """A copy on the current stream. DALI waits for the whole device before it frees a tensor that
-    it has exported by DLPack, and that would break the capture of a CUDA graph."""
+def _in_torchs_memory(output: Any, gpu: torch.device, stream: int) -> Samples:
+    """A copy. DALI waits for the whole device before it frees a tensor that it has exported by
+    DLPack, and that would break the capture of a CUDA graph."""
     shapes = [tuple(shape) for shape in output.shape()]
     sizes = list(map(math.prod, shapes))
     dtype = torch_type(np.dtype(types.to_numpy_type(output.dtype)))
     flat = torch.empty(sum(sizes), dtype=dtype, device=gpu)
     if len(flat):
-        stream = ctypes.c_void_p(torch.cuda.current_stream(gpu).cuda_stream)
-        output.copy_to_external(ctypes.c_void_p(flat.data_ptr()), stream, non_blocking=True)
-        wait_for_stream()  # before the output goes back to DALI's pool
+        address = ctypes.c_void_p(flat.data_ptr())
+        output.copy_to_external(address, ctypes.c_void_p(stream), non_blocking=True)
     if len(set(shapes)) == 1:
         return flat.view(len(shapes), *shapes[0])
     return [one.view(shape) for one, shape in zip(flat.split(sizes), shapes, strict=True)]  # type: ignore[no-untyped-call]

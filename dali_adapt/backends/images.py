@@ -162,9 +162,21 @@ def as_samples(value: Any, allocate: Allocate = np.empty, takes_bytes: bool = Fa
         return rows if value.on_device else as_tensor(rows)
     if takes_bytes and isinstance(value, DenseRows):
         return rows.tolist()
-    arrays = [row if rows.ndim == 1 else np.stack(row.tolist()) for row in rows]
+    arrays = rows if rows.ndim == 1 else itertools.starmap(_one_clip, enumerate(rows))
     native = (array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays)
     return [as_tensor(np.require(array, requirements=["C", "A", "W"])) for array in native]
+
+
+def _one_clip(place: int, frames: np.ndarray) -> np.ndarray:
+    try:
+        return np.stack(frames.tolist())
+    except ValueError:
+        shapes = sorted({frame.shape for frame in frames.flat})
+        raise SampleError(
+            f"its frames have the shapes {shapes[0]} and {shapes[-1]}. Store a clip's frames at "
+            "one size.",
+            place=place,
+        ) from None
 
 
 def unequal_error(

@@ -48,6 +48,8 @@ def field_batches(
     if kind.dtype.hasobject and is_left_as_text(rows, chain):
         texts = rows.gather()
         return [texts[start:stop].tolist() for start, stop in bounds_of(sizes)], rows.nbytes
+    if chain.by_sample and not rows.length:  # no row has shown the type, so it cannot be checked
+        return [torch.empty(0, device=backend.device) for _ in sizes], 0
     plan = backend.plan(chain, kind, rows.on_device)
     chain.check_range(rows)
     if chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes)):

@@ -46,6 +46,9 @@ def staged_field(
     if is_left_as_text(rows, chain):
         texts, size = field_batches(rows, chain, sizes, backend, numbers)
         return StagedField(lambda: texts, Footprint(), size)
+    if chain.by_sample and not rows.length:
+        empty = partial(field_batches, rows, chain, sizes, backend, numbers)
+        return StagedField(lambda: empty()[0], Footprint(), 0)
     plan = backend.plan(chain, rows.row_type, rows.on_device)
     if chain.decodes and backend.dali is not None and not backend.dali.can_decode():
         plan = make_plan(backend.placement._replace(decoder=False), chain, rows.row_type)

@@ -19,7 +19,7 @@ from benchmarks.gpu.parts import Records
 from benchmarks.hdf5 import HDF5Workload
 from benchmarks.measure import pretended_step
 
-from ..helpers import ROOT, eventually, require
+from ..helpers import ROOT, eventually, require, run_python
 
 
 def run(out, *arguments, **variables):
@@ -55,6 +55,17 @@ def test_it_runs_through_on_the_cpu(tmp_path):
     trials = [record for record in parts["pixels"]["records"] if record["kind"] == "trial"]
     best = max(trials, key=lambda trial: trial["rows_per_second"])
     assert len(trials) > 1 and document["results"][0]["variant"] == best["variant"]
+
+
+def test_on_a_gpu_the_contract_is_among_its_tests():
+    code = """
+        import pytest, torch
+        torch.cuda.is_available = lambda: True
+        pytest.main(["-qm", "gpu", "--co", "-pno:cacheprovider", "tests/contract/test_on_gpu.py"])
+    """
+    listed = run_python(code, cwd=ROOT)
+    assert "test_resuming_at_every_step_gives_the_same_remainder[hdf5]" in listed
+    assert "test_a_batch_is_the_callers[sqlite-raw]" in listed and "descriptors" not in listed
 
 
 def test_it_fails_where_a_gpu_is_asked_for_and_cuda_does_not_work(tmp_path):

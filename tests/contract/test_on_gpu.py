@@ -2,13 +2,17 @@
 
 Every source runs the tests of values and ownership. The other promises come from code that all
 sources share, so a few of them stand for the rest. Tests that take ``on_device`` have run there.
+
+Where there is a real GPU, a share that fits the time of ``benchmarks.gpu`` is marked ``gpu``.
 """
 
 import inspect
 
 import pytest
+import torch
 
-from ..helpers import require
+from dali_adapt.backends.dali import dali_is_installed
+
 from . import test_dense, test_ragged
 from .cases import RAGGED_SOURCES, SOURCES, make_source
 
@@ -35,7 +39,12 @@ def pytest_generate_tests(metafunc):
     else:
         every, few = RAGGED_SOURCES, ["ragged hdf5", "ragged subclass"]
     names = every if metafunc.function in FOR_EVERY_SOURCE else few
-    metafunc.parametrize("source", names, indirect=True)
+    # CUDA opens descriptors of its own.
+    counts_descriptors = metafunc.function is test_dense.test_threads_and_descriptors_are_returned
+    marked = [] if counts_descriptors else every if names is every else few[:1]
+    gpu = [pytest.mark.gpu] if torch.cuda.is_available() else []
+    cases = [pytest.param(name, marks=gpu if name in marked else []) for name in names]
+    metafunc.parametrize("source", cases, indirect=True)
 
 
 @pytest.fixture
@@ -46,5 +55,4 @@ def source(request):
 @pytest.fixture
 def backend():
     """The default there. Whatever it leaves to torch runs as on the torch backend."""
-    require("nvidia.dali")
-    return "dali"
+    return "dali" if dali_is_installed() else "torch"

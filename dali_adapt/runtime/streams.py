@@ -18,7 +18,10 @@ def on_side_stream(device: torch.device | None) -> Iterator[None]:
         yield
         return
     if device not in side_streams:
-        side_streams.setdefault(device, torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        # torch deals out 32 streams of each priority in turn. At the default one, this would also
+        # be every 32nd stream that the program makes, for its model or to capture a graph.
+        stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        side_streams.setdefault(device, stream)
     with torch.cuda.device(device), torch.cuda.stream(side_streams[device]):
         yield
 

@@ -204,3 +204,9 @@ def test_a_rank_that_has_not_chosen_its_gpu_is_warned(card, monkeypatch):
     with pytest.warns(LoaderWarning, match=r"LOCAL_RANK=1.*set_device\(1\)"):
         run()
     run(device="cuda:0")
+
+
+def test_no_stream_that_the_program_makes_is_the_loaders(card):
+    with DaliLoader(ArraySource(np.arange(8)), 4, backend="torch") as loader:
+        next(iter(loader))
+        assert not any(torch.cuda.Stream().is_side for _ in range(100))

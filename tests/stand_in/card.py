@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 DEVICE = torch.device("cuda", 0)
+_STREAMS_IN_A_POOL = 32
 _clock = itertools.count(1)
 
 
@@ -25,7 +26,7 @@ class Wait(NamedTuple):
 
 
 class Stream:
-    def __init__(self, card, device=None):
+    def __init__(self, card):
         self.card, self.cuda_stream = card, id(self)
         self.done_until = 0
         self.copies = deque()  # under way, each with its time and a check of its source
@@ -76,6 +77,7 @@ class Card:
         self.lock = threading.RLock()  # the collector may free a block at any point
         self._thread = threading.local()
         self._default_stream = Stream(self)
+        self._pools = defaultdict(deque)  # of streams, by priority
 
     def install(self, patch):
         functions = {
@@ -83,7 +85,7 @@ class Card:
             "device_count": lambda: 1,
             "current_device": lambda: 0,
             "device": contextlib.nullcontext,
-            "Stream": partial(Stream, self),
+            "Stream": self._pooled_stream,
             "Event": partial(Event, self),
             "stream": self._using,
             "current_stream": self.current_stream,
@@ -139,6 +141,13 @@ class Card:
             self.faults.append(f"used before it was ready, at {place_in_package() or 'the loop'}")
         if block.stream.is_side and stream not in block.recorded:
             self.faults.append(f"used without record_stream, at {place_in_package() or 'the loop'}")
+
+    def _pooled_stream(self, device=None, priority=0):
+        """As torch does, it deals out the same few streams in turn."""
+        with self.lock:
+            pool = self._pools[priority]
+            pool.append(pool.popleft() if len(pool) == _STREAMS_IN_A_POOL else Stream(self))
+            return pool[-1]
 
     def _refund(self, size):
         with self.lock:

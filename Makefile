@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+PARALLEL ?= --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench gpu
 
@@ -12,11 +13,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)
 	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m pytest -m "not slow and not gpu" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow and not gpu" $(ARGS)
 
 # Outside CI, since each needs its own Python and several GB of packages.
 OLDEST_PYTHON ?= python3.10

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from ..engines.base import EpochStream, Failure, Pending
-from ..errors import TimedOut
+from ..errors import TimedOut, closed_error
 from ..kernels.library import end_the_delay, warn_of_loading_problem
 from ..order.position import Progress, Tracker
 from ..runtime.meter import CALLABLES, WAIT, Meter, is_traced, named_range, report_to
@@ -27,6 +27,7 @@ class BatchIterator:
     _finish: Callable[[Any], Any]
     _progress: Progress
     _tracker: Tracker
+    _is_emptied = False
 
     def __init__(self, begin: Begin, count: Callable[[], int], meter: Meter) -> None:
         self._meter, self._number = meter, 0
@@ -45,6 +46,15 @@ class BatchIterator:
     def progress(self) -> Progress:
         """Known from the first ``next()`` on."""
         return self._progress
+
+    @property
+    def holds_batches(self) -> bool:
+        return bool(self._ready)
+
+    def drop_batches(self) -> None:
+        """For a loader that is closed. The next ``next()`` says so."""
+        self._is_emptied = True
+        self._ready.clear()
 
     def __len__(self) -> int:
         return self._count()
@@ -90,6 +100,8 @@ class BatchIterator:
         raise TypeError("An iterator over a DaliLoader cannot be pickled; pickle the loader")
 
     def _wait_for_more(self) -> Pending:
+        if self._is_emptied:
+            raise closed_error()
         if self._begin is None and self._stream is None and not self._interrupted:
             raise StopIteration
         asked, starts_epoch = perf_counter(), self._begin is not None

@@ -72,7 +72,16 @@ class DaliLoader(Resumable):
             equal counts, or ``"keep"`` each row exactly once.
     """
 
-    _not_pickled = ("_seen", "_choice", "_running", "_engines", "_begun", "_meter", "_own")
+    _not_pickled = (
+        "_seen",
+        "_choice",
+        "_running",
+        "_engines",
+        "_iterators",
+        "_begun",
+        "_meter",
+        "_own",
+    )
     _running: tuple[DatasetSnapshot, Engine] | None
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -215,7 +224,8 @@ class DaliLoader(Resumable):
 
     def __iter__(self) -> BatchIterator:
         self._cycles += lightning.is_cycling(sys._getframe(1))
-        return BatchIterator(self._begin_epoch, self.__len__, self._meter)
+        self._iterators.add(batches := BatchIterator(self._begin_epoch, self.__len__, self._meter))
+        return batches
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration epoch ``epoch``, and tell a sampler that wants to know."""
@@ -236,6 +246,9 @@ class DaliLoader(Resumable):
     def close(self) -> None:
         """Stop threads and workers, and free memory and files. Iterating starts them again."""
         self._running = None
+        for batches in list(self._iterators):
+            if batches.holds_batches and self.device.type == "cuda":
+                batches.drop_batches()
         for engine in list(self._engines):
             if engine.owner.is_here:
                 engine.close()
@@ -309,6 +322,7 @@ class DaliLoader(Resumable):
         self._meter = Meter()
         self._running = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     def _begin_epoch(self) -> tuple[EpochStream, Progress, Tracker]:
         snapshot, settings = self._snapshot(), self._settings

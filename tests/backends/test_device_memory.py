@@ -245,6 +245,17 @@ def test_close_returns_everything_though_an_iterator_lives_on(card, backend, kin
         next(batches)
 
 
+def test_close_also_returns_the_batches_that_an_iterator_has_ready(card):
+    loader = DaliLoader(ArraySource(noise(4000, 4)), 2, backend="torch")
+    batches = iter(loader)
+    while not batches.holds_batches:
+        next(batches)
+    loader.close()
+    assert card.live == 0
+    with pytest.raises(RuntimeError, match="closed while"):
+        next(batches)
+
+
 def test_a_loader_that_is_dropped_returns_everything(card):
     next(iter(DaliLoader(ArraySource(noise(64, 3, 32, 32)), 4, backend="torch")))
     assert eventually(lambda: card.live == 0)

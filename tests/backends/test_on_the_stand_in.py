@@ -10,14 +10,23 @@ from dali_adapt.backends import cuda
 from dali_adapt.cli.doctor_checks import CHECKS, Setting
 from dali_adapt.transforms import geometry
 
-from ..helpers import require
+from ..helpers import require, unavailable
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    ("check", "backend"),
+    [
+        (check, backend)
+        for check in CHECKS
+        for backend in ("torch", "dali")
+        if backend == "dali" or not check.startswith("Dali")
+    ],
+    indirect=["backend"],
+)
 def test_the_doctors_check_passes(check, backend, card):
     setting = Setting(backend, "cuda:0")
     if reason := setting.why_not(check):
-        pytest.skip(reason)
+        unavailable(reason)
     CHECKS[check](setting)
     assert card.peak > 0 or check == "rows with no values"
     assert not card.waits_that_stall_training()

@@ -287,7 +287,7 @@ def test_what_is_in_doubt_names_the_argument_that_settles_it(
         ("x\n1\n", {"segment_by": "y"}, "segment_by names 'y'"),
         ("\n \n", {}, "is empty"),
         ("x\né\n".encode() + b"\xe9\n", {}, "line 3 is not valid utf-8.*encoding="),
-        (gzip.compress(b"x\n1\n")[:-6], {}, "cut short"),
+        (gzip.compress(b"x\n1\n", mtime=0)[:-6], {}, "cut short"),
         (b"SQLite format 3\0", {}, "SQLSource"),
         ("x\n1\n", {"dtypes": {"y": int}}, "dtypes names 'y'"),
     ],

@@ -13,11 +13,12 @@ import numpy as np
 
 from ...errors import DataError
 from ...rows.conversion import convert, decode_texts, delivered_type
-from ...rows.dense import DenseRows
+from ...rows.dense import OBJECT_OVERHEAD_BYTES, DenseRows
 from ...rows.dtypes import OBJECT, RowType, objects
-from ...rows.ragged import RaggedRows
+from ...rows.ragged import RaggedRows, shape_table
 from ...rows.ranges import edges_of, range_of, runs_of
 from ...rows.slab import as_ragged, concatenate
+from ...runtime.allowance import reserve
 from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
 from ..chunks import Chunking
@@ -29,6 +30,7 @@ from .mapped import MappedRows
 from .packing import Packing, unpacked_type
 
 _FEW_PARTS = 16
+_ROWS_SAMPLED = 16  # as many as Column reads for that; saved orders depend on it
 _SMALL_ROW_BYTES = 64 << 10
 _CONVERTED_BYTES = 4 << 20
 
@@ -50,6 +52,11 @@ class HDF5Column(Column):
             self._unpacked = unpacked_type(info.dtype for info in filled)
         self.member_types = [_common_type(filled, member, self._unpacked) for member in members]
         first = parts[0].info
+        # Of the numbers in a row, where rows are arrays that differ in shape between segments.
+        self.uneven_type: np.dtype[Any] | None = None
+        kind, numbers = _member_type(filled[0], members[0], self._unpacked)
+        if self.member_types[0].ragged and not kind.ragged:
+            self.uneven_type = numbers
         if len(members) == 1:
             row_type = self.member_types[0]
         else:
@@ -95,13 +102,47 @@ class HDF5Column(Column):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         for part, own, start, stop in self._by_part(rows):
-            with touching_pages(DECODE) if part.compressed else nullcontext():
-                if self._is_delivered_as_stored(part.info, "|"):
-                    part.read(own, out[start:stop])
-                else:
-                    self._read_converting(part, own, out[start:stop])
+            self._read_part(part, own, out[start:stop])
+
+    def shapes_of(self, rows: np.ndarray) -> np.ndarray:
+        """A line for each row of a column that has an ``uneven_type``. Nothing is read."""
+        return np.asarray(self._part_shapes[range_of(self._part_edges, rows)])
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Uneven rows may be whole volumes, so they are judged by their shapes, and not read."""
+        if self.uneven_type is None:
+            return super().row_bytes
+        rows = np.linspace(0, self.length - 1, min(_ROWS_SAMPLED, self.length), dtype=int)
+        size = int(self.shapes_of(rows).prod(axis=1).sum()) * self.uneven_type.itemsize
+        return self.row_type.nbytes + OBJECT_OVERHEAD_BYTES + size // len(rows)
+
+    @cached_property
+    def _part_shapes(self) -> np.ndarray:
+        kinds = (_member_type(p.info, self._members[0], self._unpacked)[0] for p in self._parts)
+        return shape_table([kind.shape for kind in kinds])
+
+    def _read_part(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
+        with touching_pages(DECODE) if part.compressed else nullcontext():
+            if self._is_delivered_as_stored(part.info, "|"):
+                part.read(rows, out)
+            else:
+                self._read_converting(part, rows, out)
+
+    def _read_uneven(self, rows: np.ndarray, dtype: np.dtype[Any]) -> RaggedRows:
+        shapes = self.shapes_of(rows)
+        edges = edges_of(shapes.prod(axis=1))
+        reserve(int(edges[-1]) * dtype.itemsize)
+        values = np.empty(edges[-1], dtype)
+        for part, own, start, stop in self._by_part(rows):
+            out = values[edges[start] : edges[stop]]
+            if out.size:
+                self._read_part(part, own, out.reshape(len(own), *shapes[start]))
+        return RaggedRows(values, edges[:-1], shapes)
 
     def read_ragged(self, rows: np.ndarray) -> RaggedRows:
+        if self.uneven_type is not None:
+            return self._read_uneven(rows, self.uneven_type)
         pieces = []
         for part, own, start, stop in self._by_part(rows):
             is_a_row = isinstance(part, HeapRows) and part.info.row_shape == self.row_type.shape
@@ -129,7 +170,8 @@ class HDF5Column(Column):
         if self._unpacked is not None:
             return False
         dtype = info.dtype.newbyteorder(byte_order)
-        return dtype == self.row_type.dtype and not dtype.hasobject and not dtype.names
+        delivered = self.row_type.dtype if self.uneven_type is None else self.uneven_type
+        return dtype == delivered and not dtype.hasobject and not dtype.names
 
     def _read_converting(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
         info = part.info
@@ -151,11 +193,7 @@ class HDF5Column(Column):
 
 
 def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) -> None:
-    if out.ndim < stored.ndim:  # whole datasets of differing shapes, one to a row
-        whole = np.empty(stored.shape, delivered_type(stored.dtype, label))
-        convert(stored, whole, label, rows)
-        out[...] = objects(list(whole))
-    elif stored.dtype != OBJECT:
+    if stored.dtype != OBJECT:
         convert(stored, out, label, rows)
     elif h5py.check_string_dtype(stored.dtype):
         out[...] = decode_texts(stored)
@@ -164,15 +202,21 @@ def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) 
         out[...] = objects([np.asarray(row, dtype) for row in stored.flat]).reshape(stored.shape)
 
 
+def member_of(info: DatasetInfo, member: Member) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Its stored type, and its shape within one row."""
+    dtype, shape = info.dtype, info.row_shape
+    for name in member:
+        dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
+    return dtype, shape
+
+
 def _member_type(
     info: DatasetInfo, member: Member, unpacked: np.dtype[Any] | None
 ) -> tuple[RowType, np.dtype[Any]]:
     """The type of a row, and of the numbers in it."""
-    dtype, shape = info.dtype, info.row_shape
-    if unpacked is not None and dtype.kind in "iuf":
+    dtype, shape = member_of(info, member)
+    if unpacked is not None and info.dtype.kind in "iuf":
         return RowType(unpacked, shape), unpacked
-    for name in member:
-        dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
     label = f"The {info.label}" + (f" (member {'/'.join(member)!r})" if member else "")
     if dtype != OBJECT or h5py.check_string_dtype(dtype):
         delivered = delivered_type(dtype, label)
@@ -195,12 +239,11 @@ def _common_type(
         if (other, other_numbers) == (kind, numbers):
             continue
         alike = kind.dtype == other.dtype != OBJECT and len(kind.shape) == len(other.shape)
-        if info.axis is not None or not alike:
-            whole = ", or pass axis=None to make each dataset one sample" if alike else ""
+        if not alike:
             raise DataError(
                 f"The segments disagree: {first.label} has rows that are {_words(kind, numbers)}, "
                 f"but {info.label} has {_words(other, other_numbers)}. Narrow path= or group= to "
-                f"data of one type and shape{whole}."
+                f"data of one type and {'number of axes' if numbers != OBJECT else 'shape'}."
             )
         common = RowType(OBJECT, (), ragged=True)
     return common

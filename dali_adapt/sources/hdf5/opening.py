@@ -20,7 +20,7 @@ from ..paths import find_files
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .alike import MappedModel
 from .attributes import read_attribute, segment_column
-from .columns import HDF5Column
+from .columns import HDF5Column, member_of
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File, OpenFiles
 from .find import Member, find_dataset, find_groups, is_bare_dimension
@@ -235,6 +235,7 @@ class _Opener:
                 located[name] = Located(column, column.row_type, label, per_segment=constant)
                 continue
             by_row = self._members[name] and parts[0].info.axis is not None
+            by_row = by_row and _rows_are_alike(parts, self._members[name])
             sharing[tuple(map(id, parts)) if by_row else name].append(name)
         for names in sharing.values():
             constant = names[0] in arguments.constants
@@ -248,6 +249,12 @@ class _Opener:
                     joined, joined.member_types[number], label, member, constant
                 )
         return ColumnReader(arguments.fields, located, edges_of(lengths)), segments
+
+
+def _rows_are_alike(parts: list[StoredRows], member: Member) -> bool:
+    """Whether the member has one shape, so that it can be read in records with others."""
+    filled = [part.info for part in parts if part.info.length]
+    return len({member_of(info, member)[1] for info in filled}) < 2
 
 
 def _differ_in_number_type(parts: list[StoredRows]) -> bool:

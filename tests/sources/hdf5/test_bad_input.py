@@ -72,7 +72,7 @@ def test_a_file_that_is_cut_short_or_not_hdf5_or_a_folder(path):
         HDF5Source(path.parent, "x")
 
 
-@pytest.mark.parametrize("other", [np.zeros((2, 4)), np.zeros((2, 3), "f4"), [[b"a"] * 3]])
+@pytest.mark.parametrize("other", [np.zeros((2, 3, 1)), np.zeros((2, 3), "f4"), [[b"a"] * 3]])
 def test_files_that_disagree(tmp_path, other):
     paths = [write(tmp_path / "a.h5", x=np.zeros((2, 3))), write(tmp_path / "b.h5", x=other)]
     with pytest.raises(DataError, match=r"'/x' of .*a\.h5.*but dataset '/x' of .*b\.h5"):

@@ -70,7 +70,7 @@ def test_a_dataset_that_differs_from_the_others_gets_its_own_look(groups, odd):
     ("odd", "words"),
     [
         (np.zeros((3, 2), "<f4"), "disagree"),
-        (np.zeros((3, 5), "<i4"), "disagree"),
+        (np.zeros((3, 2, 1), "<i4"), "disagree"),
         (np.int32(1), "scalar"),
         (h5py.SoftLink("/nowhere"), "cannot be opened"),
         (h5py.SoftLink("/g1"), "is a group"),

@@ -14,6 +14,7 @@ from ..kernels.normalize import as_conversion, fold
 from ..kernels.one_pass import TYPE_CODES, Conversion, Windows, cast_between, gather_compiled
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, as_array
+from ..rows.packed import PackedRows
 from ..runtime.buffers import Allocate
 from ..transforms import Cast, CenterCrop, Normalize, Permute, RandomCrop
 from ..transforms.chain import leading
@@ -48,7 +49,12 @@ class KernelExecutor:
         """None for data that it leaves to the fallback, and until the kernels have loaded."""
         if compiled() is None or not isinstance(rows, DenseRows) or rows.on_device:
             return None
-        base, kind, windows = rows.base, rows.row_type, None
+        if isinstance(rows, PackedRows) and not _unpacks_on_the_way(rows, steps):
+            rows = DenseRows(rows.gather(self._allocate))
+        base, packed = (
+            (rows.stored[0], rows.packed) if isinstance(rows, PackedRows) else (rows.base, None)
+        )
+        kind, windows = rows.row_type, None
         last = steps[-1] if isinstance(steps[-1], (Cast, Normalize)) else None
         if last is None or len(steps) > 1:
             for step in leading(steps, Permute):
@@ -61,8 +67,18 @@ class KernelExecutor:
         if conversion is None:
             return None
         out = self._allocate((rows.length, *result.shape), result.dtype)
-        done = gather_compiled(base, rows.indices, out, conversion, windows)
+        done = gather_compiled(base, rows.indices, out, conversion, windows, packed)
         return DenseRows(out) if done else None
+
+
+def _unpacks_on_the_way(rows: PackedRows, steps: Sequence[Any]) -> bool:
+    """A kernel pads with stored numbers, and arranges the axes of one stored row at a time."""
+    if any(isinstance(step, RandomCrop) and any(step.padding) for step in steps):
+        return False
+    if rows.packed.addresses.ndim == 1:
+        return True
+    crops = any(isinstance(step, ImageTransform) for step in steps)
+    return not isinstance(steps[0], Permute) and (not crops or rows.stored[0].ndim > 2)
 
 
 def _converted(step: Cast | Normalize | None, kind: RowType) -> tuple[RowType, Conversion | None]:

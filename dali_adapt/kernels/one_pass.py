@@ -1,4 +1,4 @@
-"""Gather, byte order, axis order, crop, flip, and a cast or normalization, in one compiled pass."""
+"""Gather, byte and axis order, crop, flip, unpacking and a cast or normalization, in one pass."""
 
 from __future__ import annotations
 
@@ -42,7 +42,21 @@ class Windows(NamedTuple):
     filler: np.ndarray
 
 
+class Packed(NamedTuple):
+    """Rows that come as ``value * scale + offset``, computed in float64, or as NaN for a fill.
+
+    Each has an address, and a line of its scale, its offset and two fills. For clips, both have
+    axes for the frames after the first.
+    """
+
+    addresses: np.ndarray
+    lines: np.ndarray
+    dtype: np.dtype[Any]  # of the real values
+
+
 _KEEP = Conversion()
+_NOT_PACKED = (0, 0, 0, 1)
+_HIGHEST_ADDRESS = 2**63 - 1
 
 
 def cast_between(stored: np.dtype[Any], wanted: np.dtype[Any]) -> Conversion | None:
@@ -61,15 +75,31 @@ def gather_compiled(
     out: np.ndarray,
     conversion: Conversion = _KEEP,
     windows: Windows | None = None,
+    packed: Packed | None = None,
 ) -> bool:
-    """``out[:] = base[rows]``, converted. False where there is no kernel for that, or none yet."""
-    library, count = compiled(), len(out)
-    if library is None or not out.size:
+    """``out[:] = base[rows]``, converted. False where there is no kernel for that, or none yet.
+
+    ``packed`` rows are found by their addresses, and ``base`` only tells their type and layout.
+    """
+    if (library := compiled()) is None or not out.size:
         return False
+    whole: Sequence[Any] = (base, len(base), base.strides[0])
+    unpacking: Sequence[Any] = _NOT_PACKED
+    if packed is not None:
+        if not out.flags.c_contiguous:
+            return False
+        frames = packed.addresses.size // len(out)
+        whole, rows = (0, _HIGHEST_ADDRESS, 1), packed.addresses.ravel()
+        out = out.reshape(len(rows), *out.shape[packed.addresses.ndim :])
+        windows = windows and windows._replace(lines=windows.lines.repeat(frames, axis=0))
+        conversion = conversion if conversion.how else Conversion(_CASTS[packed.dtype])
+        packings = np.ascontiguousarray(packed.lines, np.float64).reshape(len(rows), 4)
+        unpacking = packings, TYPE_CODES[packed.dtype], np.empty(codes.VALUES_IN_A_PIECE), frames
+    count = len(out)
     stored = (base.dtype, base.shape[1:], base.strides[1:])
     streams = out.nbytes >= _BYTES_STREAMED and out.flags.c_contiguous
     made = (out.dtype, out.shape[1:], out.strides, streams)
-    layout = _layout(stored, made, conversion.how, windows is not None)
+    layout = _layout(stored, made, conversion.how, windows is not None, packed is None)
     if layout is None:
         return False
     axes, axis_count, swap, kind, tile_rows, scratch_bytes = layout
@@ -83,11 +113,12 @@ def gather_compiled(
     library.run(
         "gather_rows",
         out.nbytes,
-        *(base, len(base), base.strides[0], numbers, count),
+        *(*whole, numbers, count),
         *(axes, axis_count, base.itemsize, swap, *cut, kind, *conversion),
         *(scratch_bytes and np.empty(scratch_bytes, np.uint8), tile_rows),
         np.empty(codes.VALUES_IN_A_PIECE + 8) if streams else 0,
         *(out.size // count, out.itemsize, out, out.strides[0]),
+        *unpacking,
     )
     return True
 
@@ -103,7 +134,7 @@ def merged_axes(axes: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 @lru_cache(256)
-def _layout(stored: Any, made: Any, how: int, has_windows: bool) -> tuple[Any, ...] | None:
+def _layout(stored: Any, made: Any, how: int, has_windows: bool, tiles: bool) -> tuple[Any, ...] | None:
     """What the kernel needs to know of the two arrays, or None where it cannot serve them."""
     dtype, shape, strides = stored
     out_dtype, out_shape, (out_stride, *out_strides), streams = made
@@ -135,7 +166,8 @@ def _layout(stored: Any, made: Any, how: int, has_windows: bool) -> tuple[Any, .
     elif len(axes) == 1:
         axes.insert(0, [1, 0, 0])
     in_pieces = how != codes.KEEP or streams
-    tile_rows = VALUES_IN_A_TILE // items if in_pieces and items < _SHORT_ROW_VALUES else 1
+    tiles = tiles and in_pieces and items < _SHORT_ROW_VALUES
+    tile_rows = VALUES_IN_A_TILE // items if tiles else 1
     arranges = in_pieces and (axes or swap or tile_rows > 1)
     scratch_bytes = tile_rows * items * dtype.itemsize if arranges else 0
     table = np.array(axes, np.int64) if axes else 0

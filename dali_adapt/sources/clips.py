@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -27,10 +27,19 @@ _ROTATION, _JITTER = range(2)
 class Clips(BuiltInSource):
     """Samples that are windows of one segment's rows. One starts every ``step`` rows.
 
-    ``window`` is a length, or a dict from each field to its row offsets, where an integer drops the
-    time axis. With ``per_segment=k``, each epoch of a DaliLoader draws k fresh clips from each
-    segment. A segment that is shorter than a clip gives none, and a LoaderWarning counts those.
+    Args:
+        source: A source, or a Subset or ConcatDataset of sources.
+        window: A length, or a dict from each field to its row offsets, where an integer drops the
+            time axis.
+        step: The number of rows from one clip to the next.
+        per_segment: Each epoch of a DaliLoader draws so many fresh clips from each segment.
+        edges: With "drop", a clip lies wholly within its segment. A segment that is shorter than a
+            clip gives none, and a LoaderWarning counts those. With "repeat", every ``step``-th row
+            is a clip's offset 0, and offsets beyond the segment repeat its first or last row.
+        across_segments: Whether all rows are one series, as in files that continue one another.
     """
+
+    _repeats = _across_segments = False  # for pickles that have neither
 
     def __init__(
         self,
@@ -39,32 +48,41 @@ class Clips(BuiltInSource):
         *,
         step: int = 1,
         per_segment: int | None = None,
+        edges: Literal["drop", "repeat"] = "drop",
+        across_segments: bool = False,
     ) -> None:
         inner = require_reader(source, "Clips", checked_often=True)
         super().__init__(inner.fields.as_argument())
+        if not isinstance(edges, str) or edges not in ("drop", "repeat"):
+            raise ValueError(f'edges must be "drop" or "repeat", not {edges!r}')
+        if not isinstance(across_segments, (bool, np.bool_)):
+            raise TypeError(f"across_segments must be True or False, not {across_segments!r}")
         self._source = source
-        self._offsets = _offsets_by_field(inner, window)
+        self._repeats, self._across_segments = edges == "repeat", bool(across_segments)
+        self._offsets = _offsets_by_field(inner, window, self._across_segments)
         self._step = whole_number("step", step, least=1)
         self._per_segment = (
             None if per_segment is None else whole_number("per_segment", per_segment, least=1)
         )
-        self._source_reader = reader = _ClipReader(
-            inner, self._offsets, self._step, self._per_segment
-        )
+        self._source_reader = reader = self._clips_of(inner)
         reader.warn_of_short_segments(known=0)
 
     def _new_reader(self) -> Reader:
         inner = require_reader(self._source, "Clips", checked_often=True)
-        reader = _ClipReader(inner, self._offsets, self._step, self._per_segment)
+        reader = self._clips_of(inner)
         if isinstance(earlier := self._source_reader, _ClipReader):  # the source has changed
             reader.warn_of_short_segments(known=len(earlier.short_lengths))
         return reader
+
+    def _clips_of(self, inner: Reader) -> _ClipReader:
+        options = self._step, self._per_segment, self._repeats, self._across_segments
+        return _ClipReader(inner, self._offsets, *options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} clips of {self._source!r})"
 
 
-def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any]) -> list[Offsets]:
+def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any], across: bool) -> list[Offsets]:
     if not isinstance(window, Mapping):
         whole = tuple(range(whole_number("window", window, least=1)))
         return [0 if index in inner.constant_fields else whole for index in inner.all_fields]
@@ -79,7 +97,8 @@ def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any]) -> list[Of
         else:
             parsed = whole_number(name, offsets)
         chosen.update(dict.fromkeys(inner.fields.indices_of(field, "window"), parsed))
-    chosen.update(dict.fromkeys(inner.constant_fields, 0))
+    for index in inner.constant_fields:  # across segments, even those change within a clip
+        chosen[index] = chosen.get(index, 0) if across else 0
     if missing := [inner.fields.label(index) for index in inner.all_fields if index not in chosen]:
         raise ValueError(
             f"window has no offsets for {', '.join(missing)}. Give every field a range of row "
@@ -90,29 +109,34 @@ def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any]) -> list[Of
 
 class _ClipReader(ReaderView):
     def __init__(
-        self, inner: Reader, offsets: list[Offsets], step: int, per_segment: int | None
+        self, inner: Reader, offsets: list[Offsets], step: int, per_segment: int | None, repeats: bool, across: bool
     ) -> None:
         self._offsets = offsets
         self._runs = {own: even_runs(own) for own in set(offsets)}
         self._step = step
         self._per_segment = per_segment
+        self._repeats, self._across = repeats, across
         reach = np.hstack([0, *offsets])
         self._span = int(reach.max() - reach.min()) + 1
-        segments = inner.segment_edges()
-        lengths = np.diff(segments)
-        self._first_anchors = segments[:-1] - reach.min()  # the row at offset 0 of the first clip
-        self._choices = np.maximum(0, (lengths - self._span) // step + 1)
+        self._segments = np.array([0, inner.length]) if across else inner.segment_edges()
+        lengths = np.diff(self._segments)
+        before, needed = (0, 1) if repeats else (-reach.min(), self._span)
+        self._first_anchors = self._segments[:-1] + before  # the row at offset 0 of the first clip
+        self._choices = np.maximum(0, (lengths - needed) // step + 1)
         if inner.length and not self._choices.any():
             raise DataError(
                 f"A clip spans {self._span:,} rows, but the longest segment of {inner.labels[0]} "
-                f"has {lengths.max():,}. Use a shorter window. A gap in a Subset ends a segment, "
-                "so split by whole segments, or split the Clips."
+                f"has {lengths.max():,}. Use a shorter window, or edges='repeat', or "
+                "across_segments=True if the segments continue one another. A gap in a Subset ends "
+                "a segment, so split by whole segments, or split the Clips."
             )
         self.short_lengths = lengths[(self._choices == 0) & (lengths > 0)]
         counts = self._choices if per_segment is None else (self._choices > 0) * per_segment
         super().__init__([inner], edges_of(counts))
         self.key_limit = max(self.length, inner.key_limit)
         self.has_clips = True
+        if across:
+            self.constant_fields = frozenset()
         self.types = [
             kind and kind._replace(shape=(*np.shape(at), *kind.shape))
             for kind, at in zip(inner.types, offsets, strict=True)
@@ -124,7 +148,8 @@ class _ClipReader(ReaderView):
                 f"Clips leave out {len(short):,} of the {len(self._choices):,} segments of "
                 f"{self.labels[0]} ({short.sum():,} of {self.parts[0].length:,} rows), since those "
                 f"are shorter than a clip's {self._span:,} rows. To keep them all, use a window "
-                f"that spans at most {short.min():,}. If you mean to leave them out, call "
+                f"that spans at most {short.min():,}, or edges='repeat'. If you mean to leave them "
+                "out, call "
                 'warnings.filterwarnings("ignore", "Clips leave out").'
             )
 
@@ -144,25 +169,47 @@ class _ClipReader(ReaderView):
         count, (inner,) = len(anchors) * np.size(offsets), self.parts
         kinds = [kind for index in wanted if (kind := inner.types[index]) and not kind.ragged]
         if count <= FRAMES_AT_ONCE or len(kinds) < len(wanted):
-            return inner.fetch(np.add.outer(anchors, offsets).ravel(), wanted, context)
+            return inner.fetch(self._frames(anchors, offsets), wanted, context)
         read = [context.allocate((count, *kind.shape), kind.dtype) for kind in kinds]
         filled = 0
-        for frames in all_frames(anchors, offsets):
+        for frames in self._all_frames(anchors, offsets):
             for out, piece in zip(read, inner.fetch(frames, wanted, context), strict=True):
                 if piece.row_type != RowType(out.dtype, out.shape[1:]):  # from a Source subclass
-                    return inner.fetch(np.add.outer(anchors, offsets).ravel(), wanted, context)
+                    return inner.fetch(self._frames(anchors, offsets), wanted, context)
                 cast(DenseRows, piece).gather_into(out[filled : filled + len(frames)])
             filled += len(frames)
         return list(map(DenseRows, read))
+
+    def _frames(self, anchors: np.ndarray, offsets: Offsets) -> np.ndarray:
+        frames = np.add.outer(anchors, np.ravel(offsets))
+        if self._repeats:
+            segment = range_of(self._segments, anchors)[:, None]
+            frames.clip(self._segments[segment], self._segments[segment + 1] - 1, out=frames)
+        return frames.ravel()
+
+    def _all_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
+        if not self._repeats:
+            return all_frames(anchors, offsets)
+        some = np.split(anchors, range(step := clips_at_once(offsets), len(anchors), step))
+        return (self._frames(own, offsets) for own in some)
+
+    def _merged_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
+        """The frames of these clips, with few repeats."""
+        if self._repeats:
+            ends = int(np.min(offsets)), int(np.max(offsets))
+            moved = self._frames(anchors, ends).reshape(-1, 2) != np.add.outer(anchors, ends)
+            yield from self._all_frames(anchors[at_an_edge := moved.any(axis=1)], offsets)
+            anchors = anchors[~at_an_edge]
+        for run in self._runs[offsets] if len(anchors) else ():
+            yield from merged_frames(anchors, run)
 
     def stored_rows(
         self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
     ) -> Iterator[tuple[Column, np.ndarray]]:
         for anchors in self._possible_anchors(rows, seed):
             for offsets, sharing in self._by_offsets(wanted).items():
-                for run in self._runs[offsets]:
-                    for frames in merged_frames(anchors, run):
-                        yield from super().stored_rows(frames, sharing, seed)
+                for frames in self._merged_frames(anchors, offsets):
+                    yield from super().stored_rows(frames, sharing, seed)
 
     def clip_columns(self, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
         for anchors in self._possible_anchors(rows, None):
@@ -173,7 +220,10 @@ class _ClipReader(ReaderView):
     def _telling_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
         """Few frames that come to the columns in the order in which ``all_frames`` does."""
         if self.parts[0].has_clips:
-            yield from all_frames(anchors, offsets)
+            yield from self._all_frames(anchors, offsets)
+            return
+        if self._across:
+            yield from self._merged_frames(anchors, offsets)
             return
         # A segment's rows all have the same columns, so its first clip stands for the others.
         firsts = np.sort(np.unique(range_of(self._first_anchors, anchors), return_index=True)[1])
@@ -195,6 +245,8 @@ class _ClipReader(ReaderView):
 
     def identity(self) -> Iterator[bytes]:
         yield repr((self._offsets, self._step, self._per_segment)).encode()
+        if self._repeats or self._across:  # states of the other clips were saved without this
+            yield repr((self._repeats, self._across)).encode()
         yield from super().identity()
 
     def _by_offsets(self, wanted: Sequence[int]) -> dict[Offsets, list[int]]:

@@ -45,6 +45,47 @@ def convert(kind: int, how: int, source: int, count: int, out: int, statistics: 
 
 
 @helper
+def unpack(kind: int, source: int, count: int, line: int, out_kind: int, out: int) -> None:
+    """``line`` is the address of four float64: a scale, an offset and two fill values."""
+    job = (count, line, out_kind, out)
+    if kind == codes.UINT8:
+        _unpack(pointer(source, np.uint8), job)
+    elif kind == codes.INT8:
+        _unpack(pointer(source, np.int8), job)
+    elif kind == codes.UINT16:
+        _unpack(pointer(source, np.uint16), job)
+    elif kind == codes.INT16:
+        _unpack(pointer(source, np.int16), job)
+    elif kind == codes.FLOAT32:
+        _unpack(pointer(source, np.float32), job)
+    elif kind == codes.UINT32:
+        _unpack_to(pointer(source, np.uint32), np.float64, job)
+    elif kind == codes.INT32:
+        _unpack_to(pointer(source, np.int32), np.float64, job)
+    else:
+        _unpack_to(pointer(source, np.float64), np.float64, job)
+
+
+@helper
+def _unpack(values: Any, job: Any) -> None:
+    if job[2] == codes.FLOAT32:
+        _unpack_to(values, np.float32, job)
+    else:
+        _unpack_to(values, np.float64, job)
+
+
+@helper
+def _unpack_to(values: Any, kind: Any, job: Any) -> None:
+    count, line, _, out = job
+    given, results = pointer(line, np.float64), pointer(out, kind)
+    scale, offset, fill, other_fill = given[0], given[1], given[2], given[3]
+    for place in range(count):
+        value = np.float64(values[place])
+        is_missing = (value == fill) | (value == other_fill)
+        results[place] = kind(np.nan if is_missing else value * scale + offset)
+
+
+@helper
 def _convert(values: Any, read: Any, job: Any) -> None:
     how, count, out, statistics = job
     if how == codes.NORMALIZE:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .codes import DONE, KEEP, VALUES_IN_A_PIECE
-from .converting import convert
+from .converting import convert, unpack
 from .copying import copy, copy_box, fill, first_outside, prefetch_run, stream, swap_bytes
 from .memory import export, fence, helper, pointer
 
@@ -47,6 +47,10 @@ def gather_rows(
     out_item_bytes: int,
     out: int,
     out_stride: int,
+    packings: int,  # 0, or a line for each row, as unpack takes it; a tile is then one row
+    unpacked_kind: int,
+    unpacked: int,  # room for a piece
+    frames: int,  # how many packed rows make one sample of the statistics
 ) -> int:
     refused = first_outside(rows, count if rows else 0, base_rows)
     if refused != DONE:
@@ -89,9 +93,13 @@ def gather_rows(
                 own = max(0, min(size, row_bytes - start))
                 prefetch_run(tile + start, own)
                 prefetch_run(following + start + own - row_bytes, size - own)
+            own_kind, at = kind, done
+            if packings:
+                unpack(kind, piece, values, packings + 32 * first, unpacked_kind, unpacked)
+                own_kind, piece, at = unpacked_kind, unpacked, first % frames * row_items + done
             if how != KEEP:
-                statistics = (means, scales, period, run, done)
-                convert(kind, how, piece, values, staging if staging else target, statistics)
+                statistics = (means, scales, period, run, at)
+                convert(own_kind, how, piece, values, staging if staging else target, statistics)
                 piece = staging
             if staging:
                 stream(target, piece, values * out_item_bytes)

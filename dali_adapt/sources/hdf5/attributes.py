@@ -20,8 +20,28 @@ from ..column import MemoryColumn
 from .byte_order import foreign_item_type, h5py_mislabels_them
 
 
-def read_attribute(group: h5py.Group, field: str, place: str) -> np.ndarray:
-    """Its value in the delivered type. ``place`` names the group."""
+def attribute_of(segment: h5py.HLObject, field: str, place: str) -> np.ndarray | None:
+    """The value of "@name" or "way/@name". None for any other field, and for a dataset or a member
+    whose own name starts with "@". ``place`` names the segment's group."""
+    if isinstance(segment, h5py.Dataset):
+        place = "dataset" + place.removeprefix("group")
+        field = field.removeprefix("./") if field.startswith("./@") else field
+    if field.startswith("@"):
+        return read_attribute(segment, field, place)
+    way, mark, name = field.partition("/@")
+    if not mark:
+        return None
+    start = segment.file if field.startswith("/") else segment
+    if not isinstance(start, h5py.Group) or (owner := start.get(way or "/")) is None:
+        return None
+    members = owner if isinstance(owner, h5py.Group) else owner.dtype.base.names or ()
+    if f"@{name.partition('/')[0]}" in members:
+        return None
+    return read_attribute(owner, f"@{name}", f"{way or '/'!r} in {place}")
+
+
+def read_attribute(group: h5py.HLObject, field: str, place: str) -> np.ndarray:
+    """Its value in the delivered type. ``place`` names the group or dataset."""
     name, label = field.removeprefix("@"), f"attribute {field!r} of {place}"
     try:
         array = np.asarray(group.attrs[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -12,9 +13,12 @@ import h5py
 import numpy as np
 
 from ...errors import DataError
+from ...kernels.library import compiled
+from ...kernels.one_pass import Packed
 from ...rows.conversion import convert, decode_texts, delivered_type
 from ...rows.dense import OBJECT_OVERHEAD_BYTES, DenseRows
 from ...rows.dtypes import OBJECT, RowType, objects
+from ...rows.packed import PackedRows
 from ...rows.ragged import RaggedRows, shape_table
 from ...rows.ranges import edges_of, range_of, runs_of
 from ...rows.slab import as_ragged, concatenate
@@ -33,6 +37,7 @@ _FEW_PARTS = 16
 _ROWS_SAMPLED = 16  # as many as Column reads for that; saved orders depend on it
 _SMALL_ROW_BYTES = 64 << 10
 _CONVERTED_BYTES = 4 << 20
+_FEWEST_VALUES_LEFT_PACKED = 64  # of a row, which then needs an address and a packing of its own
 
 
 class HDF5Column(Column):
@@ -98,7 +103,35 @@ class HDF5Column(Column):
         return f"row {row - edges[segment]} of {info.label}" if len(self._infos) > 1 else ""
 
     def in_place(self, rows: np.ndarray) -> DenseRows | None:
+        if self._unpacked is not None and self._packings is not None and len(rows) and compiled():
+            return self._left_packed(rows, self._unpacked, *self._packings)
         return None if self._mapped is None else self._mapped(rows)
+
+    @cached_property
+    def _packings(self) -> tuple[np.dtype[Any], np.ndarray] | None:
+        """The stored type and each part's line, where a kernel can unpack rows from the files."""
+        if math.prod(self.row_type.shape) < _FEWEST_VALUES_LEFT_PACKED:
+            return None
+        each = [(part.info.packing or Packing(), part.info.dtype) for part in self._parts]
+        dtypes = {packing.meant_type(dtype) for packing, dtype in each}
+        lines = [packing.for_a_kernel(dtype) for packing, dtype in each]
+        mapped = all(type(part) is MappedRows for part in self._parts)
+        return (dtypes.pop(), np.array(lines)) if mapped and len(dtypes) == 1 and all(lines) else None
+
+    def _left_packed(
+        self, rows: np.ndarray, unpacked: np.dtype[Any], stored: np.dtype[Any], lines: np.ndarray
+    ) -> PackedRows:
+        owners = range_of(self._part_edges, rows)
+        order = np.argsort(owners, kind="stable")
+        addresses, bases = np.empty(len(rows), np.int64), []
+        for part, own, start, stop in self._by_part(rows[order]):
+            base, indices, _ = cast(MappedRows, part).pick(own, stored)
+            indices = np.arange(len(own)) if indices is None else indices
+            if indices.min() < 0 or indices.max() >= len(base):  # the kernel trusts an address
+                raise IndexError(f"Rows that lie outside the {part.info.label} were asked for")
+            addresses[order[start:stop]] = base.ctypes.data + indices * base.strides[0]
+            bases.append(base)
+        return PackedRows(Packed(addresses, lines[owners], unpacked), bases)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         for part, own, start, stop in self._by_part(rows):
@@ -181,7 +214,8 @@ class HDF5Column(Column):
             stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
             if self._unpacked is not None:
-                stored = (info.packing or Packing()).unpacked(stored, self._unpacked, info.label)
+                (info.packing or Packing()).unpack(stored, out[start:stop], info.label)
+                continue
             for number, member in enumerate(self._members):
                 target = (
                     out[start:stop] if len(self._members) == 1 else out[start:stop][str(number)]

@@ -7,7 +7,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..paths import WILDCARD, natural_key
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value
+
+ITSELF = "."  # the field that is a dataset which group= has matched
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+):/", re.I)  # pathlib drops a URL's second slash
 SPARSE_CURE = (
@@ -73,24 +75,56 @@ def _instead_of(file: Any) -> str:
     )
 
 
-def find_groups(file: h5py.File, pattern: str, path: str) -> list[str]:
-    """The names of the groups that match, each wildcard standing within one level."""
-    names = ["/"]
-    for level in filter(None, pattern.split("/")):
-        parents = names
-        # By the way that was walked: past an external link, a group's own name is another file's.
-        names = [name for p in parents for name in _subgroups(file[p], p, level, path)]
-        if not names:
+def group_patterns(group: Any) -> str | tuple[str, ...]:
+    """The argument as plain data. Names that a file lists, as for a split, are read as bytes."""
+    if isinstance(group, str):
+        return group
+    is_list = isinstance(group, Iterable) and not isinstance(group, (bytes, Set, h5py.Group))
+    names = list(group) if is_list or isinstance(group, KeysView) else [None]
+    if not all(isinstance(name, (str, bytes)) for name in names):
+        raise TypeError(f"group must be a name, a pattern or a list of them, not {group!r:.80}")
+    if not names:
+        raise ValueError("group is an empty list: name at least one group")
+    return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
+
+
+def find_segments(
+    file: h5py.File, group: str | Sequence[str], fields: Sequence[str], path: str
+) -> list[str]:
+    """The names of the groups that match, or of the datasets where the fields are their parts."""
+    kinds: tuple[type, ...] = (h5py.Group,)
+    if ITSELF in fields:
+        kinds = (h5py.Dataset,)
+    elif all(field.startswith(("@", "#", "/", f"{ITSELF}/")) for field in fields):
+        kinds = (h5py.Group, h5py.Dataset)
+    patterns = [group] if isinstance(group, str) else group
+    return [name for pattern in patterns for name in find_groups(file, pattern, path, kinds)]
+
+
+def find_groups(
+    file: h5py.File, pattern: str, path: str, kinds: Sequence[type] = (h5py.Group,)
+) -> list[str]:
+    """The names of what matches, each wildcard standing within one level. The last level takes the
+    first of ``kinds`` that has a match."""
+    names, levels = ["/"], list(filter(None, pattern.split("/")))
+    for depth, level in enumerate(levels, 1):
+        parents, wanted = names, kinds if depth == len(levels) else (h5py.Group,)
+        for kind in wanted:
+            # By the way that was walked: past an external link, a group's own name is another's.
+            if names := [n for p in parents for n in _matches(file[p], p, level, path, kind)]:
+                break
+        else:
             matching = "matching " if WILDCARD.search(level) else ""
             raise DataError(
-                f"{path!r} has no group {matching}{pattern!r}. "
+                f"{path!r} has no {wanted[0].__name__.lower()} {matching}{pattern!r}. "
                 f"Group {parents[0]!r} has {nearest_first(level, _listing(file[parents[0]]))}. "
-                "Give groups as group= and datasets as fields."
+                f"Give groups as group= and datasets as fields, or datasets as group= and "
+                f"{ITSELF!r} as the field."
             )
     return names
 
 
-def _subgroups(parent: h5py.Group, way: str, level: str, path: str) -> list[str]:
+def _matches(parent: h5py.Group, way: str, level: str, path: str, kind: type) -> list[str]:
     if level in parent:
         matches = [level]
     elif WILDCARD.search(level):
@@ -99,7 +133,7 @@ def _subgroups(parent: h5py.Group, way: str, level: str, path: str) -> list[str]
     else:
         matches = []
     ways = [posixpath.join(way, name) for name in matches]
-    return [one for one in ways if isinstance(_follow(parent, one, path), h5py.Group)]
+    return [one for one in ways if isinstance(_follow(parent, one, path), kind)]
 
 
 class _Dataset(h5py.Dataset):  # type: ignore[misc]
@@ -146,6 +180,14 @@ def find_dataset(
     node, way = (group.file, "/") if field.startswith("/") else (group, group_name)
     levels = [level for level in field.split("/") if level]
     place = f"group {group_name!r} of {path!r}"
+    if isinstance(node, h5py.Dataset):
+        place = f"dataset {group_name!r} of {path!r}"
+        if levels[:1] != [ITSELF]:
+            raise DataError(
+                f"There is no field {field!r} in {place}. Its fields are {ITSELF!r} for itself, "
+                f'"{ITSELF}/name" for a member and "@name" for an attribute.'
+            )
+        del levels[0]
     while isinstance(node, h5py.Group):
         if not levels:
             raise _group_error(node, field, place)
@@ -177,11 +219,7 @@ def find_dataset(
             owner = field.removesuffix("/").removesuffix(rest).rstrip("/")
             raise DataError(
                 f"There is no field {field!r} in {place}: {owner!r} has no members. "
-                + (
-                    'Only the attributes of a group are fields, as "@name".'
-                    if "@" in rest
-                    else "Name it alone."
-                )
+                + (f'An attribute of it is "{owner}/@name".' if "@" in rest else "Name it alone.")
             )
         if not fitting:
             raise DataError(

@@ -19,11 +19,12 @@ from ..column import MemoryColumn
 from ..paths import find_files
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from .alike import MappedModel
-from .attributes import read_attribute, segment_column
+from .attributes import attribute_of, segment_column
 from .columns import HDF5Column, member_of
 from .dataset import DatasetInfo, StoredRows
+from .default_fill import warn_of_default_fill
 from .file import HDF5File, OpenFiles
-from .find import Member, find_dataset, find_groups, is_bare_dimension
+from .find import Member, find_dataset, find_segments, is_bare_dimension
 from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
@@ -37,7 +38,7 @@ class HDF5Arguments(NamedTuple):
     """The arguments of an HDF5Source."""
 
     patterns: list[tuple[str, str]]
-    group: str
+    group: str | tuple[str, ...]
     axis: int | None
     constants: frozenset[str]
     fields: Fields
@@ -59,7 +60,7 @@ def open_segments(
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
     opener = _Opener(arguments, warns=known is None)
-    progress = OpeningProgress(" groups" if arguments.group.strip("/") else " files")
+    progress = OpeningProgress(" files" if arguments.group in ("", "/") else " groups")
     try:
         segments = []
         coming = (
@@ -77,11 +78,12 @@ def open_segments(
 def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment, int]]:
     """Each segment, and how many there will be if the files to come are like those so far."""
     paths, count = list(find_files(arguments.patterns)), 0
+    names = arguments.fields.names()
     for seen, path in enumerate(paths, 1):
-        groups = find_groups(files[path].handle(), arguments.group, path)
+        groups = find_segments(files[path].handle(), arguments.group, names, path)
         if (count := count + len(groups)) > MOST_SEGMENTS:
             raise DataError(
-                f"With {path!r}, group={arguments.group!r} has {count:,} matches, and a source "
+                f"With {path!r}, group={arguments.group!r:.80} has {count:,} matches, and a source "
                 f"takes {MOST_SEGMENTS:,}. Narrow path= or group=, or write the samples into one "
                 "dataset."
             )
@@ -136,8 +138,8 @@ class _Opener:
         met: dict[Any, Any] = {}
         opened: dict[tuple[object, bool], StoredRows] = {}
         for name in self._names:
-            if name.startswith("@"):
-                self._attributes[name].append(read_attribute(group, name, segment.place))
+            if "@" in name and (value := attribute_of(group, name, segment.place)) is not None:
+                self._attributes[name].append(value)
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
             if (part := model.like_it(group, file, self._with_packing) if model else None) is None:
@@ -229,6 +231,8 @@ class _Opener:
             located[name] = Located(column, column.row_type, column.label, per_segment=True)
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
+            if self._warns and arguments.decode is not False:
+                warn_of_default_fill([part.info for part in parts])
             if _differ_in_number_type(parts):
                 column, constant = _values_of(parts), name in arguments.constants
                 label = f"field {name!r} ({column.label})"

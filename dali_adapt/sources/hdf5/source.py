@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...storage.files import Stamp
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..readers.columns import ColumnReader
-from .find import PathArgument, absolute_patterns
+from .find import PathArgument, absolute_patterns, group_patterns
 from .opening import HDF5Arguments, Segment, open_segments
 
 
@@ -23,9 +24,11 @@ class HDF5Source(BuiltInSource):
     Args:
         path: A file, a list of files or a glob pattern.
         fields: A dataset's name, or a list or dict of names. ``"table/energy"`` is a member of a
-            compound dataset and ``"@name"`` an attribute of the group. A list within the list or
-            dict is stacked along a new last axis.
-        group: Where the fields are; it may hold wildcards. Each match in each file is a segment.
+            compound dataset, ``"@name"`` an attribute of the group and ``"image/@name"`` one of a
+            dataset. A list within the list or dict is stacked along a new last axis.
+        group: Where the fields are: a name that may hold wildcards, or a list of them. Each match
+            in each file is a segment. If a field is ``"."``, the matches are datasets, ``"."`` is
+            each of them and ``"@name"`` its attribute.
         axis: The sample axis. With None, each segment is one sample.
         constants: Fields that have one value for each segment, which every row of it gets.
         decode: With True, a dataset that has netCDF's ``scale_factor``, ``add_offset``,
@@ -41,15 +44,14 @@ class HDF5Source(BuiltInSource):
         path: PathArgument,
         fields: FieldsArgument,
         *,
-        group: str = "/",
+        group: str | Iterable[str | bytes] = "/",
         axis: int | None = 0,
         constants: Iterable[str] = (),
         decode: bool | None = None,
     ) -> None:
         super().__init__(fields)
         names = self._fields().names()
-        if not isinstance(group, str):
-            raise TypeError(f"group must be a name or a pattern, not {group!r}")
+        group = group_patterns(group)
         if decode is not None and not isinstance(decode, bool):
             raise TypeError(f"decode must be True, False or None, not {decode!r}")
         constants = frozenset([constants] if isinstance(constants, str) else constants)
@@ -104,5 +106,6 @@ class HDF5Source(BuiltInSource):
         patterns, group, _, _, fields, _ = self._hdf5_arguments()
         paths = [os.path.join(*pattern) for pattern in patterns]
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
+        shown = repr(group) if isinstance(group, str) else reprlib.repr(list(group))
         rows = sum(length for _, _, length in self._segments)
-        return f"{type(self).__name__}({where}, {fields!r}, group={group!r}, {rows:,} rows)"
+        return f"{type(self).__name__}({where}, {fields!r}, group={shown}, {rows:,} rows)"

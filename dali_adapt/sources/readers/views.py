@@ -47,6 +47,7 @@ class ReaderView(Reader):
         if len(parts) == 1:
             self.labels = first.labels
         self.has_clips = any(part.has_clips for part in parts)
+        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
         self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]

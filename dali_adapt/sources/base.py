@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,16 @@ from .readers.base import ReadContext, Reader
 from .readers.columns import NamedReader
 
 _UNSIZED_ROWS_AT_ONCE = 1024  # of a subclass, whose rows only its read() can tell the size of
+
+
+class _Default:
+    """A property that a subclass may replace with an attribute of its own, as ``self.fields``."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, source: Any, owner: type | None = None) -> Any:
+        return self if source is None else self._getter(source)
 
 
 class Source(Pickled, Dataset[Any], ABC):
@@ -75,6 +85,18 @@ class Source(Pickled, Dataset[Any], ABC):
     def segments(self) -> list[range]:
         """The row ranges of the source's files, groups or series."""
         return [range(start, stop) for start, stop in pairwise(self._segment_edges().tolist())]
+
+    @_Default
+    def fields(self) -> Any:
+        """What was asked for: a name, or a list or dict of names."""
+        return self._fields().as_argument()
+
+    @_Default
+    def segment_names(self) -> list[Any]:
+        """For each of ``segments``, its file and group or its ``segment_by`` value, or None."""
+        if isinstance(self, BuiltInSource) and type(self).segments is Source.segments:
+            return self._own_reader().segment_names()
+        return [None] * len(self.segments)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._fields()!r}, {len(self):,} rows)"
@@ -206,6 +228,9 @@ class SubclassReader(NamedReader):
                 self._sizes_vary = True
                 reserve(object_bytes(copy))
         return named
+
+    def segment_names(self) -> list[Any]:
+        return list(self._source.segment_names)
 
     def is_current(self) -> bool:
         return len(self._source) == self.length

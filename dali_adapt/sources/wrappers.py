@@ -104,6 +104,13 @@ class _SubsetReader(ReaderView):
         ends = (np.diff(self._rows) != 1) | (np.diff(segments) != 0)
         return np.concatenate([[0], np.flatnonzero(ends) + 1, [self.length]])
 
+    def segment_names(self) -> list[Any]:
+        if self.length == 0:
+            return [None]
+        (inner,), firsts = self.parts, self._rows[self.segment_edges()[:-1]]
+        names = inner.segment_names()
+        return [names[segment] for segment in range_of(inner.segment_edges(), firsts).tolist()]
+
     def inner_rows(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(self._rows[rows], np.int64)
 

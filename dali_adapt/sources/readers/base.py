@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..windows import Window, pick_from
 # From columns that share their rows, and the fewest rows that a block should have, to the blocks.
 # None stands for any.
 ChooseBlocks = Callable[[Sequence[Column], int], Chunking | None]
+AnyReader = TypeVar("AnyReader", bound="Reader")
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Reader(ABC):
     reads_ahead = True  # False where users expect changes made between epochs to show
     most_read_seconds: float | None = None  # for one slab, where small rows can be slow to read
     has_clips = False  # whether one stored row may serve several samples
+    _segment_names: Sequence[Any] | np.ndarray | None = None
 
     def __init__(self, fields: Fields, edges: np.ndarray, types: Sequence[RowType | None]) -> None:
         self.fields, self.all_fields = fields, range(len(fields))
@@ -74,6 +76,11 @@ class Reader(ABC):
         """Itself, once it has noted which of its names are ``list_fields``."""
         entries = enumerate(self.fields.entries)
         self.list_fields = frozenset(index for index, entry in entries if entry in names)
+        return self
+
+    def with_segment_names(self: AnyReader, names: Sequence[Any] | np.ndarray | None) -> AnyReader:
+        """Itself, once it has noted a name for each of its segments."""
+        self._segment_names = names
         return self
 
     @abstractmethod
@@ -103,6 +110,12 @@ class Reader(ABC):
     def segment_edges(self) -> np.ndarray:
         """Where one run of related rows ends and the next begins."""
         return self.edges
+
+    def segment_names(self) -> list[Any]:
+        """One for each segment of ``segment_edges``. It is None where a segment has no name."""
+        if (names := self._segment_names) is None:
+            return [None] * (len(self.segment_edges()) - 1)
+        return names.tolist() if isinstance(names, np.ndarray) else list(names)
 
     def identity(self) -> Iterator[bytes]:
         """What tells this data from other data, wherever it is. Saved states hold a digest."""

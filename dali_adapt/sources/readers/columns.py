@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from ...rows.ranges import range_of
 from ...rows.slab import Rows
 from ..column import Column
 from .base import ChooseBlocks, ReadContext, Reader
+from .numbers import no_rows_error, number_columns
 
 
 class Located(NamedTuple):
@@ -55,12 +56,14 @@ class NamedReader(Reader):
 
 
 class ColumnReader(NamedReader):
-    """Reads fields that are stored as columns."""
+    """Reads fields that are stored as columns. It computes "#row" and "#segment" if those are
+    among the fields and not in ``located``."""
 
     is_superseded = False  # by its source's refresh()
 
     def __init__(self, fields: Fields, located: Mapping[str, Located], edges: np.ndarray) -> None:
-        self._located = located
+        computed = number_columns(fields.names(), located, edges)
+        self._located = located = {**located, **whole_located(computed)}
         types = {name: found.row_type for name, found in located.items()}
         super().__init__(fields, edges, [field_type(entry, types) for entry in fields.entries])
         self.columns = list(dict.fromkeys(found.column for found in located.values()))
@@ -69,6 +72,13 @@ class ColumnReader(NamedReader):
                 self.labels[index] = located[entry].label
             if all(located[name].per_segment for name in fields.names([index])):
                 self.constant_fields |= {index}
+
+    def with_constants(self, names: Collection[str]) -> ColumnReader:
+        """Itself, once it has noted which names the user has called constants."""
+        for index in self.all_fields:
+            if all(n in names or self._located[n].per_segment for n in self.fields.names([index])):
+                self.constant_fields |= {index}
+        return self
 
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
@@ -123,10 +133,17 @@ class ColumnReader(NamedReader):
 def whole_columns(
     fields: Fields, columns: Mapping[str, Column], edges: np.ndarray | None = None
 ) -> ColumnReader:
-    """A reader with a column for each name. With no ``edges``, they are one segment."""
-    length = require_equal_lengths({n: c.length for n, c in columns.items()}, "the arrays")
-    located = {name: Located(c, c.row_type, c.label) for name, c in columns.items()}
-    return ColumnReader(fields, located, np.array([0, length]) if edges is None else edges)
+    """A reader with a column for each stored name. With no ``edges``, they are one segment."""
+    if columns:
+        length = require_equal_lengths({n: c.length for n, c in columns.items()}, "the arrays")
+        edges = np.array([0, length]) if edges is None else edges
+    if edges is None:
+        raise no_rows_error(fields.names())
+    return ColumnReader(fields, whole_located(columns), edges)
+
+
+def whole_located(columns: Mapping[str, Column]) -> dict[str, Located]:
+    return {name: Located(c, c.row_type, c.label) for name, c in columns.items()}
 
 
 def field_type(entry: str | tuple[str, ...], types: Mapping[str, RowType]) -> RowType:

@@ -14,7 +14,7 @@ from ...rows.fields import Fields
 from ...rows.slab import Rows
 from ..column import Column, MemoryColumn
 from .base import ReadContext
-from .columns import ColumnReader, Located
+from .columns import ColumnReader, whole_located
 
 _TILE_BYTES = 1 << 20  # stays in the cache while each column is written to it
 _FEWEST_TILE_ROWS = 1024
@@ -77,8 +77,7 @@ class StackReader(ColumnReader):
         edges: np.ndarray,
         stacks: Mapping[int, np.ndarray],
     ) -> None:
-        located = {name: Located(c, c.row_type, c.label) for name, c in columns.items()}
-        super().__init__(fields, located, edges)
+        super().__init__(fields, whole_located(columns), edges)
         self._stacks = {i: MemoryColumn(stack, self.labels[i]) for i, stack in stacks.items()}
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:

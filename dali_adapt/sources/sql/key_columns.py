@@ -28,6 +28,7 @@ class Keys:
 
     def __init__(self, names: Sequence[str], columns: list[np.ndarray], label: str) -> None:
         self.names, self.columns, self._label = names, columns, label
+        self.segment_names: np.ndarray | None = None  # once a scan has had a series
 
     def scan(self, connection: Any, query: Query, series: list[int], by_key: bool) -> np.ndarray:
         """Take in the query's keys, in key order or its own. Returns the segments' edges."""
@@ -41,16 +42,20 @@ class Keys:
         kept: list[list[np.ndarray]] = [[] for _ in names]
         starts, count = [0], 0
         last: list[Any] = []
+        firsts: list[np.ndarray] = []
         for rows in pieces:
             overlap, rows = len(last), [*last, *rows]
             columns = [_compact(values) for values in zip(*rows, strict=True)]
             self._check(columns[: len(names)])
             if segmented:
-                starts += (np.flatnonzero(_changes(columns[-1])) + count + 1 - overlap).tolist()
+                changes = np.flatnonzero(_changes(columns[-1])) + 1
+                starts += (changes + count - overlap).tolist()
+                firsts.append(columns[-1][changes if overlap else np.append(0, changes)])
             for parts, values in zip(kept, columns, strict=False):
                 parts.append(values[overlap:])
             count, last = count + len(rows) - overlap, rows[-1:]
         self.columns = [_joined(parts) for parts in kept]
+        self.segment_names = _joined(firsts) if firsts else None
         return np.array([*starts, count])
 
     @cached_property
@@ -62,7 +67,7 @@ class Keys:
 
     def equals(self, other: Keys) -> bool:
         pairs = zip(self.columns, other.columns, strict=True)
-        return all(np.array_equal(_comparable(own), _comparable(theirs)) for own, theirs in pairs)
+        return all(np.array_equal(*map(comparable_array, pair)) for pair in pairs)
 
     def at(self, rows: np.ndarray) -> list[np.ndarray]:
         return [column[rows] for column in self.columns]
@@ -121,13 +126,13 @@ def _plain(value: Any) -> Any:
     return bytes(value) if isinstance(value, (memoryview, bytearray)) else value
 
 
-def _comparable(values: np.ndarray) -> np.ndarray:
+def comparable_array(values: np.ndarray) -> np.ndarray:
     return objects(list(comparable(values.tolist()))) if values.dtype == object else values
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
     """Between neighbours."""
-    values = _comparable(values)
+    values = comparable_array(values)
     return np.asarray(values[:-1] != values[1:])
 
 

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ...runtime import meter
 from ...runtime.allowance import OverAllowance, allowance, bytes_left, reserve
 from ..readers.base import ReadContext
 from ..readers.columns import NamedReader, field_type
+from ..readers.numbers import number_columns
 from ..tabular import CellError, ColumnRule, kept_rows
 from . import query as limits
 from .database import Database
@@ -51,10 +52,13 @@ class KeyedReader(NamedReader):
         keys = Keys(surveyed["keys"][0], surveyed["keys"][1], label)
         known = {name: kind for name, (_, rule) in columns.items() if (kind := rule.row_type)}
         super().__init__(fields, surveyed["edges"], [None] * len(fields))
+        self.with_segment_names(surveyed.get("segment_names"))
+        self._computed = number_columns(fields.names(), columns, self.edges)
+        known |= {name: column.row_type for name, column in self._computed.items()}
         for index, entry in enumerate(fields.entries):
             if known.keys() >= set(fields.names([index])):
                 self.types[index] = field_type(entry, known)
-            if isinstance(entry, str):
+            if isinstance(entry, str) and entry in columns:
                 self.labels[index] = columns[entry][1].label
         self._database, self._query, self._keys, self._columns = database, query, keys, columns
         self._rows_at_once: dict[tuple[str, ...], int] = {}  # follows the size of what has come
@@ -62,6 +66,13 @@ class KeyedReader(NamedReader):
         self._scanned = ScannedRows(self.length) if scans else None
 
     def fetch_named(
+        self, rows: np.ndarray, names: Sequence[str], context: ReadContext
+    ) -> dict[str, Rows]:
+        stored = [name for name in names if name in self._columns]
+        named = self._fetched(rows, stored, context) if stored else {}
+        return {n: named[n] if n in named else self._computed[n].in_place(rows) for n in names}
+
+    def _fetched(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
     ) -> dict[str, Rows]:
         scanned: dict[str, Rows] = {}
@@ -114,9 +125,12 @@ class KeyedReader(NamedReader):
                 "file or a server, and rows are fetched as they are needed."
             ) from None
         labelled = {name: (self._columns[name][1].label, rows) for name, rows in read.items()}
-        return kept_rows(labelled, self.edges)
+        return {**kept_rows(labelled, self.edges), "segment_names": self._segment_names}
 
     def describe(self, index: int) -> Iterator[tuple[str, None]]:
+        if computed := self._computed.get(cast(str, self.fields.entries[index])):
+            yield computed.described()[0], None
+            return
         key = ", ".join(repr(self._query.names[column]) for column in self._query.key)
         where = self._database.label
         yield f"fetched from {where} by the key {key}, many batches a query and thread", None
@@ -140,7 +154,7 @@ class KeyedReader(NamedReader):
         row_bytes = sum(t.dtype.itemsize * math.prod(t.shape) for t in types if t and not t.ragged)
         with allowance(most_bytes):
             reserve(self.length * row_bytes)
-            return read(np.arange(self.length), list(self._columns))
+            return read(np.arange(self.length), list(self._columns)) if self._columns else {}
 
     def _scan(self) -> dict[str, Rows]:
         with meter.timed(meter.READ):

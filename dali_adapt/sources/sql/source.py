@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ...errors import DataError, describe_bytes, nearest_first, warn
 from ...rows.fields import FieldsArgument
 from ..base import BuiltInSource
 from ..readers.base import Reader
+from ..readers.numbers import NUMBER_FIELDS, series_names
 from ..tabular import (
     CellError,
     Cells,
@@ -24,7 +28,7 @@ from ..tabular import (
     series_edges,
 )
 from .database import Database
-from .key_columns import Keys
+from .key_columns import Keys, comparable_array
 from .keyed import KeyedReader
 from .params import plain_params, refuse_params
 from .query import Query
@@ -45,7 +49,8 @@ class SQLSource(BuiltInSource):
             connection.
         query: A table's name, or a SELECT.
         fields: A column's name, or a list or dict of names. A list within the list or dict is
-            stacked along a new last axis.
+            stacked along a new last axis. ``"#row"`` and ``"#segment"`` are the row's number and
+            its segment's.
         key: A unique column of the result, or a tuple of columns. Rows are fetched by key, and
             numbered by the query's ORDER BY or else in key order. A table's default is its primary
             key or rowid. With no key, the result is read once and kept.
@@ -99,7 +104,7 @@ class SQLSource(BuiltInSource):
 
     def _new_reader(self, database: Database | None = None) -> Reader:
         if "keys" not in (rows := self._rows):
-            reader = kept_reader(self._fields(), rows)
+            reader = kept_reader(self._fields(), rows).with_segment_names(rows.get("segment_names"))
         else:
             database = database or database_at(self._database)
             query = database.query_class.restored(rows["query"])
@@ -156,7 +161,9 @@ class SQLSource(BuiltInSource):
     ) -> dict[str, Any]:
         self._holder = f"{query.label} in {database.label}"
         place = partial(self._place, query, ColumnNames(query.names, self._holder))
-        columns = {name: place(name, "fields") for name in self._fields().names()}
+        stored = set(map(plain_name, [*query.names, *(query.withheld or ())]))
+        names = [n for n in self._fields().names() if n in stored or n not in NUMBER_FIELDS]
+        columns = {name: place(name, "fields") for name in names}
         series = [place(self._segment_by, "segment_by")] if self._segment_by else []
         key = self._key
         if query.table and not key:
@@ -166,7 +173,8 @@ class SQLSource(BuiltInSource):
             return self._read_once(connection, query, columns, series)
         query.key = [place(name, "key") for name in key]
         query.prepare_keys(connection, series)
-        query.find_kinds(connection, list(dict.fromkeys(columns.values())))
+        if columns:
+            query.find_kinds(connection, list(dict.fromkeys(columns.values())))
         for name, column in columns.items():
             rule = self._rule(query, name, column)
             if query.has_missing(column) and not rule.takes_missing:
@@ -210,7 +218,8 @@ class SQLSource(BuiltInSource):
         def scanned(by_key: bool) -> tuple[Keys, dict[str, Any]]:
             keys = Keys(key, [], self._holder)
             edges = keys.scan(connection, query, series, by_key)
-            return keys, {"keys": (key, keys.columns), "edges": edges}
+            names = keys.segment_names
+            return keys, {"keys": (key, keys.columns), "edges": edges, "segment_names": names}
 
         sorted_keys, in_key_order = scanned(True)  # only this order shows that they are unique
         if query.table is not None or query.order is None:
@@ -235,6 +244,9 @@ class SQLSource(BuiltInSource):
                 "segment_by needs rows in an order of your choosing. Give key=, or end the query "
                 "with an ORDER BY."
             )
+        if not columns and not series:
+            with contextlib.closing(query.scan(connection, [0], False)) as pieces:
+                return kept_rows({}, np.array([0, sum(map(len, pieces))]))
         wanted = list(dict.fromkeys(columns.values()))
         read = query.whole(connection, wanted, series)
         by_column = dict(zip(wanted, read, strict=False))
@@ -251,8 +263,12 @@ class SQLSource(BuiltInSource):
             rule = self._rule(query, name, column)
             found = cells(column, by_column[column])
             kept[name] = rule.label, rule.deliver(found, "row {}".format)
-        edges = series_edges(cells(series[0], read[-1])) if series else None
-        return kept_rows(kept, edges)
+        if not series:
+            return kept_rows(kept, None)
+        runs = cells(series[0], read[-1])
+        edges = series_edges(runs._replace(values=comparable_array(runs.values)))
+        names = series_names(runs.values, runs.missing, edges)
+        return {**kept_rows(kept, edges), "segment_names": names}
 
     def _rule(self, query: Query, name: str, column: int) -> ColumnRule:
         label = f"column {name!r} of {self._holder}"

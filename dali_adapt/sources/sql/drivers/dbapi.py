@@ -199,7 +199,7 @@ class CursorQuery(Query):
                     raise self.too_large_error()
         read = {column: kept[place] for column, place in zip(columns, places, strict=False)}
         self._set_kinds(connection, read)
-        runs = [Cells(objects(list(comparable(kept[place])))) for place in places[len(columns) :]]
+        runs = [Cells(objects(kept[place])) for place in places[len(columns) :]]
         return [*(self._cells(column, values) for column, values in read.items()), *runs]
 
     def _conditions(self, keys: list[np.ndarray]) -> Iterator[tuple[str, Bound]]:

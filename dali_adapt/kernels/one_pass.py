@@ -134,7 +134,9 @@ def merged_axes(axes: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 @lru_cache(256)
-def _layout(stored: Any, made: Any, how: int, has_windows: bool, tiles: bool) -> tuple[Any, ...] | None:
+def _layout(
+    stored: Any, made: Any, how: int, has_windows: bool, tiles: bool
+) -> tuple[Any, ...] | None:
     """What the kernel needs to know of the two arrays, or None where it cannot serve them."""
     dtype, shape, strides = stored
     out_dtype, out_shape, (out_stride, *out_strides), streams = made

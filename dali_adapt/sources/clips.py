@@ -82,7 +82,9 @@ class Clips(BuiltInSource):
         return f"{type(self).__name__}({len(self):,} clips of {self._source!r})"
 
 
-def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any], across: bool) -> list[Offsets]:
+def _offsets_by_field(
+    inner: Reader, window: int | Mapping[Any, Any], across: bool
+) -> list[Offsets]:
     if not isinstance(window, Mapping):
         whole = tuple(range(whole_number("window", window, least=1)))
         return [0 if index in inner.constant_fields else whole for index in inner.all_fields]
@@ -109,7 +111,13 @@ def _offsets_by_field(inner: Reader, window: int | Mapping[Any, Any], across: bo
 
 class _ClipReader(ReaderView):
     def __init__(
-        self, inner: Reader, offsets: list[Offsets], step: int, per_segment: int | None, repeats: bool, across: bool
+        self,
+        inner: Reader,
+        offsets: list[Offsets],
+        step: int,
+        per_segment: int | None,
+        repeats: bool,
+        across: bool,
     ) -> None:
         self._offsets = offsets
         self._runs = {own: even_runs(own) for own in set(offsets)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -23,6 +22,7 @@ from .column import Column
 from .frames import FRAMES_AT_ONCE
 from .readers.base import ChooseBlocks, ReadContext, Reader
 from .readers.columns import ColumnReader
+from .readers.numbers import NumberColumn
 from .readers.views import ReaderView, columns_of
 from .wrappers import require_reader
 
@@ -195,12 +195,15 @@ def _constants_of(reader: Reader) -> Reader:
     if lengths.all():
         return _FirstOfEach(reader)
     if isinstance(reader, ColumnReader):
-        by_segment = copy.copy(reader)
-        by_segment.edges, by_segment.length = np.arange(len(lengths) + 1), len(lengths)
-        return by_segment
+        located = {
+            n: at for n, at in reader._located.items() if not isinstance(at.column, NumberColumn)
+        }
+        names = reader.fields.names(sorted(reader.constant_fields))
+        if all(located[name].per_segment for name in names if name in located):
+            return ColumnReader(reader.fields, located, np.arange(len(lengths) + 1))
     if isinstance(reader, ReaderView) and type(reader).segment_edges is ReaderView.segment_edges:
         return ReaderView(list(map(_constants_of, reader.parts)))
     raise DataError(
-        f"Segment {lengths.argmin()} of {reader.labels[min(reader.constant_fields)]} has no rows, "
-        "so its constants cannot be read. Leave it out with a Subset of the Segments' source."
+        f"Segment {lengths.argmin()} of {reader.labels[0]} has no rows, so its constants cannot be "
+        "read. To leave such segments out, use Segments(Subset(source, range(len(source))))."
     )

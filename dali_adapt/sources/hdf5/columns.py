@@ -116,7 +116,9 @@ class HDF5Column(Column):
         dtypes = {packing.meant_type(dtype) for packing, dtype in each}
         lines = [packing.for_a_kernel(dtype) for packing, dtype in each]
         mapped = all(type(part) is MappedRows for part in self._parts)
-        return (dtypes.pop(), np.array(lines)) if mapped and len(dtypes) == 1 and all(lines) else None
+        return (
+            (dtypes.pop(), np.array(lines)) if mapped and len(dtypes) == 1 and all(lines) else None
+        )
 
     def _left_packed(
         self, rows: np.ndarray, unpacked: np.dtype[Any], stored: np.dtype[Any], lines: np.ndarray

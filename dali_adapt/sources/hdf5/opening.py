@@ -18,6 +18,7 @@ from ...rows.ranges import edges_of
 from ..column import MemoryColumn
 from ..paths import find_files
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
+from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
 from .alike import MappedModel
 from .attributes import attribute_of, segment_column
 from .columns import HDF5Column, member_of
@@ -31,6 +32,10 @@ from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
 
 MOST_SEGMENTS = 2_000_000
+ONLY_CONSTANTS = (
+    "Every field is a constant, so none says how many rows there are. Add a field that has rows, "
+    "or pass axis=None for one sample from each group."
+)
 _MOST_VALUE_BYTES = 256  # of a dataset that is kept in memory, as an attribute is
 
 
@@ -97,6 +102,7 @@ class _Opener:
         self.files = OpenFiles()
         self._arguments = arguments
         self._names = arguments.fields.names()
+        self._computed = ComputedNames(arguments.constants)
         self._parts: dict[str, list[StoredRows]] = defaultdict(list)
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
@@ -114,6 +120,9 @@ class _Opener:
             raise DataError(
                 f"Cannot read {place}: the file may be damaged ({error}). Try a fresh copy."
             ) from error
+        if not lengths and self._arguments.axis is not None:
+            computes = any(name in NUMBER_FIELDS for name in self._names)
+            raise no_rows_error(self._names) if computes else ValueError(ONLY_CONSTANTS)
         length = min(lengths.values(), default=1)
         if segment.length is not None:
             if length < segment.length:
@@ -138,6 +147,10 @@ class _Opener:
         met: dict[Any, Any] = {}
         opened: dict[tuple[object, bool], StoredRows] = {}
         for name in self._names:
+            if self._computed.has(
+                name, group if isinstance(group, h5py.Group) else (), segment.place
+            ):
+                continue
             if "@" in name and (value := attribute_of(group, name, segment.place)) is not None:
                 self._attributes[name].append(value)
                 continue
@@ -252,7 +265,9 @@ class _Opener:
                 located[name] = Located(
                     joined, joined.member_types[number], label, member, constant
                 )
-        return ColumnReader(arguments.fields, located, edges_of(lengths)), segments
+        reader = ColumnReader(arguments.fields, located, edges_of(lengths))
+        reader.with_segment_names([(segment.path, segment.group) for segment in segments])
+        return reader.with_constants(arguments.constants), segments
 
 
 def _rows_are_alike(parts: list[StoredRows], member: Member) -> bool:

@@ -15,7 +15,7 @@ from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..readers.columns import ColumnReader
 from .find import PathArgument, absolute_patterns, group_patterns
-from .opening import HDF5Arguments, Segment, open_segments
+from .opening import ONLY_CONSTANTS, HDF5Arguments, Segment, open_segments
 
 
 class HDF5Source(BuiltInSource):
@@ -61,10 +61,7 @@ class HDF5Source(BuiltInSource):
         if axis is not None:
             axis = whole_number("axis", axis)
             if all(name in constants or name.startswith("@") for name in names):
-                raise ValueError(
-                    "Every field is a constant, so none says how many rows there are. Add a field "
-                    "that has rows, or pass axis=None for one sample from each group."
-                )
+                raise ValueError(ONLY_CONSTANTS)
         self._request = absolute_patterns(path), group, axis, constants
         self._decode = decode
         self.refresh()

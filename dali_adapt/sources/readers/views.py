@@ -47,7 +47,7 @@ class ReaderView(Reader):
         if len(parts) == 1:
             self.labels = first.labels
         self.has_clips = any(part.has_clips for part in parts)
-        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
+        self.rows_in_a_sample = max(map(rows_in_a_sample, parts))
         self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]
@@ -130,6 +130,10 @@ class ReaderView(Reader):
     def segment_edges(self) -> np.ndarray:
         return edges_of(np.concatenate([np.diff(part.segment_edges()) for part in self.parts]))
 
+    def segment_names(self) -> list[Any]:
+        names = [name for part in self.parts for name in part.segment_names()]
+        return names if len(names) == len(self.segment_edges()) - 1 else super().segment_names()
+
     def identity(self) -> Iterator[bytes]:
         for part in self.parts:
             yield from part.identity()
@@ -194,6 +198,11 @@ class ReaderView(Reader):
                 "Join only data of one type and shape."
             )
         return next(iter(holders), None)
+
+
+def rows_in_a_sample(reader: Reader) -> int:
+    """How many stored rows a sample has on average, where its type does not tell: in Segments."""
+    return reader.rows_in_a_sample if isinstance(reader, ReaderView) else 1
 
 
 def columns_of(reader: Reader, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:

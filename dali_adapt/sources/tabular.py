@@ -20,6 +20,7 @@ from ..rows.slab import Rows, as_ragged, concatenate
 from .column import Column, MemoryColumn
 from .readers.base import Reader
 from .readers.columns import whole_columns
+from .readers.numbers import number_columns
 from .readers.stacks import Layer, StackReader, stacked
 
 Where = Callable[[int], str]  # from a place among some cells to words for its row
@@ -55,6 +56,7 @@ class Cells(NamedTuple):
     missing: np.ndarray | None = None  # marks values
     shapes: np.ndarray | None = None  # a line for each row; all zeros for an empty array
     absent: np.ndarray | None = None  # marks rows whose whole array is missing
+    coded: Any = None  # what the values stand for, where those of a series are only codes
 
     def value_bytes(self) -> int:
         """Counted, not sampled. A character counts as a byte."""
@@ -299,6 +301,8 @@ def kept_reader(fields: Fields, kept: Mapping[str, Any]) -> Reader:
     """Stacked columns move into their stacks, also in ``kept``, so that they are held once."""
     held = kept["columns"]
     edges = whole_columns(fields, _columns(held), kept["edges"]).edges  # it checks the stacks
+    for name, column in number_columns(fields.names(), held, edges).items():
+        held[name] = column.label, column.numbers(np.arange(column.length))
     stacks = {}
     for index, entry in enumerate(fields.entries):
         if isinstance(entry, str):

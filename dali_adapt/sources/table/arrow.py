@@ -61,7 +61,8 @@ class ArrowTable(Table):
         # As floats or microseconds, two keys could become one.
         chunks = [chunk.cast(exact) for piece in pieces for chunk in _chunks(piece.column)]
         keys = pa.chunked_array(chunks, exact)
-        return Cells(pc.index_in(keys, keys.unique()).to_numpy())
+        distinct = keys.unique()
+        return Cells(pc.index_in(keys, distinct).to_numpy(), coded=distinct)
 
 
 def _chunks(column: Any) -> list[Any]:

@@ -63,10 +63,13 @@ class TableSource(BuiltInSource):
         options = CsvOptions.checked(header, delimiter, decimal, encoding)
         require_extra()
         from .arrow import return_memory
+        from .numbering import open_stored, segment_names
         from .opening import open_table
 
         texts = [name for name, given in types.items() if is_for_text(given)]
-        opened = open_table(table, names, series, options, texts)
+        opened, names = open_stored(
+            lambda stored: open_table(table, stored, series, options, texts), names, bool(series)
+        )
         self._holder = opened.label
         kept, lists = {}, []
         for name in names:
@@ -75,8 +78,10 @@ class TableSource(BuiltInSource):
             kept[str(name)] = rule.label, rule.deliver(cells, opened.where)
             if kind.shape is None:
                 lists.append(str(name))
-        edges = series_edges(opened.series(series[0])) if series else None
-        self._rows = kept_rows(kept, edges)
+        self._rows = kept_rows(kept, None)
+        if series:
+            self._rows["edges"] = edges = series_edges(cells := opened.series(series[0]))
+            self._rows["segment_names"] = segment_names(opened, cells, edges)
         self._rows["lists"] = lists
         del opened, kept, cells  # so that stacking frees each column that it takes in
         self._own_reader()
@@ -99,7 +104,8 @@ class TableSource(BuiltInSource):
         return super().column(str(name) if str(name) in self._fields().names() else name)
 
     def _new_reader(self) -> Reader:
-        return kept_reader(self._fields(), self._rows).with_lists(self._rows.get("lists", ()))
+        reader = kept_reader(self._fields(), self._rows).with_lists(self._rows.get("lists", ()))
+        return reader.with_segment_names(self._rows.get("segment_names"))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._holder}, {self._fields()!r}, {len(self):,} rows)"

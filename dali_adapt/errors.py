@@ -37,6 +37,14 @@ class SampleError(DataError):
         self.place = place if wrong is None else int(wrong.reshape(len(wrong), -1).any(1).argmax())
 
 
+class StorageError(DataError):
+    """A remote file cannot be read, whatever it holds. No row is at fault."""
+
+
+class AccessError(StorageError, PermissionError):
+    """A store has refused the credentials that a file was to be opened with."""
+
+
 class MissingExtraError(ImportError, ValueError):
     """An argument asks for something that an optional dependency provides."""
 

@@ -22,7 +22,9 @@ AHEAD = ("reading", "decoding", "gathering", "upload", "transforms")
 READ, DECODE, GATHER, UPLOAD, TRANSFORM = AHEAD
 PLAN, DATASET, CALLABLES = IN_THE_LOOP = ("planning", "dataset", "callables")
 WAIT = "waiting"
+NETWORK = "network"  # ahead of the loop too, but only for remote files
 BYTES_READ, BYTES_USED = "bytes read", "bytes used"
+REQUESTS, RETRIES, BYTES_FETCHED = "requests", "retries", "bytes fetched"
 
 _SECONDS_WORTH_ASKING_THE_KERNEL = 0.002
 

@@ -1,1 +1,1 @@
-"""Getting bytes from a file, and noticing that it has changed."""
+"""Getting bytes from a file, local or remote, and noticing that it has changed."""

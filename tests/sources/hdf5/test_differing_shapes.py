@@ -82,3 +82,12 @@ def test_their_size_is_known_without_reading_them(tmp_path):
     path = write(tmp_path / "a.h5", **{f"g{n}/x": np.zeros(n * n % 23) for n in range(40)})
     (column,) = HDF5Source(path, "x", group="*", axis=None)._reader().columns
     assert column.row_bytes == Column.row_bytes.func(column)
+
+
+def test_complex_slices_are_cropped_and_flipped(tmp_path, way):
+    scans = [np.arange(2 * 6 * n).reshape(2, 1, 6, n) * (1 + 2j) for n in (8, 10)]
+    paths = [write(tmp_path / f"{n}.h5", k=scan.astype("c8")) for n, scan in enumerate(scans)]
+    transform = [T.CenterCrop(6), T.RandomHorizontalFlip(1), T.RandomVerticalFlip(1)]
+    (batch,) = load(HDF5Source(paths, "k"), 4, transform=transform, backend=way)
+    expected = np.concatenate([scans[0][..., 1:7], scans[1][..., 2:8]])[..., ::-1, ::-1]
+    assert batch.dtype == torch.complex64 and np.array_equal(batch, expected)

@@ -12,8 +12,12 @@ from .dataset import DatasetInfo
 
 # netCDF takes none for granted in bytes, where every value may be data.
 _DEFAULT_FILLS = {
-    **{"int16": -32767, "int32": -(2**31) + 1, "int64": -(2**63) + 2},
-    **{"uint16": 2**16 - 1, "uint32": 2**32 - 1, "uint64": 2**64 - 2},
+    "int16": -(2**15) + 1,
+    "int32": -(2**31) + 1,
+    "int64": -(2**63) + 2,
+    "uint16": 2**16 - 1,
+    "uint32": 2**32 - 1,
+    "uint64": 2**64 - 2,
     **dict.fromkeys(["float32", "float64"], 1.875 * 2.0**122),
 }
 _MOST_VALUES = 1 << 20

@@ -30,6 +30,7 @@ from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
+from .time_units import warn_of_time_units
 
 MOST_SEGMENTS = 2_000_000
 ONLY_CONSTANTS = (
@@ -245,7 +246,8 @@ class _Opener:
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
             if self._warns and arguments.decode is not False:
-                warn_of_default_fill([part.info for part in parts])
+                warn_of_default_fill(infos := [part.info for part in parts])
+                warn_of_time_units(infos)
             if _differ_in_number_type(parts):
                 column, constant = _values_of(parts), name in arguments.constants
                 label = f"field {name!r} ({column.label})"

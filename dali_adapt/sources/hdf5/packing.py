@@ -123,7 +123,7 @@ def unpacked_type(stored: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
 
 
 def _other_kind(attributes: dict[str, Any], dtype: np.dtype[Any]) -> str | None:
-    said = [_text(word).lower() for word in np.ravel(attributes.get("_Unsigned", ())).tolist()]
+    said = [text_of(word).lower() for word in np.ravel(attributes.get("_Unsigned", ())).tolist()]
     return {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, "".join(said)))
 
 
@@ -131,10 +131,10 @@ def _numbers(value: Any) -> list[Any] | None:
     """Some writers give a number as text. None if it holds anything else."""
     items = [] if isinstance(value, h5py.Empty) else np.ravel(value).tolist()
     try:
-        return [item if isinstance(item, (int, float)) else float(_text(item)) for item in items]
+        return [item if isinstance(item, (int, float)) else float(text_of(item)) for item in items]
     except ValueError:
         return None
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -1,9 +1,12 @@
 """HDF5 files in which not every dataset is data, and not every first axis counts samples."""
 
+import re
+
 import numpy as np
 import pytest
+from torch.utils.data import StackDataset
 
-from dali_adapt import DataError, TableSource
+from dali_adapt import DataError, HDF5Source, TableSource
 from dali_adapt import transforms as T
 
 from ..helpers import load, require, write
@@ -102,10 +105,11 @@ def test_volumes_in_a_file_each(tmp_path, capsys):
     assert batch.shape == (3, 10, 9, 9)
 
 
-def test_volumes_that_are_numbered_datasets_get_no_loader_for_one_of_them(tmp_path, capsys):
-    path = write(tmp_path / "a.h5", **{f"vol{n}": volume for n, volume in enumerate(volumes())})
-    with pytest.raises(DataError, match=r"'/vol\*' are 8 datasets"):
-        inspected(capsys, path)
+@pytest.mark.parametrize("stored", [volumes(), [np.full((5, 4, 4), n) for n in range(8)]])
+def test_volumes_that_are_numbered_datasets_are_a_sample_each(tmp_path, capsys, stored):
+    path = write(tmp_path / "a.h5", **{f"vol{n}": volume for n, volume in enumerate(stored)})
+    source = run_its_code(inspected(capsys, path))["source"]
+    assert [volume.tolist() for (volume,) in source] == [volume.tolist() for volume in stored]
 
 
 def test_groups_that_cannot_be_joined_are_not_dropped_in_silence(tmp_path, capsys):
@@ -125,10 +129,8 @@ def test_a_matrix_of_coordinates_gets_no_loader(tmp_path, capsys):
 def test_the_labels_of_numbered_datasets_get_no_loader_of_their_own(tmp_path, capsys):
     stored = {f"x{n}": np.ones((rows, 2)) for n, rows in enumerate([5, 5, 5, 3])}
     stored |= {f"y{n}": np.ones(rows) for n, rows in enumerate([5, 5, 5, 3])}
-    with pytest.raises(DataError, match="4 datasets of differing shapes"):
-        inspected(capsys, write(tmp_path / "a.h5", **stored))
-
-
-def test_volumes_of_one_shape_do_not_pass_for_fields_in_silence(tmp_path, capsys):
-    path = write(tmp_path / "a.h5", **{f"vol{n}": np.ones((5, 4, 4)) for n in range(8)})
-    assert "If each of these numbered datasets is one sample" in words(inspected(capsys, path))
+    with pytest.raises(DataError, match="go together") as caught:
+        inspected(capsys, path := write(tmp_path / "a.h5", **stored))
+    code = re.search(r"StackDataset\(.*\)\)", str(caught.value))[0]
+    both = eval(code, {"StackDataset": StackDataset, "HDF5Source": HDF5Source, "path": path})
+    assert len(both) == 18 and [field.shape for field in both[17]] == [(2,), ()]

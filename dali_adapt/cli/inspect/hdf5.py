@@ -8,7 +8,6 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import h5py
@@ -18,21 +17,29 @@ from ...errors import describe_bytes
 from ...runtime.formatting import counted
 from ...sources.hdf5.dataset import Route
 from ...sources.hdf5.file import OpenFiles
-from ...sources.hdf5.find import absolute_patterns, find_groups
+from ...sources.hdf5.find import ITSELF, absolute_patterns
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
 from ...sources.hdf5.links import holder_of
 from ...sources.paths import find_files, natural_key
-from .hdf5_conventions import first_dimension, is_anndata, packed_by, role_of, role_of_group
-from .hdf5_guess import SPLIT, DatasetSummary, guesses
+from .hdf5_conventions import (
+    axis_names,
+    first_dimension,
+    is_anndata,
+    packed_by,
+    role_of,
+    role_of_group,
+)
+from .hdf5_guess import SPLIT, guesses
+from .hdf5_probe import UNREADABLE, Probe
+from .hdf5_samples import with_datasets_as_samples
+from .hdf5_summary import DatasetSummary
 from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32
 _MANY_GROUPS = 8  # fewer may be training, validation and test, which must not be joined
 _SEVERAL_GROUPS = 5  # fewer may be inputs, targets and the like
 _MOST_JUDGED = 8
-_FILES_COMPARED, _GROUPS_COMPARED = 32, 256
 _GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
-_UNREADABLE = (OSError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
@@ -44,33 +51,18 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
         root = files[first].handle()
         walk = _Walk(set(), survey.remarks, is_anndata(root))
         found = list(_limited(walk.datasets(root, "/", "/", 1, ""), survey.remarks))
-        survey.rows = list(map(_row, found))
-        largest = sorted(found, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
+        listed = with_datasets_as_samples(found)
+        survey.rows = list(map(_row, listed))
+        largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
         survey.slow = [note for one in largest for note in _slow(one, files, first)]
     finally:
         files.drop_handles()
-    for recipe in guesses(data, found, choice, survey.remarks, partial(_rows_differ, paths)):
+    if not choice.fields or any(name.startswith(ITSELF) for name in choice.fields):
+        found = listed
+    for recipe in guesses(data, found, choice, survey.remarks, Probe(paths)):
         if survey.settle(recipe, given=bool(choice.fields)):
             break
     return survey
-
-
-def _rows_differ(paths: list[str], pattern: str, names: list[str]) -> bool:
-    """Whether one of these datasets differs after its first axis between some of the segments."""
-    files, shapes, paths = OpenFiles(), defaultdict(set), _spread(paths, _FILES_COMPARED)
-    with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
-        for path in paths:
-            root = files[path].handle()
-            for group in _spread(find_groups(root, pattern, path), _GROUPS_COMPARED // len(paths)):
-                for name in names:
-                    if (dataset := root[group][name]).size:
-                        shapes[name].add(dataset.shape[1:])
-    files.drop_handles()
-    return any(len(seen) > 1 for seen in shapes.values())
-
-
-def _spread(names: list[str], most: int) -> list[str]:
-    return [names[at] for at in np.linspace(0, len(names) - 1, min(most, len(names)), dtype=int)]
 
 
 def _limited(found: Iterator[DatasetSummary], remarks: list[str]) -> Iterator[DatasetSummary]:
@@ -93,7 +85,7 @@ class _Walk(NamedTuple):
         if group.id in self.seen or path.count("/") > _MOST_DEPTH:
             return
         self.seen.add(group.id)
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             role = role or role_of_group(group, path, self.remarks)
         subgroups = []
         for name in sorted((name for name in group if isinstance(name, str)), key=natural_key):
@@ -108,14 +100,15 @@ class _Walk(NamedTuple):
                     one = DatasetSummary(
                         pattern, copies, path, name, dataset.shape, dataset.dtype, layout, role
                     )
-                    with contextlib.suppress(*_UNREADABLE):  # odd attributes leave it plain data
+                    with contextlib.suppress(*UNREADABLE):  # odd attributes leave it plain data
                         one = one._replace(
                             role=role or role_of(dataset, group, way, self.in_anndata)
                         )
                         one = one._replace(packed_by=packed_by(dataset))
                         one = one._replace(dimension=first_dimension(dataset))
+                        one = one._replace(axis_names=axis_names(dataset))
                     yield one
-            except _UNREADABLE as error:
+            except UNREADABLE as error:
                 self.remarks.append(f"{way!r} cannot be opened ({error}).")
         for level, names in _families(group, subgroups).items():
             places = posixpath.join(path, names[0]), posixpath.join(pattern, level)
@@ -170,9 +163,9 @@ def _type(dtype: np.dtype[Any]) -> str:
 
 
 def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
-    if not one.shape or not one.size or one.role:
+    if not one.shape or not one.size or one.role or one.name == ITSELF:
         return
-    with contextlib.suppress(*_UNREADABLE):  # whatever cannot be read is reported when it is tried
+    with contextlib.suppress(*UNREADABLE):  # whatever cannot be read is reported when it is tried
         dataset = files[path].handle()[one.group][one.name]
         holder = holder_of(dataset, files[path], files)
         rows = stored_rows(dataset, describe(dataset, holder, 0, files), files)

@@ -61,6 +61,14 @@ def first_dimension(dataset: h5py.Dataset) -> Hashable:
     return hash(dataset.file[scales[0][0]].id) if len(scales) and len(scales[0]) else None
 
 
+def axis_names(dataset: h5py.Dataset) -> tuple[str, ...]:
+    """Those of its dimensions, if all have one and it is no coordinate itself."""
+    scales = dataset.attrs.get("DIMENSION_LIST", ())
+    if not all(map(len, scales)):
+        return ()
+    return tuple(posixpath.basename(dataset.file[own[0]].name) for own in scales)
+
+
 def packed_by(dataset: h5py.Dataset) -> tuple[str, ...]:
     """The attributes without which its stored numbers are not its values."""
     attributes = packing_attributes(dataset.id, dataset.dtype)

@@ -3,62 +3,36 @@
 from __future__ import annotations
 
 import fnmatch
-import math
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from ...errors import DataError, nearest_first
+from ...sources.hdf5.find import ITSELF
 from ...sources.hdf5.source import HDF5Source
+from . import hdf5_samples as samples
 from .hdf5_conventions import SPARSE
-from .recipe import Choice, Recipe, split_names
+from .hdf5_probe import Probe
+from .hdf5_summary import DatasetSummary
+from .recipe import Choice, Recipe, Wrapper, split_names
 
-_MOST_FIELDS, _MOST_GUESSES = 8, 20
+_MOST_FIELDS, _MOST_LABELS, _MOST_GUESSES = 8, 4, 20
 _SMALLEST_IMAGE_SIDE = 16
-_FEWEST_NUMBERED = 3
+_PATCHES_IN_A_ROW = 16
+_TRAINING_COUNTS = 20  # times its size
 _DIFFERING = (
-    "The datasets differ in shape between groups or files, so each is one sample, and a batch "
-    "holds one. For larger batches, give them one size with a crop or a Resize, and then a Pad."
+    "The {} differ in shape between groups or files, so a batch holds one. For larger batches, "
+    "give them one size with a crop or a Resize{}."
+)
+_PATCHES = (
+    "These look like volumes, so a sample is a box within one, drawn afresh each epoch. Without "
+    "per_row, the boxes lie on a grid that covers each volume."
 )
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
-
-
-RowsDiffer = Callable[[str, list[str]], bool]  # from a pattern of groups and names in them
-
-
-class DatasetSummary(NamedTuple):
-    pattern: str  # of its group, which stands for ``copies`` alike
-    copies: int
-    group: str  # the first of them
-    name: str
-    shape: tuple[int, ...] | None
-    dtype: np.dtype[Any]
-    layout: str
-    role: str = ""  # what it is, if it is not data
-    packed_by: tuple[str, ...] = ()
-    dimension: Hashable = None  # of its first axis, where the file names one
-
-    @property
-    def size(self) -> int:
-        return 0 if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def shown(self) -> str:
-        return posixpath.join(self.pattern, self.name)
-
-    @property
-    def weight(self) -> int:
-        """Variable-length values are larger than their references."""
-        return (
-            self.size
-            * self.copies
-            * (64 if self.dtype.hasobject and not h5py.check_string_dtype(self.dtype) else 1)
-        )
 
 
 class _Set(NamedTuple):
@@ -66,17 +40,37 @@ class _Set(NamedTuple):
 
     members: list[DatasetSummary]
     axis: int | None = 0
-    differ: bool = False  # in shape between segments, after their first axis
+    differ: bool = False  # in shape between segments, beyond what Pad can even out
+    patch: tuple[int, ...] = ()
 
     @property
-    def promise(self) -> tuple[bool, int]:
-        return "train" in self.members[0].shown.lower(), sum(one.weight for one in self.members)
+    def weight(self) -> int:
+        return sum(one.weight for one in self.members)
 
-    def compared(self, rows_differ: RowsDiffer) -> _Set:
-        """Datasets whose rows differ between segments can only be samples themselves."""
-        names = [one.name for one in self.members]
-        differ = names and self.axis != -1 and rows_differ(self.members[0].pattern, names)
-        return _Set(self.members, None, True) if differ else self
+    @property
+    def promise(self) -> int:
+        """The training split goes first, unless it is a mere list of names or numbers."""
+        return self.weight * (_TRAINING_COUNTS if "train" in self.members[0].shown.lower() else 1)
+
+    @property
+    def remarks(self) -> list[str]:
+        words = ("datasets", ", and then a Pad") if self.axis is None else ("rows", "")
+        return [_PATCHES] if self.patch else [_DIFFERING.format(*words)] * self.differ
+
+    def compared(self, probe: Probe) -> _Set:
+        """With what only a look at the other groups and files can tell."""
+        if not self.members or self.axis not in (0, None):
+            return self
+        main = self.members[0]
+        if probe.file_count > 1 and samples.is_a_map(main):
+            return _Set([one for one in self.members if samples.is_a_map(one)], None)
+        shapes = probe.shapes(main.pattern, [one.name for one in self.members])
+        differ = any(len({shape[1:] for shape in seen}) > 1 for seen in shapes.values())
+        # Slices of k-space, time steps and an episode's steps stay samples, whatever their shape.
+        has_rows = main.dtype.kind == "c" or samples.time_axis(main) is not None
+        has_rows = has_rows or any(map(samples.is_actions, self.members))
+        axis = None if differ and not has_rows else self.axis
+        return _Set(self.members, axis, differ, samples.patch_size(main, shapes[main.name], axis))
 
     def recipe(self, data: str, fields: list[Any], group: str) -> Recipe:
         options: dict[str, Any] = {} if group == "/" else {"group": group.strip("/")}
@@ -84,6 +78,9 @@ class _Set(NamedTuple):
             options["axis"] = self.axis
         if any(one.packed_by for one in self.members):
             options["decode"] = True
+        if self.patch:
+            patches = Wrapper("Patches", (self.patch,), {"per_row": _PATCHES_IN_A_ROW}, 8)
+            return Recipe(HDF5Source, (data,), fields, options, wrapper=patches)
         return Recipe(HDF5Source, (data,), fields, options, one_at_a_time=self.differ)
 
 
@@ -92,7 +89,7 @@ def guesses(
     found: list[DatasetSummary],
     choice: Choice,
     remarks: list[str],
-    rows_differ: RowsDiffer,
+    probe: Probe,
 ) -> Iterator[Recipe]:
     """The likeliest first. ``remarks`` get what a user should know of each that is taken."""
     if packed := [one for one in found if one.packed_by and not one.role]:
@@ -103,82 +100,105 @@ def guesses(
             "come as their real values, with NaN where one is missing."
         )
     if choice.group is None:
-        found = list(map(_from_its_family, found))
+        found = _from_their_anchor(list(map(_from_its_family, found)))
     else:
         found = list(_within(choice.group, found))
     if choice.fields:
         fields = split_names(choice.fields, {one.name for one in found})
         named = [one for one in found if any(f"{f}/".startswith(f"{one.name}/") for f in fields)]
-        best = next(iter(_row_sets(named)), _Set([])).compared(rows_differ)
+        best = next(iter(_row_sets(named)), _Set([])).compared(probe)
         group = best.members[0].pattern if best.members else choice.group or "/"
-        remarks += [_DIFFERING] * best.differ
+        remarks += best.remarks
         yield best.recipe(data, fields, group)
         return
     if choice.group is not None and not found:
         raise DataError(f"No group {choice.group!r} with datasets was found. Try inspect.")
-    sets = _row_sets(_without_numbered_samples([one for one in found if not one.role], remarks))
+    sets = _row_sets(_without_paired_datasets([one for one in found if not one.role], remarks))
     sparse = sum(one.weight for one in found if one.role == SPARSE)
-    if sets and sparse > sets[0].promise[1]:  # the rest only describes the matrix
+    if sets and sparse > sets[0].weight:  # the rest only describes the matrix
         others = nearest_first("", [one.members[0].shown for one in sets], most=5)
         remarks.append(f"Smaller data beside the sparse matrix, for --group or --fields: {others}.")
         return
     for guessed in sets[:_MOST_GUESSES]:
-        chosen = guessed.compared(rows_differ)
+        chosen = guessed.compared(probe)
+        main = chosen.members[0]
         fields = [field for one in chosen.members for field in _fields(one.name, one.dtype)]
-        kept = fields if len(fields) <= _MOST_FIELDS else [*fields[: _MOST_FIELDS - 1], fields[-1]]
-        for group in dict.fromkeys([chosen.members[0].pattern, chosen.members[0].group]):
-            own = list(_remarks(chosen, sets, len(fields) - len(kept), group))
+        kept = fields if len(fields) <= _MOST_FIELDS else _first_fields(fields, chosen)
+        notes = list(_remarks(chosen, fields, len(fields) - len(kept)))
+        if others := [one.members[0].shown for one in sets if one is not guessed]:
+            notes.append(
+                f"Other data, for --group or --fields: {nearest_first('', others, most=5)}."
+            )
+        if chosen.axis is None:
+            kept += probe.labels(main.pattern, [main.name])[:_MOST_LABELS]
+        alone = (
+            f"Only the first of the {main.copies:,} groups {main.pattern!r} is loaded, since they "
+            "cannot be joined."
+        )
+        for group in dict.fromkeys([main.pattern, main.group]):
+            own = [alone] * (group != main.pattern) + notes
             remarks += own
             yield chosen.recipe(data, kept, group)
             remarks[:] = [remark for remark in remarks if remark not in own]
 
 
-def _remarks(chosen: _Set, sets: list[_Set], left_out: int, group: str) -> Iterator[str]:
+def _first_fields(fields: list[str], chosen: _Set) -> list[str]:
+    """The largest, and the one that is likely the target."""
+    actions = [one.name for one in chosen.members if samples.is_actions(one)]
+    target = next((name for name in actions if name in fields), fields[-1])
+    return [*[name for name in fields if name != target][: _MOST_FIELDS - 1], target]
+
+
+def _remarks(chosen: _Set, fields: list[str], left_out: int) -> Iterator[str]:
     if left_out:
         yield f"{left_out:,} more field(s) have the same rows. Choose with --fields."
-    volumes = sum(len(one.shape or ()) > 2 for one in chosen.members)
     is_one_family = len({re.sub(r"[0-9]+", "", one.name) for one in chosen.members}) == 1
-    if is_one_family and (left_out or volumes >= _FEWEST_NUMBERED) and chosen.axis is not None:
+    if is_one_family and left_out and chosen.axis is not None:
         yield (
-            "If each of these numbered datasets is one sample, they are not rows. Read them with a "
-            "Source of your own, or put each in a group and pass axis=None."
+            "If each of these numbered datasets is one sample, match them with a wildcard in "
+            f"group=, and pass {ITSELF!r} as the field and axis=None."
         )
-    if chosen.differ:
-        yield _DIFFERING
-    if group != (first := chosen.members[0]).pattern:
-        yield (
-            f"Only the first of the {first.copies:,} groups {first.pattern!r} is loaded, since "
-            "they cannot be joined."
-        )
-    if "*" in group and chosen.axis == 0:
-        yield "The rows of all groups are joined. If each group is one sample, pass axis=None."
-    if others := [one.members[0].shown for one in sets if one.members is not chosen.members]:
-        yield f"Other data, for --group or --fields: {nearest_first('', others, most=5)}."
+    yield from chosen.remarks
+    if chosen.members[0].name == ITSELF:
+        yield "Each dataset is one sample. If each holds rows, leave out axis=None to join them."
+    elif chosen.axis is not None and not chosen.patch:
+        yield from samples.next_steps(chosen.members, fields)
 
 
-def _without_numbered_samples(
+def _without_paired_datasets(
     found: list[DatasetSummary], remarks: list[str]
 ) -> list[DatasetSummary]:
-    """Of vol0, vol1 and so on, whose lengths differ, any guess would load only a few."""
-    families = defaultdict(list)
+    """Of x0 to x7 beside y0 to y7, a source takes either, so any guess would lose one."""
+    by_place = defaultdict(list)
     for one in found:
-        if one.shape:
-            pattern = posixpath.join(one.pattern, re.sub(r"[0-9]+", "*", one.name))
-            families[pattern, len(one.shape or ()), one.dtype].append(one)
-    lengths = {key: [(m.shape or ())[0] for m in members] for key, members in families.items()}
-    # Datasets of one axis count only as the labels of others: x0 to x7, and y0 to y7.
-    of_arrays = [own for (_, axes, _), own in lengths.items() if axes > 1]
-    left_out: set[str] = set()
-    for key, members in families.items():
-        pattern, own = key[0], lengths[key]
-        if len(own) >= _FEWEST_NUMBERED and len(set(own)) > 1 and own in of_arrays:
-            left_out.update(one.shown for one in members)
-            remarks.append(
-                f"{pattern!r} are {len(members):,} datasets of differing shapes, and a field is "
-                "one dataset in each group. If each is a sample, put each in a group of its own "
-                "and pass axis=None. If each holds rows, join their sources in a ConcatDataset."
-            )
-    return [one for one in found if one.shown not in left_out]
+        if one.name == ITSELF:
+            by_place[posixpath.dirname(one.pattern), one.copies].append(one.pattern)
+    paired = [patterns for patterns in by_place.values() if len(patterns) > 1]
+    for patterns in paired:
+        sources = (f"HDF5Source(path, {ITSELF!r}, group={one!r})" for one in patterns[:2])
+        remarks.append(
+            f"{nearest_first('', patterns, most=5)} are numbered datasets that go together. Load "
+            f"them with StackDataset({', '.join(sources)}), adding axis=None to each source if a "
+            "dataset is one sample."
+        )
+    return [one for one in found if not any(one.pattern in patterns for patterns in paired)]
+
+
+def _from_their_anchor(found: list[DatasetSummary]) -> list[DatasetSummary]:
+    """Observations lie in groups below an episode's actions, and labels below a volume."""
+    single = (one for one in found if "*" not in one.pattern)
+    anchor = next(
+        (one for one in single if samples.is_actions(one) or samples.is_a_volume(one)), None
+    )
+    if anchor is None:
+        return found
+    start = anchor.pattern.rstrip("/") + "/"
+    return [
+        _named_from(one, start.count("/"))._replace(pattern=anchor.pattern, group=anchor.group)
+        if one.pattern.startswith(start) and "*" not in one.pattern
+        else one
+        for one in found
+    ]
 
 
 def _from_its_family(one: DatasetSummary) -> DatasetSummary:
@@ -193,7 +213,12 @@ def _within(group: str, found: list[DatasetSummary]) -> Iterator[DatasetSummary]
     for one in found:
         levels = list(zip(wanted, one.pattern.rstrip("/").split("/"), strict=False))
         fit = (a == b or fnmatch.fnmatchcase(a, b) or fnmatch.fnmatchcase(b, a) for a, b in levels)
-        if len(levels) == len(wanted) and all(fit):
+        if len(levels) < len(wanted) or not all(fit):
+            continue
+        if one.name == ITSELF and one.pattern.count("/") >= len(wanted):
+            own = one.pattern.split("/")[len(wanted) :]  # the group holds the datasets
+            yield one._replace(pattern="/".join([*wanted, *own]))
+        else:
             pattern = "/".join(wanted) or "/"
             copies = one.copies if "*" in pattern else 1
             yield _named_from(one, len(wanted))._replace(
@@ -222,10 +247,17 @@ def _sets_of(members: list[DatasetSummary]) -> list[_Set]:
     are_named = all(one.dimension is not None for one in members if one.shape)
     for one, shape in zip(members, shapes, strict=True):
         by_length[shape[:1], one.dimension if are_named else None].append(one)
-    if not any(shapes) or (
-        members[0].copies > 1 and (len(by_length) > 1 or _is_a_picture(members))
-    ):
+    main, beside_main = members[0], next(iter(by_length.values()))
+    if any(map(samples.is_actions, beside_main)):
+        return [_Set(beside_main)]
+    if (axis := samples.time_axis(main)) is not None and axis > 0:
+        return [_Set([one for one in members if samples.time_axis(one) == axis], axis)]
+    if main.name == ITSELF or samples.is_an_event(main) or not any(shapes):
         return [_Set(members, None)]
+    if main.copies > 1 and (len(by_length) > 1 or _is_a_picture(members)):
+        return [_Set(members, None)]
+    if samples.is_a_volume(main) and not are_named and shapes[0][:1] not in shapes:
+        return [_Set([one for one in members if (one.shape or ())[-3:] == shapes[0][-3:]], None)]
     if (
         not are_named
         and len(by_length) == len(members) > 1

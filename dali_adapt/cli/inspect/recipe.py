@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import dali_adapt
+
 from ... import transforms as T
 from ...errors import DataError, LoaderWarning
 from ...loader.loader import DaliLoader
@@ -35,6 +37,15 @@ class Choice(NamedTuple):
     key: Sequence[str] = ()
 
 
+class Wrapper(NamedTuple):
+    """What makes samples of a source's rows, such as Patches."""
+
+    name: str
+    arguments: tuple[Any, ...]  # those after the source
+    options: dict[str, Any]
+    batch_size: int = BATCH_SIZE
+
+
 @dataclass(frozen=True)
 class Recipe:
     kind: Callable[..., Source]
@@ -46,10 +57,15 @@ class Recipe:
     source: Source | None = None  # once it has been tried
     rows: tuple[str, ...] = ()  # then also what a row of each field is
     one_at_a_time: bool = False  # since its rows differ in shape, beyond what Pad can even out
+    wrapper: Wrapper | None = None
 
     def tried(self) -> Recipe:
         """With its source, and the transforms without which it gives no batches. May raise."""
         source = self.kind(*self.arguments, self.fields, **self.options)
+        if wrapper := self.wrapper:
+            source = getattr(dali_adapt, wrapper.name)(
+                source, *wrapper.arguments, **wrapper.options
+            )
         reader, steps, described = source._reader(), {}, []
         for index, kind in enumerate(reader.types):
             uneven = (kind is None or kind.dtype.hasobject) and not self.one_at_a_time
@@ -64,7 +80,7 @@ class Recipe:
 
     @property
     def batch_size(self) -> int:
-        return 1 if self.one_at_a_time else BATCH_SIZE
+        return 1 if self.one_at_a_time else self.wrapper.batch_size if self.wrapper else BATCH_SIZE
 
     def loader(self, batch_size: int | None = None, **options: Any) -> DaliLoader:
         transform = {
@@ -82,13 +98,18 @@ class Recipe:
     def code(self) -> str:
         name = self.kind.__name__
         arguments = [self.shown_place or self.arguments[0], *self.arguments[1:], self.fields]
-        written = [*map(_literal, arguments), *(f"{k}={v!r}" for k, v in self.options.items())]
+        lines, names = [_call(f"source = {name}", _written(arguments, self.options))], [name]
+        if wrapper := self.wrapper:
+            written = ["source", *_written(wrapper.arguments, wrapper.options)]
+            lines.append(_call(f"source = {wrapper.name}", written))
+            names.append(wrapper.name)
+        lines[-1] += f"  # {counted(len(self.source or ()), 'row')}: {'; '.join(self.rows)[:120]}"
         options = [
             "source",
             f"batch_size={self.batch_size}",
             "shuffle=True",
         ]
-        imports = [f"from dali_adapt import DaliLoader, {name}"]
+        imports = [f"from dali_adapt import DaliLoader, {', '.join(names)}"]
         if self.steps:
             imports.append("from dali_adapt import transforms as T")
             each = (
@@ -96,8 +117,7 @@ class Recipe:
                 for index, calls in self.steps.items()
             )
             options.append(f"transform={{{', '.join(each)}}}")
-        lines = [_call(f"source = {name}", written), _call("loader = DaliLoader", options)]
-        lines[0] += f"  # {counted(len(self.source or ()), 'row')}: {'; '.join(self.rows)[:120]}"
+        lines.append(_call("loader = DaliLoader", options))
         return "\n".join([*imports, "", *lines, "for batch in loader:", "    ..."])
 
 
@@ -178,6 +198,10 @@ def _needed_steps(values: np.ndarray, label: str) -> list[Call]:
             "image transform that gives them one size."
         )
     return [("Pad", ())]
+
+
+def _written(arguments: Sequence[Any], options: dict[str, Any]) -> list[str]:
+    return [*map(_literal, arguments), *(f"{name}={value!r}" for name, value in options.items())]
 
 
 def _literal(value: Any) -> str:

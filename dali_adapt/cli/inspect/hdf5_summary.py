@@ -1,0 +1,42 @@
+"""What ``inspect`` knows of one dataset."""
+
+from __future__ import annotations
+
+import math
+import posixpath
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+
+class DatasetSummary(NamedTuple):
+    pattern: str  # of its group, which stands for ``copies`` alike
+    copies: int
+    group: str  # the first of them
+    name: str  # "." where the pattern matches datasets, each of them a sample
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any]
+    layout: str
+    role: str = ""  # what it is, if it is not data
+    packed_by: tuple[str, ...] = ()
+    dimension: Hashable = None  # of its first axis, where the file names one
+    axis_names: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def shown(self) -> str:
+        return posixpath.join(self.pattern, self.name).removesuffix("/.")
+
+    @property
+    def weight(self) -> int:
+        """Variable-length values are larger than their references."""
+        return (
+            self.size
+            * self.copies
+            * (64 if self.dtype.hasobject and not h5py.check_string_dtype(self.dtype) else 1)
+        )

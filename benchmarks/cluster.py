@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import debian
+from . import debian, s3_server
 from .debian import IS_ROOT, free_port, handed_over, prefix
 from .servers import MARIADB, PGBOUNCER
 
@@ -74,13 +74,27 @@ def throwaway_cluster() -> Iterator[Cluster]:
             cluster.stop()
 
 
+def _conda() -> str | None:
+    return next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+
+
+def _from_conda_forge(folder: Path, *packages: str) -> None:
+    options = ["--yes", "--quiet", "--prefix", folder, "--override-channels"]
+    command = [str(_conda()), "create", *options, "--channel", "conda-forge", *packages]
+    subprocess.run(command, check=True, umask=0o022)
+
+
+def install_s3() -> None:
+    if s3_server.program() is None and _conda():
+        _from_conda_forge(s3_server.PREFIX, "seaweedfs>=4.18")
+    elif s3_server.program() is None:
+        print("Put SeaweedFS's program weed on the PATH to run the tests on S3.")
+
+
 def install() -> None:
     found = server_folder()
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda and not (found and has_pgvector(found)):
-        options = ["--yes", "--quiet", "--prefix", _PREFIX, "--override-channels"]
-        packages = ["--channel", "conda-forge", "postgresql", "pgvector"]
-        subprocess.run([conda, "create", *options, *packages], check=True, umask=0o022)
+    if _conda() and not (found and has_pgvector(found)):
+        _from_conda_forge(_PREFIX, "postgresql", "pgvector")
     elif found is None and shutil.which("apt-get"):
         apt = ["apt-get"] if IS_ROOT else ["sudo", "apt-get"]
         subprocess.run([*apt, "update"], check=True)
@@ -91,4 +105,5 @@ def install() -> None:
 
 if __name__ == "__main__":
     install()
+    install_s3()
     debian.install(MARIADB, PGBOUNCER)

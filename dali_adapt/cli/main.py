@@ -13,6 +13,7 @@ import click
 
 from .. import __version__
 from ..errors import LoaderWarning, without_passwords
+from ..storage.urls import without_queries
 from .terminal import one_line, stop_at_once_on_signals
 
 _LISTS = ("--fields", "--key")
@@ -51,7 +52,8 @@ def inspect(data: str, **choice: Any) -> None:
     """Show what DATA holds, what will be slow, and the Python that loads it.
 
     DATA is an HDF5 file or a pattern of them, a SQLite file, a database's URL, or a CSV, Parquet
-    or Arrow file, folder or pattern. It is opened read-only.
+    or Arrow file, folder or pattern. It is opened read-only. HDF5 and Parquet files may be URLs,
+    such as s3://bucket/data.h5, whose credentials and endpoint come from the environment.
     """
     from .inspect.command import show, survey
     from .inspect.recipe import Choice
@@ -131,7 +133,8 @@ def _one_by_one(arguments: list[str]) -> Iterator[str]:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    message = without_passwords(message)  # it may repeat an argument that was in the wrong place
+    # It may repeat an argument that was in the wrong place.
+    message = without_passwords(without_queries(message))
     click.echo(f"dali-adapt: {one_line(message)}", err=True)
     sys.exit(code)
 

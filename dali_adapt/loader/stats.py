@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from ..errors import describe_bytes
 from ..runtime.formatting import Report, counted, duration, three_figures
 from ..runtime.meter import (
     AHEAD,
+    BYTES_FETCHED,
     BYTES_READ,
     BYTES_USED,
     CALLABLES,
@@ -21,10 +23,14 @@ from ..runtime.meter import (
     DECODE,
     GATHER,
     IN_THE_LOOP,
+    NETWORK,
     PLAN,
     READ,
+    REQUESTS,
+    RETRIES,
     TRANSFORM,
     UPLOAD,
+    WAIT,
     Meter,
     StepsOfField,
 )
@@ -33,6 +39,7 @@ from ..transforms import CodePoints, Dali, DecodeImage, Labels, OneHot, Resize
 
 _NEGLIGIBLE_WAIT = 0.05
 _WASTEFUL_READING = 2
+_MANY_RETRIES = 0.05
 _LONG_STALL = 3  # times the wait for any other batch
 _DIAGNOSES = {
     CALLABLES: (
@@ -66,6 +73,15 @@ _DIAGNOSES = {
         "reading from storage or the database. Raise num_workers to keep more reads in "
         "flight,{cache} or move the data to a faster disk."
     ),
+    NETWORK: (
+        "the network. Run nearer to the store,{cache} or raise memory_limit, which allows more and "
+        "larger requests."
+    ),
+    "retries": (
+        "the network, where {retried:.0%} of the requests had to be made again. The store may be "
+        "limiting their rate: raise memory_limit, which makes them fewer,{cache} or spread the "
+        "files over more prefixes."
+    ),
     "own read": (
         "your Source's read(). Raise num_workers if it waits for storage or a network,{cache} or "
         "have it read all of its rows in one call."
@@ -96,6 +112,9 @@ class Stats(Report):
     startup_seconds: float  # the wait for the very first batch
     epoch_start_seconds: float  # the mean wait for the first batch of a later epoch
     advice: str
+    requests: int = 0  # to remote files, retries included
+    retries: int = 0
+    bytes_fetched: int = 0
 
     def _table(self) -> list[tuple[str, ...]]:
         def line(name: str, seconds: float, share: bool = True) -> tuple[str, ...]:
@@ -103,12 +122,13 @@ class Stats(Report):
             return name, f"{seconds:.3f}", duration(seconds / max(1, self.batches)), of_loop
 
         stages = self.stage_seconds
+        ahead = [name for name in (NETWORK, *AHEAD) if name in stages]
         return [
             ("", "seconds", "a batch", "of the loop"),
             line("your step", max(0, self.elapsed_seconds - self.wait_seconds)),
             line("waiting for the loader", self.wait_seconds),
             *(line(f"  of that, {name}", stages[name]) for name in IN_THE_LOOP if stages[name]),
-            *(line(f"{name}, in all threads", stages[name], share=False) for name in AHEAD),
+            *(line(f"{name}, in all threads", stages[name], share=False) for name in ahead),
         ]
 
     def _sentences(self) -> list[str]:
@@ -120,6 +140,10 @@ class Stats(Report):
         if self.bytes_used:
             read, used = map(describe_bytes, (self.bytes_read, self.bytes_used))
             facts += f" {read} read and {used} used, with the work done ahead."
+        if self.requests:
+            again = f", {self.retries:,} of them made again" * bool(self.retries)
+            fetched = describe_bytes(self.bytes_fetched)
+            facts += f" {fetched} fetched in {counted(self.requests, 'request')}{again}."
         facts += f" The first batch took {duration(self.startup_seconds)}"
         if self.epoch_start_seconds:
             facts += f", and the first of a later epoch {duration(self.epoch_start_seconds)}"
@@ -128,17 +152,21 @@ class Stats(Report):
 
 def stats_of(meter: Meter, settings: Settings, dataset: Any) -> Stats:
     totals = meter.totals()
+    stages = (*[NETWORK] * bool(totals[REQUESTS]), *AHEAD, *IN_THE_LOOP)
     return Stats(
         batches=meter.batches,
         rows=meter.rows,
         wait_seconds=meter.wait_seconds + meter.callable_seconds,
         elapsed_seconds=meter.last_seen - meter.origin,
-        stage_seconds={name: float(totals[name]) for name in (*AHEAD, *IN_THE_LOOP)},
+        stage_seconds={name: float(totals[name]) for name in stages},
         bytes_read=int(totals[BYTES_READ]),
         bytes_used=int(totals[BYTES_USED]),
         startup_seconds=meter.startup_seconds,
         epoch_start_seconds=meter.stall_seconds / max(1, meter.epochs - 1),
         advice=_advice(meter, totals, settings, dataset),
+        requests=int(totals[REQUESTS]),
+        retries=int(totals[RETRIES]),
+        bytes_fetched=int(totals[BYTES_FETCHED]),
     )
 
 
@@ -153,7 +181,8 @@ def _advice(meter: Meter, totals: Mapping[Any, float], settings: Settings, datas
             f"The model is the limit: once started, the loop waits for {share:.1%} of its time, so "
             "no change to the loader can help."
         )
-    spent = {name: totals[name] - meter.totals_at_startup[name] for name in (*AHEAD, *IN_THE_LOOP)}
+    stages = (*AHEAD, NETWORK, *IN_THE_LOOP)
+    spent = {name: totals[name] - meter.totals_at_startup[name] for name in stages}
     opening = f"The loop waits for {share:.0%} of its time, mostly"
     usual = (waited - meter.stall_seconds) / max(1, meter.batches - meter.epochs)
     stalls = meter.stall_seconds > max(waited / 2, _LONG_STALL * usual * (meter.epochs - 1))
@@ -162,6 +191,16 @@ def _advice(meter: Meter, totals: Mapping[Any, float], settings: Settings, datas
     cause = max(IN_THE_LOOP, key=spent.__getitem__)
     if spent[cause] < waited - sum(spent[name] for name in IN_THE_LOOP):
         cause = max(AHEAD, key=spent.__getitem__)
+        # Many threads wait for the network at once, so their time says little. What counts is how
+        # long the work on batches stood still for them.
+        stood = totals[WAIT] - meter.totals_at_startup[WAIT]
+        if spent[NETWORK] > spent[READ] + spent[DECODE] and (
+            cause in (READ, DECODE) or min(stood or math.inf, spent[NETWORK]) > spent[cause]
+        ):
+            cause = NETWORK
+    if cause == NETWORK and (retried := totals[RETRIES] / max(1, totals[REQUESTS])) > _MANY_RETRIES:
+        cure = _DIAGNOSES["retries"].format(retried=retried, cache=_cache_hint(settings))
+        return f"{opening} for {cure}"
     waste = totals[BYTES_READ] / max(1, totals[BYTES_USED])
     if cause == DATASET and isinstance(dataset, IterableDataset):
         cause = "stream"
@@ -199,7 +238,8 @@ def _cure_for_stalls(settings: Settings, spent: Mapping[str, float]) -> str | No
 def _diagnosis(cause: str, waste: float, settings: Settings) -> str:
     if cause == PLAN and settings.user_sampler is not None:
         cause = "sampler"
-    if cause in (READ, DECODE) and waste > _WASTEFUL_READING:
+    if cause in (READ, DECODE, NETWORK) and waste > _WASTEFUL_READING:
+        cause = "fetching" if cause == NETWORK else cause
         return _DIAGNOSES["waste"].format(cause=cause, waste=waste, cache=_cache_hint(settings))
     device_cache = ', or try cache="device"' * (
         _is_on_a_gpu(settings) and settings.cache != "device"

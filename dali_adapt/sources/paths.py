@@ -98,7 +98,7 @@ def locate(patterns: Iterable[Pattern], storage_options: StorageOptions) -> list
     if urls := [path for folder, path in found if not folder and isinstance(path, str)]:
         remote.update(open_objects(urls, options))
     remote.update({id(path): OpenFile(path) for _, path in found if not isinstance(path, str)})
-    namesakes: Counter[str] = Counter()
+    namesakes = Counter({path for folder, path in found if folder})
     for file in remote.values():
         namesakes[name := file.name] += 1
         if namesakes[name] > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import sys
 from abc import ABC, abstractmethod
@@ -120,7 +121,10 @@ class RemoteFile(ABC):
         take memory. They come in any order. With ``copy``, they are added to that one."""
         if copy is None:
             flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-            copy = np.frombuffer(mmap.mmap(-1, self.stamp.size, flags=flags), np.uint8)
+            pages = mmap.mmap(-1, self.stamp.size, flags=flags)
+            with contextlib.suppress(AttributeError, OSError):  # or each range would take 2 MiB
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+            copy = np.frombuffer(pages, np.uint8)
         starts, stops = self._within(starts, stops)
         order = np.flatnonzero(stops > starts)
         order = order[np.argsort(starts[order])]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
+import gc
 import os
 import random
 import threading
@@ -33,7 +35,7 @@ _ATTEMPTS_WHILE_DOWN = 2  # so that each further batch fails soon, until an answ
 _PATIENCE_IN_USUAL_TIMES = 4
 _PATIENCE_WITHOUT_PROGRESS = 5  # times as much
 _IN_FLIGHT_FOR_A_READ = 32
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _POLLS_UNTIL_STUCK = 0.1, 3
 _CLOSE_SECONDS = 2.0
 
 _jitter = random.SystemRandom()  # the global generator is the user's
@@ -42,12 +44,34 @@ _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _sessions: set[_Session] = set()
 
 
+class _Collector:
+    """Which thread collects garbage just now.
+
+    h5py holds its lock while it waits for a request. If the network's thread then collects one of
+    h5py's objects, it waits for that lock. No other thread can collect meanwhile, so a new one is
+    safe to make the request in its place.
+    """
+
+    thread: int | None = None
+
+    @classmethod
+    def note(cls, phase: str, _: object, ident: Callable[[], int] = threading.get_ident) -> None:
+        cls.thread = ident() if phase == "start" else None
+
+
+gc.callbacks.append(_Collector.note)
+
+
 class Failed(Exception):
     """It carries no exception of a client's."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__()
         self.failure = failure
+
+
+class _Stuck(Exception):
+    """The session has been given up, and the work is to be done again."""
 
 
 class Store:
@@ -68,10 +92,19 @@ class Store:
         return store
 
     def fetch(self, transfers: Sequence[Transfer]) -> Failure | None:
-        return self._run(lambda session, tally: session.fetch(transfers, tally))
+        while True:
+            own = [copy.copy(one) for one in transfers]  # a stuck thread may go on with them later
+            with contextlib.suppress(_Stuck):
+                failure: Failure | None = self._run(partial(_Session.fetch, transfers=own))
+                for transfer, done in zip(transfers, own, strict=True):
+                    vars(transfer).update(vars(done))
+                return failure
 
     def glob(self, pattern: str) -> list[str] | Failure:
-        return self._run(lambda session, tally: session.glob(pattern, tally))
+        while True:
+            with contextlib.suppress(_Stuck):
+                found: list[str] | Failure = self._run(partial(_Session.glob, pattern=pattern))
+                return found
 
     def release(self) -> None:
         """The connections close once the reads under way have ended."""
@@ -86,9 +119,15 @@ class Store:
         tally: Counter[str] = Counter()
         future = asyncio.run_coroutine_threadsafe(work(lease.session, tally), lease.session.loop)
         try:
+            collecting = 0
             while not concurrent.futures.wait([future], _POLL_SECONDS).done:
                 if asked_to_stop():
                     raise closed_error()
+                collecting = (collecting + 1) * lease.session.is_collecting
+                if collecting >= _POLLS_UNTIL_STUCK:
+                    if self._leases.get(os.getpid()) is lease:
+                        self.release()
+                    raise _Stuck
             error = future.exception()
             return error.failure if isinstance(error, Failed) else future.result()
         finally:
@@ -120,13 +159,17 @@ class _Session:
         self._thread = threading.Thread(target=self._serve, name="dali_adapt-network", daemon=True)
         self._thread.start()
 
+    @property
+    def is_collecting(self) -> bool:
+        return _Collector.thread == self._thread.ident
+
     def stop(self) -> None:
         if self._owner.is_here:
             self.loop.call_soon_threadsafe(self.loop.stop)
-            if threading.current_thread() is not self._thread:
+            if threading.current_thread() is not self._thread and not self.is_collecting:
                 self._thread.join(_CLOSE_SECONDS)
 
-    async def fetch(self, transfers: Sequence[Transfer], tally: Counter[str]) -> None:
+    async def fetch(self, tally: Counter[str], transfers: Sequence[Transfer]) -> None:
         client, waiting = await self._connected(transfers[0].url), iter(transfers)
 
         async def work() -> None:
@@ -151,7 +194,7 @@ class _Session:
                 tally,
             )
 
-    async def glob(self, pattern: str, tally: Counter[str]) -> list[str]:
+    async def glob(self, tally: Counter[str], pattern: str) -> list[str]:
         """A listing takes any time, so only the client's own timeouts end an attempt."""
         client = await self._connected(pattern)
         return await self._tried(lambda _: client.glob(pattern), pattern, tally)

@@ -37,6 +37,11 @@ def public_name(origin: Any) -> str:
     return _USER.sub("", split_query(origin)[0]) if is_url(origin) else origin
 
 
+def without_queries(text: str) -> str:
+    """Of the URLs of stored files in a message."""
+    return re.sub(r"""((?:https?|s3a?|gs|az|abfss?):/[^\s?'"]*)\?[\w.-]+=[^\s'"]*""", r"\1", text)
+
+
 def without_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:
     """Another library's words, which may quote what it was given."""
     address, query = split_query(url)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import glob
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 from rich.text import Text
 
 from ...errors import DataError, missing_file, without_passwords
-from ...sources.hdf5.find import absolute_patterns
-from ...sources.paths import find_files
+from ...sources.paths import locate, pattern_of
 from ...sources.sql.url import is_libpq_string
 from ...storage.base import format_of
+from ...storage.remote import RemoteFile
+from ...storage.urls import is_url, public_name
 from ..terminal import console, one_line, print_table
 from .hdf5 import survey_hdf5
 from .recipe import Choice, Survey
@@ -22,7 +24,13 @@ from .sql import survey_sql
 from .table import survey_table
 
 _MOST_ROWS, _MOST_NOTES = 100, 10
-_FILE_URL = re.compile(r"\s*(\w+)://[^?]*\.(?:[ct]sv|parquet|feather|arrow|h5|hdf5)\b", re.I)
+# Any other URL is a database's.
+_FILE_URL = re.compile(
+    r"(?:s3a?|gs|gcs|az|abfss?|https?|hf|file)://"
+    r"|(?!sqlite|duckdb)[\w:]+://[^?]*\.(?:[ct]sv|parquet|feather|arrow|h5|hdf5|h5ad|nc)(?:$|\?|::)",
+    re.I,
+)
+_FIRST_USER_BLOCK_BYTES = 512
 _OPTIONS = {"group": "an HDF5 file", "query": "a database", "key": "a database"}
 
 
@@ -34,22 +42,43 @@ def survey(data: str, choice: Choice, listing: bool) -> Survey:
             raise ValueError(f"--{option} is for {meant_for}, and this is {kind}.")
     if kind == "a database":
         return survey_sql(data, choice, listing)
-    if kind == "an HDF5 file":
-        return survey_hdf5(data, first, choice, listing)
-    return survey_table(data, choice)
+    is_hdf5 = kind == "an HDF5 file"
+    found = survey_hdf5(data, first, choice, listing) if is_hdf5 else survey_table(data, choice)
+    if is_url(data) and (name := public_name(data)) != data:
+        found.title = found.title.replace(data, name)
+        found.remarks.append("The URL is shown without its query and password. Put those back.")
+        found.recipe = found.recipe and replace(found.recipe, shown_place=name)
+    return found
 
 
 def _kind(data: str) -> tuple[str, str]:
     """With the first file, where ``data`` is a pattern."""
-    looks_remote = re.match(r"\s*[\w+]+://|.*:.*@", data) or without_passwords(data) != data
-    if (looks_remote or is_libpq_string(data)) and not os.path.exists(data):
-        if stored := _FILE_URL.match(data):
-            raise ValueError(
-                f"The data is a URL ({stored[1]}://...), but only local files and databases can "
-                "be read. Download it, and give its path."
-            )
+    if _is_database(data):
         return "a database", data
-    first = next(find_files(absolute_patterns(data)))
+    first = locate([pattern_of(data)], None)[0]
+    if isinstance(first, RemoteFile):
+        return _remote_kind(first), first.name
+    return _local_kind(first), first
+
+
+def _is_database(data: str) -> bool:
+    if _FILE_URL.match(data) or os.path.exists(data):
+        return False
+    looks_remote = re.match(r"\s*[\w+]+://|.*:.*@", data) or without_passwords(data) != data
+    return bool(looks_remote or is_libpq_string(data))
+
+
+def _remote_kind(file: RemoteFile) -> str:
+    if format_of(file.head) == "a SQLite database":
+        raise ValueError(f"{file.name!r} is a SQLite database. Download it, and give its path.")
+    # HDF5's signature follows the user block, whose size is a power of two.
+    starts = [0, *(_FIRST_USER_BLOCK_BYTES << n for n in range(12))]
+    kinds = (format_of(bytes(file.read(start, start + 8))) for start in starts)
+    is_parquet = file.head.startswith(b"PAR1")
+    return "an HDF5 file" if not is_parquet and "an HDF5 file" in kinds else "a table"
+
+
+def _local_kind(first: str) -> str:
     if not os.path.exists(first):
         raise missing_file(first)
     if os.path.isdir(first) and (example := _hdf5_file_in(first)):
@@ -61,10 +90,10 @@ def _kind(data: str) -> tuple[str, str]:
         with open(first, "rb") as file:
             start = file.read(16)
         if format_of(start) == "a SQLite database":
-            return "a database", first
+            return "a database"
         if format_of(start) == "an HDF5 file" or h5py.is_hdf5(first):
-            return "an HDF5 file", first
-    return "a table", first
+            return "an HDF5 file"
+    return "a table"
 
 
 def _hdf5_file_in(folder: str) -> Path | None:

@@ -6,17 +6,24 @@ import contextlib
 import os
 import weakref
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import h5py
 import numpy as np
 
-from ...errors import DataError, missing_file
+from ...errors import DataError, StorageError, missing_file
 from ...runtime.process import on_fork
 from ...storage.base import ByteSource, format_of
 from ...storage.files import LocalFile
-from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE
+from ...storage.remote import RemoteFile
+from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE, Pattern, StorageOptions, locate, reopened
+from .remote_metadata import Mishaps, open_remote
 
+LINKS_OF_REMOTE_FILES = (
+    "External links of a remote file are not followed. Name the linked file as path=, or download "
+    "both."
+)
 _MOST_OPEN_HANDLES = 32
 _SOURCE_FOR = {
     "a NumPy file": 'ArraySource(np.load(path, mmap_mode="r"))',
@@ -28,22 +35,25 @@ _handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()
 class HDF5File:
     """Holds no descriptor between reads, except a few recently used h5py handles."""
 
-    def __init__(self, path: str) -> None:
-        handle = _open(path)
+    def __init__(self, origin: str | RemoteFile) -> None:
+        self.path = origin if isinstance(origin, str) else origin.name
+        self.remote = None if isinstance(origin, str) else origin
+        self.mishaps = Mishaps()
+        handle = self._open()
         # A writer in this process shares its unflushed changes with h5py, but not with the disk.
         self.written_here = handle.mode != "r"
         self.swmr = bool(handle.swmr_mode)
-        self.plain = handle.driver == "sec2"
-        status = os.fstat(handle.id.get_vfd_handle()) if self.plain and os.name == "posix" else None
-        self.path = path
-        self.bytes: ByteSource = LocalFile(path, status, live=self.written_here or self.swmr)
+        on_disk, live = handle.driver == "sec2", self.written_here or self.swmr
+        self.plain = on_disk or self.remote is not None
+        status = os.fstat(handle.id.get_vfd_handle()) if on_disk and os.name == "posix" else None
+        self.bytes: ByteSource = self.remote or LocalFile(self.path, status, live=live)
         self._handle: h5py.File | None = None
         self._hold(handle)
 
     def handle(self) -> h5py.File:
         handle = self._handle
         if handle is None:
-            handle = _open(self.path)
+            handle = self._open()
             self.check("it")
             self._hold(handle)
         return handle
@@ -74,6 +84,15 @@ class HDF5File:
     def release(self) -> None:
         self.drop_handle()
         self.bytes.release()
+
+    def _open(self) -> h5py.File:
+        if (remote := self.remote) is None:
+            return _open(self.path)
+        try:
+            return open_remote(remote, self.mishaps)
+        except OSError as error:
+            cause = _cause(error, bytes(remote.read(0, 16)))
+            raise DataError(f"Cannot open {self.path!r}: {cause} ({error})") from error
 
     def _hold(self, handle: h5py.File) -> None:
         self._handle = handle
@@ -112,13 +131,21 @@ def _open(path: str) -> h5py.File:
             elif lockings and "flag values don't match" in str(error):
                 options["locking"] = lockings.pop(0)  # as another handle in this process has it
             else:
-                raise DataError(f"Cannot open {path!r}: {_cause(error, path)} ({error})") from error
+                cause = _cause(error, _start_of(path))
+                raise DataError(f"Cannot open {path!r}: {cause} ({error})") from error
 
 
-def _cause(error: OSError, path: str) -> str:
-    if "signature not found" in str(error) and os.path.isfile(path):
-        with open(path, "rb") as file:
-            kind = format_of(start := file.read(16))
+def _start_of(path: str) -> bytes:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(16)
+    return b""
+
+
+def _cause(error: OSError, start: bytes) -> str:
+    if "signature not found" in str(error):
+        kind = format_of(start)
         if start.startswith(CLASSIC_NETCDF):
             return f"it is a classic netCDF file, not an HDF5 file. {CLASSIC_NETCDF_CURE}"
         if kind in _SOURCE_FOR:
@@ -135,17 +162,48 @@ def _cause(error: OSError, path: str) -> str:
 
 
 class OpenFiles:
-    """The files met while one source is made, each opened once."""
+    """The files met while one source is made, each opened once. Use it in a ``with`` block."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, storage_options: StorageOptions = None, saved: Iterable[tuple[Any, ...]] = ()
+    ) -> None:
+        """``saved`` are the remote files of an earlier one."""
+        self._options = storage_options
+        remote = (reopened(one, storage_options) for one in saved)
+        self._remote = {file.name: file for file in remote}
         self._files: dict[str, HDF5File] = {}
         self.names_by_address: dict[HDF5File, dict[Any, bytes]] = defaultdict(dict)
 
     def __getitem__(self, path: str) -> HDF5File:
-        path = os.path.abspath(path)
+        path = path if path in self._remote else os.path.abspath(path)
         if path not in self._files:
-            self._files[path] = HDF5File(path)
+            self._files[path] = HDF5File(self._remote.get(path, path))
         return self._files[path]
+
+    def find(self, patterns: Iterable[Pattern]) -> list[str]:
+        """The name that each file goes by here. That of a remote file holds no secret."""
+        found = locate(patterns, self._options)
+        self._remote.update({one.name: one for one in found if isinstance(one, RemoteFile)})
+        return [one.name if isinstance(one, RemoteFile) else one for one in found]
+
+    def saved(self) -> list[tuple[Any, ...]]:
+        return [file.saved() for file in self._remote.values()]
+
+    def __enter__(self) -> OpenFiles:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A failed request counts, even where h5py has taken it for something that is missing."""
+        self.drop_handles()
+        mishaps = [file.mishaps for file in self._files.values()]
+        failure = next((one.failure for one in mishaps if one.failure), None)
+        if error or failure:
+            for remote in self._remote.values():
+                remote.release()
+        if failure and isinstance(error, Exception | None) and not isinstance(error, StorageError):
+            raise failure from None
+        if type(error) is DataError and any(one.met_a_link for one in mishaps):
+            raise DataError(f"{LINKS_OF_REMOTE_FILES} {error}") from None
 
     def drop_handles(self) -> None:
         for file in self._files.values():

@@ -21,8 +21,12 @@ from ...rows.ragged import RaggedRows
 from ...runtime.allowance import allowance, reserve
 from ...runtime.buffers import fresh_pages
 from ...storage.readahead import storage_is_cold
+from ...storage.remote import RemoteFile
 from .dataset import Route, StoredRows
 from .via_h5py import H5pyRows
+
+_HEADER = np.dtype([("sign", "S4"), ("version", "<u4"), ("size", "<i8")])  # of a collection
+_HEADER_BYTES = _HEADER.itemsize  # a value's is as long
 
 
 def heap_item_type(dataset: h5py.Dataset) -> np.dtype[np.generic] | None:
@@ -86,9 +90,13 @@ class HeapRows(StoredRows):
         if (too_long := sizes > info.file.stamp.size).any():
             raise self._damaged(rows, int(too_long.argmax()))
         reserve(int(sizes.sum()) + self._is_text * OBJECT_OVERHEAD_BYTES * len(sizes))
-        if (file := info.file.mapped(info.label)) is None:
+        if info.file.remote:
+            file = self._fetched(info.file.remote, references["collection"].ravel(), sizes)
+        elif (mapped := info.file.mapped(info.label)) is None:
             return None, lengths
-        if storage_is_cold():
+        else:
+            file = mapped
+        if not info.file.remote and storage_is_cold():
             starts = np.sort(references["collection"].ravel().clip(0, len(file))) + self._base
             reach = max(SMALLEST_COLLECTION_BYTES, int(sizes.mean()))
             info.file.bytes.will_need(starts, starts + reach, info.label, None)
@@ -99,6 +107,20 @@ class HeapRows(StoredRows):
             raise self._damaged(rows, refused)
         values = join_runs(heap, starts, sizes, gap=self._is_text).view(self._item)
         return values if self._item.isnative else values.astype(self._item.name), lengths
+
+    def _fetched(
+        self, remote: RemoteFile, collections: np.ndarray, sizes: np.ndarray
+    ) -> np.ndarray:
+        """Whole collections, since only a walk from the start of one finds a value in it."""
+        label, used = self.info.label, sizes > 0
+        starts, owners = np.unique(collections[used], return_inverse=True)
+        starts = starts.clip(0, remote.stamp.size - self._base - _HEADER_BYTES) + self._base
+        least = np.bincount(owners, sizes[used] + _HEADER_BYTES, len(starts)).astype(np.int64)
+        stops = starts + np.maximum(least + _HEADER_BYTES, SMALLEST_COLLECTION_BYTES)
+        copy = remote.sparse_copy(starts, stops, label)
+        headers = copy[starts[:, None] + np.arange(_HEADER_BYTES)].view(_HEADER)[:, 0]
+        is_sound = (headers["sign"] == b"GCOL") & (headers["size"] <= len(copy) - starts)
+        return remote.sparse_copy(stops, starts + headers["size"] * is_sound, label, copy)
 
     @cached_property
     def _known(self) -> np.ndarray:

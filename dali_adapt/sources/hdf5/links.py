@@ -11,13 +11,16 @@ from typing import Any
 
 import h5py
 
-from .file import HDF5File, OpenFiles
+from ...errors import DataError
+from .file import LINKS_OF_REMOTE_FILES, HDF5File, OpenFiles
 
 
 def holder_of(found: Any, linking: HDF5File, files: OpenFiles) -> HDF5File:
     """The file that holds a group or dataset, which was opened through ``linking``."""
     if found.id.fileno == linking.handle().id.fileno:
         return linking
+    if linking.remote:  # HDF5 has found a local file of that name
+        raise DataError(f"Cannot read {found.name!r} of {linking.path!r}. {LINKS_OF_REMOTE_FILES}")
     return files[os.fsdecode(h5py.h5f.get_name(found.id))]
 
 

@@ -20,7 +20,7 @@ from ...sources.hdf5.file import OpenFiles
 from ...sources.hdf5.find import ITSELF, absolute_patterns
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
 from ...sources.hdf5.links import holder_of
-from ...sources.paths import find_files, natural_key
+from ...sources.paths import natural_key
 from .hdf5_conventions import (
     axis_names,
     first_dimension,
@@ -44,10 +44,10 @@ _GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
 
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     files = OpenFiles()
-    paths = list(find_files(absolute_patterns(data)))
+    paths = files.find(absolute_patterns(data))
     title = f"HDF5 file {first!r}" + (f", the first of {len(paths):,}" if paths[1:] else "")
     survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
-    try:
+    with files:
         root = files[first].handle()
         walk = _Walk(set(), survey.remarks, is_anndata(root))
         found = list(_limited(walk.datasets(root, "/", "/", 1, ""), survey.remarks))
@@ -55,11 +55,9 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
         survey.rows = list(map(_row, listed))
         largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
         survey.slow = [note for one in largest for note in _slow(one, files, first)]
-    finally:
-        files.drop_handles()
     if not choice.fields or any(name.startswith(ITSELF) for name in choice.fields):
         found = listed
-    for recipe in guesses(data, found, choice, survey.remarks, Probe(paths)):
+    for recipe in guesses(data, found, choice, survey.remarks, Probe(files, paths)):
         if survey.settle(recipe, given=bool(choice.fields)):
             break
     return survey

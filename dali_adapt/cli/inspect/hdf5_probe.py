@@ -22,7 +22,8 @@ Shapes = dict[str, set[tuple[int, ...]]]  # those that each field has somewhere
 class Probe:
     """Whatever it cannot read is reported when the loader is tried."""
 
-    def __init__(self, paths: list[str]) -> None:
+    def __init__(self, files: OpenFiles, paths: list[str]) -> None:
+        self._files = files
         self.file_count = len(paths)
         self._paths = _spread(paths, _FILES_COMPARED)
 
@@ -48,14 +49,13 @@ class Probe:
         return [name for name, seen in values.items() if len(seen) == count and len(set(seen)) > 1]
 
     def _segments(self, pattern: str, names: Sequence[str], most: int) -> Iterator[Any]:
-        files = OpenFiles()
         try:
             for path in self._paths:
-                root = files[path].handle()
+                root = self._files[path].handle()
                 matches = find_segments(root, pattern, names, path)
                 yield from (root[name] for name in _spread(matches, most // len(self._paths)))
         finally:
-            files.drop_handles()
+            self._files.drop_handles()
 
 
 def _spread(names: list[str], most: int) -> list[str]:

@@ -305,7 +305,7 @@ def _joined(
     filled = [(part, length) for part, length in zip(parts, lengths, strict=True) if length]
     for _, entries in itertools.groupby(enumerate(filled), kind):
         run, run_lengths = zip(*(entry for _, entry in entries), strict=True)
-        joined.append(run[0] if len(run) == 1 else MappedRows.join(run, run_lengths))
+        joined.append(run[0] if len(run) == 1 else type(run[0]).join(run, run_lengths))
         joined[-1].files = run[0].files
         joined_lengths.append(sum(run_lengths))
     return joined, edges_of(joined_lengths)

@@ -6,73 +6,47 @@ import fnmatch
 import itertools
 import os
 import posixpath
-import re
 from collections.abc import Iterable, KeysView, Sequence, Set
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import numpy as np
 
 from ...errors import DataError, nearest_first
-from ..paths import WILDCARD, natural_key
+from ..paths import WILDCARD, Pattern, natural_key, pattern_of
 
-PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+PathArgument = str | os.PathLike[str] | IO[bytes] | Iterable[str | os.PathLike[str] | IO[bytes]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value
 
 ITSELF = "."  # the field that is a dataset which group= has matched
 
-_SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+):/", re.I)  # pathlib drops a URL's second slash
 SPARSE_CURE = (
     "Load it with the library that wrote it, and pass matrix.toarray() to ArraySource, or subclass "
     "Source and return matrix[rows].toarray() from read()."
 )
 
 
-def absolute_patterns(path: PathArgument) -> list[tuple[str, str]]:
+def absolute_patterns(path: PathArgument) -> list[Pattern]:
     """Each path with the folder that it is relative to, which is never taken for a pattern."""
     several = isinstance(path, Iterable) and not (isinstance(path, (str, bytes)) or _is_open(path))
     paths: list[Any] = list(path) if several else [path]  # type: ignore[arg-type]
     if not paths:
         raise ValueError("path is an empty list: name at least one file")
-    return [(os.getcwd(), _local_name(one)) for one in paths]
+    return list(map(_pattern, paths))
 
 
 def _is_open(path: Any) -> bool:
     return isinstance(path, h5py.HLObject) or hasattr(path, "read")
 
 
-def _local_name(path: Any) -> str:
-    if _is_open(path):
-        raise TypeError(
-            f"path must be a file's name, not an open {type(path).__name__}. {_instead_of(path)}"
-        )
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(
-            f"path must be a file's name, a list of them or a pattern, not {path!r:.80}"
-        )
-    name: str = os.path.expanduser(path)
-    if (url := _SCHEME.match(name)) and not os.path.exists(url[0]):
-        # Only the scheme is shown, since the rest may hold a password or a signature.
-        raise ValueError(
-            f"path is a URL ({url[1]}://...), and HDF5Source reads only local files. Download the "
-            "file or mount its storage, and pass its path on this machine."
-        )
-    return name
-
-
-def _instead_of(file: Any) -> str:
-    if isinstance(file, h5py.HLObject):
-        if not file:
-            return "Pass the name that it was opened with."
-        if os.path.isfile(file.file.filename):
-            return f"Pass its {'.filename' if isinstance(file, h5py.File) else '.file.filename'}."
-    elif isinstance(name := getattr(file, "name", None), str) and os.path.isfile(name):
-        return "Pass its .name."
-    return (
-        "Save it to disk and pass that path, or give its h5py datasets to ArraySource, as in "
-        'ArraySource(h5py.File(file)["x"]).'
-    )
+def _pattern(path: Any) -> Pattern:
+    if not isinstance(path, h5py.HLObject):
+        return pattern_of(path)
+    cure = "Pass the name or the file object that it was opened with."
+    if path and os.path.isfile(path.file.filename):
+        cure = f"Pass its {'.filename' if isinstance(path, h5py.File) else '.file.filename'}."
+    raise TypeError(f"path must be a file's name, not an open {type(path).__name__}. {cure}")
 
 
 def group_patterns(group: Any) -> str | tuple[str, ...]:

@@ -16,7 +16,7 @@ from ...errors import DataError, warn
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
-from ..paths import find_files
+from ..paths import Pattern
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
 from .alike import MappedModel
@@ -43,7 +43,7 @@ _MOST_VALUE_BYTES = 256  # of a dataset that is kept in memory, as an attribute 
 class HDF5Arguments(NamedTuple):
     """The arguments of an HDF5Source."""
 
-    patterns: list[tuple[str, str]]
+    patterns: list[Pattern]
     group: str | tuple[str, ...]
     axis: int | None
     constants: frozenset[str]
@@ -62,12 +62,12 @@ class Segment(NamedTuple):
 
 
 def open_segments(
-    arguments: HDF5Arguments, known: Sequence[Segment] | None
+    arguments: HDF5Arguments, known: Sequence[Segment] | None, files: OpenFiles
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
-    opener = _Opener(arguments, warns=known is None)
+    opener = _Opener(arguments, files, warns=known is None)
     progress = OpeningProgress(" files" if arguments.group in ("", "/") else " groups")
-    try:
+    with files, contextlib.closing(progress):
         segments = []
         coming = (
             _found(arguments, opener.files) if known is None else zip(known, repeat(len(known)))
@@ -76,14 +76,11 @@ def open_segments(
             segments.append(opener.add(segment))
             progress.show(len(segments), total)
         return opener.finish(segments)
-    finally:
-        progress.close()
-        opener.files.drop_handles()
 
 
 def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment, int]]:
     """Each segment, and how many there will be if the files to come are like those so far."""
-    paths, count = list(find_files(arguments.patterns)), 0
+    paths, count = files.find(arguments.patterns), 0
     names = arguments.fields.names()
     for seen, path in enumerate(paths, 1):
         groups = find_segments(files[path].handle(), arguments.group, names, path)
@@ -98,9 +95,9 @@ def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment
 
 
 class _Opener:
-    def __init__(self, arguments: HDF5Arguments, warns: bool) -> None:
+    def __init__(self, arguments: HDF5Arguments, files: OpenFiles, warns: bool) -> None:
         """It ``warns`` of doubtful fields, unless that was done when the source was made."""
-        self.files = OpenFiles()
+        self.files = files
         self._arguments = arguments
         self._names = arguments.fields.names()
         self._computed = ComputedNames(arguments.constants)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...errors import DataError, nearest_first, whole_number
 from ...rows.fields import FieldsArgument
 from ...storage.files import Stamp
 from ..base import BuiltInSource
+from ..paths import StorageOptions, checked_options, pattern_name
 from ..readers.base import Reader
 from ..readers.columns import ColumnReader
+from .file import OpenFiles
 from .find import PathArgument, absolute_patterns, group_patterns
 from .opening import ONLY_CONSTANTS, HDF5Arguments, Segment, open_segments
 
@@ -22,7 +23,8 @@ class HDF5Source(BuiltInSource):
     """Rows of datasets in HDF5 files, which are opened read-only.
 
     Args:
-        path: A file, a list of files or a glob pattern.
+        path: A file, a list of files or a glob pattern. A file may also be a URL, such as
+            ``"s3://bucket/data.h5"``, or an open binary file. Those are read in place.
         fields: A dataset's name, or a list or dict of names. ``"table/energy"`` is a member of a
             compound dataset, ``"@name"`` an attribute of the group and ``"image/@name"`` one of a
             dataset. A list within the list or dict is stacked along a new last axis.
@@ -35,9 +37,12 @@ class HDF5Source(BuiltInSource):
             ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
             value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
             a field is packed or an integer field has a fill value.
+        storage_options: Settings for the store that a URL names, as pandas and fsspec take them.
     """
 
     _decode: bool | None = None  # for pickles that have none
+    _storage_options: StorageOptions = None
+    _remote: Sequence[tuple[Any, ...]] = ()
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class HDF5Source(BuiltInSource):
         axis: int | None = 0,
         constants: Iterable[str] = (),
         decode: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(fields)
         names = self._fields().names()
@@ -64,6 +70,7 @@ class HDF5Source(BuiltInSource):
                 raise ValueError(ONLY_CONSTANTS)
         self._request = absolute_patterns(path), group, axis, constants
         self._decode = decode
+        self._storage_options = checked_options(storage_options)
         self.refresh()
 
     def refresh(self) -> None:
@@ -82,7 +89,8 @@ class HDF5Source(BuiltInSource):
         return self._opened_reader(list(map(Segment._make, self._segments)), here)
 
     def _opened_reader(self, known: list[Segment] | None, earlier: Iterable[Stamp] = ()) -> Reader:
-        reader, segments = open_segments(self._hdf5_arguments(), known)
+        opened = OpenFiles(self._storage_options, () if known is None else self._remote)
+        reader, segments = open_segments(self._hdf5_arguments(), known, opened)
         files = {file for column in reader.columns for file in column.files()}
         # HDF5 searches for a linked file, in the working folder too, and may find a namesake.
         used = {file.stamp.identity for file in files}
@@ -91,7 +99,8 @@ class HDF5Source(BuiltInSource):
                 f"Cannot read the unpickled source: its links led to {lost[0]!r} when it was made, "
                 "and lead to another file now. Use it in the same working folder, or make it again."
             )
-        self._stamps: list[Any] = [tuple(file.stamp) for file in files]
+        self._stamps: list[Any] = [tuple(f.stamp) for f in files if isinstance(f.stamp, Stamp)]
+        self._remote = opened.saved()
         self._segments: list[Any] = list(map(tuple, segments))
         return reader
 
@@ -101,7 +110,7 @@ class HDF5Source(BuiltInSource):
 
     def __repr__(self) -> str:
         patterns, group, _, _, fields, _ = self._hdf5_arguments()
-        paths = [os.path.join(*pattern) for pattern in patterns]
+        paths = list(map(pattern_name, patterns))
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         shown = repr(group) if isinstance(group, str) else reprlib.repr(list(group))
         rows = sum(length for _, _, length in self._segments)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError, nearest_first
+from ..rows.fields import Fields
 
 # Plain, hashable data, with an entry for each axis that the user named: ("...",), ("at", index),
 # ("slice", start, stop, step), ("list", indices) or ("mask", length, indices).
@@ -16,6 +17,7 @@ RegionSpec = tuple[tuple[Any, ...], ...]
 
 _REST = ("...",)
 _WHOLE = ("slice", None, None, 1)
+_ONE_REGION = "A source has one region for a dataset; join two sources with StackDataset."
 _EXAMPLE = '{"t2m": np.s_[40:104, 100:164]}'
 
 
@@ -26,10 +28,11 @@ class Region(NamedTuple):
     # An array may be in any order and have repeats, and a range may step backwards.
     picks: tuple[range | np.ndarray, ...]
     shape: tuple[int, ...]  # of a delivered row, which lacks the axes that an integer picked from
+    kept: tuple[int, ...]  # the other axes
 
 
-def parse_regions(region: Any, names: Collection[str]) -> dict[str, RegionSpec]:
-    """Check what can be checked without the data. ``names`` are those of the fields."""
+def parse_regions(region: Any, fields: Fields) -> dict[str, RegionSpec]:
+    """Check what can be checked without the data. The result goes by the stored names."""
     if region is None:
         return {}
     if not isinstance(region, Mapping):
@@ -37,11 +40,40 @@ def parse_regions(region: Any, names: Collection[str]) -> dict[str, RegionSpec]:
             f"region must be a dict from a field to slices of one row, such as {_EXAMPLE}, "
             f"not {region!r:.80}"
         )
-    for name in region:
-        if name not in names:
-            listed = nearest_first(str(name), names)
-            raise ValueError(f"region names {name!r}, which is not among the fields: {listed}")
-    return {name: _parse(index, f"region[{name!r}]") for name, index in region.items()}
+    specs: dict[str, RegionSpec] = {}
+    for field, index in region.items():
+        spec = _parse(index, f"region[{field!r}]")
+        for name in _names_of(field, fields):
+            if specs.setdefault(name, spec) != spec:
+                raise ValueError(f"region has two regions for {name!r}. {_ONE_REGION}")
+    return specs
+
+
+def _names_of(field: Any, fields: Fields) -> list[str]:
+    """A key of a dict batch stands for its names."""
+    if field not in fields.keys:
+        if field not in (names := fields.names()):
+            listed = nearest_first(str(field), names)
+            raise ValueError(f"region names {field!r}, which is not among the fields: {listed}")
+        return [field]
+    index = fields.keys.index(field)
+    names, others = fields.names([index]), [n for n in range(len(fields)) if n != index]
+    for name in set(names).intersection(fields.names(others)):
+        raise ValueError(f"region names {field!r}, but {name!r} is read twice. {_ONE_REGION}")
+    return names
+
+
+def select(values: np.ndarray, picks: Sequence[range | np.ndarray | None]) -> np.ndarray:
+    """Each axis by itself. None keeps one whole."""
+    for axis, pick in enumerate(picks):
+        values = values if pick is None else values.take(np.asarray(pick), axis)
+    return values
+
+
+def value_under(spec: RegionSpec, value: np.ndarray, label: str) -> np.ndarray:
+    """For one row that is in memory already."""
+    region = resolve(spec, value.shape, label)
+    return select(value, region.picks).reshape(region.shape)
 
 
 def resolve(spec: RegionSpec, row_shape: tuple[int, ...], label: str) -> Region:
@@ -65,8 +97,8 @@ def resolve(spec: RegionSpec, row_shape: tuple[int, ...], label: str) -> Region:
         picks.append(pick := _pick(entry, size))
         if not len(pick):
             raise misfit(f"it takes nothing from axis {axis}")
-    kept = (pick for pick, entry in zip(picks, entries, strict=True) if entry[0] != "at")
-    return Region(tuple(picks), tuple(map(len, kept)))
+    kept = tuple(axis for axis, entry in enumerate(entries) if entry[0] != "at")
+    return Region(tuple(picks), tuple(len(picks[axis]) for axis in kept), kept)
 
 
 def _parse(index: Any, name: str) -> RegionSpec:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import codes
-from .copying import copy_box, first_outside, prefetch_run
+from .copying import copy_box, copy_listed, first_box_outside, first_outside, prefetch_run
 from .filters import REFUSED, undo, verified
 from .memory import call, export, helper, pointer
 
@@ -41,13 +41,9 @@ def read_chunks(
         return refused
     row, table = pointer(rows, np.int64), pointer(grid, np.int64)
     address, size = pointer(addresses, np.int64), pointer(sizes, np.int32)
-    inflater, free = np.int64(0), np.int64(0)
-    for number in range(filter_count):
-        line = pointer(filters + 8 * codes.FILTER_COLUMNS * number, np.int64)
-        if line[codes.NUMBER] == codes.GZIP and not inflater:
-            inflater, free = call(line[codes.PREPARE], (0,)), line[codes.FINISH]
-            if not inflater:
-                return 0
+    inflater, free = _inflater(filters, filter_count)
+    if free and not inflater:
+        return 0
     first = 0
     while first < count:
         number, stop = row[first] // rows_per_chunk, first + 1
@@ -87,6 +83,62 @@ def read_chunks(
     if inflater:
         call(free, (inflater,))
     return codes.DONE
+
+
+@export
+def read_boxes(
+    file: int,
+    file_bytes: int,
+    chunks: int,  # a line for each: its address, its size, its mask, and the end of its copies
+    chunk_count: int,
+    chunk_bytes: int,
+    filters: int,
+    filter_count: int,
+    scratch: int,
+    room: int,
+    left: int,  # marks the chunks that this kernel has not copied from
+    lines: int,  # from here on as in copy_boxes, each copy's source being its chunk
+    count: int,
+    axes: int,
+    axis_count: int,
+    item_bytes: int,
+    out: int,
+    out_bytes: int,
+) -> int:
+    copies = (lines, axes, axis_count, item_bytes)
+    refused = first_box_outside(copies, count, chunk_bytes, out_bytes)
+    if refused != codes.DONE:
+        return refused
+    inflater, free = _inflater(filters, filter_count)
+    if free and not inflater:
+        return 0
+    first = 0
+    for number in range(chunk_count):
+        chunk = pointer(chunks + 32 * number, np.int64)
+        if number + 1 < chunk_count:
+            prefetch_run(file + chunk[4], chunk[5])
+        values, stop = 0, max(first, min(chunk[3], count))
+        if chunk[1] > 0 and 0 <= chunk[0] <= file_bytes - chunk[1]:
+            stored, buffers = (file + chunk[0], chunk[1], chunk[2]), (scratch, room, inflater)
+            values = _decoded(stored, filters, filter_count, chunk_bytes, buffers)
+        if values:
+            copy_listed(out, values, copies, first, stop, filter_count == 0)
+        else:
+            pointer(left, np.uint8)[number] = 1
+        first = stop
+    if inflater:
+        call(free, (inflater,))
+    return codes.DONE
+
+
+@helper
+def _inflater(filters: int, filter_count: int) -> tuple[Any, Any]:
+    """gzip's decoder and the function that frees it, or two zeros where there is no gzip."""
+    for number in range(filter_count):
+        line = pointer(filters + 8 * codes.FILTER_COLUMNS * number, np.int64)
+        if line[codes.NUMBER] == codes.GZIP:
+            return call(line[codes.PREPARE], (0,)), line[codes.FINISH]
+    return np.int64(0), np.int64(0)
 
 
 @helper

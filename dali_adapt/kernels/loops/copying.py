@@ -12,6 +12,7 @@ from .memory import byte_swapped, export, helper, memcpy, pointer, prefetch, str
 _BYTES_WORTH_MEMCPY = 128
 _MOST_PREFETCHED_BYTES = 4096
 _CACHE_LINE_BYTES = 64
+_LINES_AHEAD = 8
 
 
 @helper
@@ -66,6 +67,14 @@ def prefetch_run(start: int, size: int) -> None:
 @helper
 def copy_box(target: int, source: int, axes: int, axis_count: int, item_bytes: int) -> None:
     """``axes`` has two or more lines of a size, the source's stride and the target's stride."""
+    _copy_box(target, source, axes, axis_count, item_bytes, 0)
+
+
+@helper
+def _copy_box(
+    target: int, source: int, axes: int, axis_count: int, item_bytes: int, ahead: int
+) -> None:
+    """With each line, it fetches the one that lies so many bytes ``ahead``."""
     table, last = pointer(axes, np.int64), 3 * (axis_count - 1)
     planes = 1
     for axis in range(axis_count - 2):
@@ -79,6 +88,8 @@ def copy_box(target: int, source: int, axes: int, axis_count: int, item_bytes: i
             start += place * table[3 * axis + 1]
             to += place * table[3 * axis + 2]
         for _ in range(lines):
+            if ahead:
+                prefetch_run(start + ahead, count * step_from)
             if step_from == item_bytes and step_to == item_bytes:
                 copy(to, start, count * item_bytes)
             elif step_from == -1 and step_to == 1 and count >= 8:
@@ -87,6 +98,57 @@ def copy_box(target: int, source: int, axes: int, axis_count: int, item_bytes: i
                 _copy_strided(to, start, count, step_to, step_from, item_bytes)
             to += line_to
             start += line_from
+
+
+@export
+def copy_boxes(
+    source: int,
+    source_bytes: int,
+    lines: int,  # like axes, as in kernels.boxes.Copies
+    count: int,
+    axes: int,
+    axis_count: int,
+    item_bytes: int,
+    out: int,
+    out_bytes: int,
+) -> int:
+    copies = (lines, axes, axis_count, item_bytes)
+    refused = first_box_outside(copies, count, source_bytes, out_bytes)
+    if refused == DONE:
+        copy_listed(out, source, copies, 0, count, True)
+    return refused
+
+
+@helper
+def first_box_outside(copies: Any, count: int, source_bytes: int, out_bytes: int) -> int:
+    lines, axes, axis_count, item_bytes = copies
+    table = pointer(axes, np.int64)
+    for place in range(count):
+        line = pointer(lines + 8 * (2 + axis_count) * place, np.int64)
+        source_end, out_end = line[0] + item_bytes, line[1] + item_bytes
+        for axis in range(axis_count):
+            if min(line[2 + axis] - 1, table[3 * axis + 1], table[3 * axis + 2]) < 0:
+                return place
+            source_end += (line[2 + axis] - 1) * table[3 * axis + 1]
+            out_end += (line[2 + axis] - 1) * table[3 * axis + 2]
+        if min(line[0], line[1]) < 0 or source_end > source_bytes or out_end > out_bytes:
+            return place
+    return DONE
+
+
+@helper
+def copy_listed(out: int, source: int, copies: Any, first: int, stop: int, is_far: bool) -> None:
+    """A processor foresees no lines that lie apart, so those of a source that ``is_far`` from its
+    cache are fetched a plane, or some lines, ahead."""
+    lines, axes, axis_count, item_bytes = copies
+    table, last, ahead = pointer(axes, np.int64), 3 * (axis_count - 1), 0
+    if is_far and table[last + 1] <= _CACHE_LINE_BYTES:
+        ahead = table[last - 5] if axis_count > 2 else _LINES_AHEAD * table[last - 2]
+    for place in range(first, stop):
+        line = pointer(lines + 8 * (2 + axis_count) * place, np.int64)
+        for axis in range(axis_count):
+            table[3 * axis] = line[2 + axis]
+        _copy_box(out + line[1], source + line[0], axes, axis_count, item_bytes, ahead)
 
 
 @helper

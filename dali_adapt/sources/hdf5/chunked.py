@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import DataError
+from ...kernels.boxes import Copies, box_slices, copy_boxes
 from ...kernels.gather import as_lines
 from ...kernels.library import compiled
-from ...rows.ranges import runs_of
+from ...rows.ranges import run_edges, runs_of
 from ...storage.readahead import storage_is_cold
+from ..boxes import Boxes, strides_of
 from .chunk_index import ChunkIndex
 from .codecs import Decoder, Filter
 from .dataset import DatasetInfo, Route, StoredRows, describe_rows
@@ -30,6 +32,16 @@ class _ChunkRow(NamedTuple):
     number: int
     target: slice
     within: slice | np.ndarray
+
+
+class _Touched(NamedTuple):
+    """The chunks under some boxes, in the order of their addresses."""
+
+    addresses: np.ndarray
+    sizes: np.ndarray
+    skipped_filters: np.ndarray
+    corners: np.ndarray
+    used: np.ndarray  # the shape of each one's part that lies within the dataset
 
 
 class ChunkedRows(StoredRows):
@@ -52,7 +64,8 @@ class ChunkedRows(StoredRows):
         self._filtered = bool(filters)
         self._chunk_bytes = math.prod(chunk_shape) * info.dtype.itemsize
         self._decoder = Decoder(filters, self._chunk_bytes)
-        self.rows_per_chunk, *self._tile_shape = info.rows_first(chunk_shape, 1)
+        self.chunk_shape: tuple[int, ...] = info.rows_first(chunk_shape, 1)
+        self.rows_per_chunk, *self._tile_shape = self.chunk_shape
         self.scratch_bytes = 2 * self._chunk_bytes
         self._fill_value: np.ndarray | None = None
 
@@ -65,6 +78,81 @@ class ChunkedRows(StoredRows):
                 rows[left], rest := np.empty_like(out, shape=(left.sum(), *out.shape[1:]))
             )
             out[left] = rest
+
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        chunk, index = np.array(self.chunk_shape), self._index
+        shape = np.array([self.info.length, *self.info.row_shape])
+        pieces, places = boxes.split(chunk)
+        numbers = np.ravel_multi_index(tuple(places.T), tuple(-(-shape // chunk)))
+        order = np.lexsort([numbers, index.addresses.ravel()[numbers]])
+        edges = run_edges(numbers[order])
+        firsts = order[edges[:-1]]
+        corners = places[firsts] * chunk
+        tables = (index.addresses, index.sizes, index.skipped_filters)
+        touched = _Touched(
+            *(table.ravel()[numbers[firsts]].astype(np.int64) for table in tables),
+            corners,
+            np.minimum(chunk, shape - corners),
+        )
+        pieces = pieces.moved(-places * chunk).take(order)
+        left = np.flatnonzero(self._copy_compiled(touched, pieces, edges, out))
+        for number, values in self._decoded(touched, left):
+            copy_boxes(values, *pieces.take(slice(edges[number], edges[number + 1])), out)
+
+    def _copy_compiled(
+        self, touched: _Touched, pieces: Boxes, edges: np.ndarray, out: np.ndarray
+    ) -> np.ndarray:
+        """Marks the chunks that it has left."""
+        info, library, filters = self.info, compiled(), self._decoder.for_kernel
+        addresses, sizes, skipped, _, used = touched
+        usable = library is not None and filters is not None and out.flags.c_contiguous
+        if not usable or (file := info.file.mapped(info.label)) is None:
+            return np.ones(len(sizes), bool)
+        assert library is not None and filters is not None
+        if storage_is_cold():
+            info.file.bytes.will_need(addresses, addresses + sizes, info.label, None)
+        if self._filtered:  # see _decode
+            sizes = sizes * ((sizes != self._chunk_bytes) | (used == self.chunk_shape).all(axis=1))
+        strides = info.rows_first(strides_of(self._chunk_shape, info.dtype.itemsize), 0)
+        copies = Copies.of(pieces.starts @ strides, strides, pieces.sizes, pieces.targets, out)
+        room, left = self._decoder.most_bytes, np.zeros(len(sizes), bool)
+        library.run(
+            "read_boxes",
+            len(sizes) * max(self._chunk_bytes, _BYTES_OF_A_SMALL_CHUNK),
+            *(file, len(file), np.stack([addresses, sizes, skipped, edges[1:]], axis=1)),
+            *(len(sizes), self._chunk_bytes, filters, len(filters)),
+            *(np.empty(3 * room if len(filters) else 0, np.uint8), room, left),
+            *copies.arguments(out),
+        )
+        return left
+
+    def _decoded(self, touched: _Touched, wanted: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each wanted chunk's number among the touched ones, and its values, rows first."""
+        addresses, sizes, skipped, corners, used = touched
+        written = wanted[sizes[wanted] > 0]
+        starts, stops = addresses[written], addresses[written] + sizes[written]
+        stored = self.info.file.bytes.read_ranges(starts, stops, self.info.label)
+        for number in wanted.tolist():
+            corner, shape = corners[number].tolist(), used[number].tolist()
+            rows, *region = box_slices(corner, shape)
+            chunk_row = _ChunkRow(rows.start // self.rows_per_chunk, rows, rows)
+            if not sizes[number]:
+                yield number, np.broadcast_to(self._fill(chunk_row, tuple(region)), shape)
+                continue
+            data, crop = next(stored), tuple(map(slice, shape[1:]))
+            try:
+                values = self._decode(data, int(skipped[number]), chunk_row, tuple(region), crop)
+            except Exception as error:
+                ends = np.unique([rows.start, rows.stop - 1])
+                raise self._damaged(ends, addresses[number], error) from error
+            yield number, values
+
+    def _damaged(self, rows: np.ndarray, address: int, error: Exception) -> DataError:
+        return DataError(
+            f"Cannot read {describe_rows(rows)} of {self.info.label}: the chunk at byte "
+            f"{address:,} is damaged ({error}). Restore the file from a good copy, or leave these "
+            "rows out with a Subset."
+        )
 
     def may_need_h5py(self) -> bool:
         """For a chunk that was never written, or one at an edge that may be stored unfiltered."""
@@ -101,8 +189,8 @@ class ChunkedRows(StoredRows):
         """For each axis, rows first: its size, a chunk's size, and the strides in a chunk and in
         the output. An axis that no chunk cuts is joined to the one before it."""
         info, item_bytes = self.info, self.info.dtype.itemsize
-        in_chunk = info.rows_first(_strides(self._chunk_shape, item_bytes), 0)
-        in_output = _strides((1, *info.row_shape), item_bytes)
+        in_chunk = info.rows_first(strides_of(self._chunk_shape, item_bytes), 0)
+        in_output = strides_of((1, *info.row_shape), item_bytes)
         grid = [[info.length, self.rows_per_chunk, in_chunk[0], in_output[0]]]
         axes = zip(info.row_shape, self._tile_shape, in_chunk[1:], in_output[1:], strict=True)
         for size, step, *strides in axes:
@@ -133,11 +221,7 @@ class ChunkedRows(StoredRows):
             try:
                 values = self._decode(data, int(skipped[chunk]), chunk_row, region, crop)
             except Exception as error:
-                raise DataError(
-                    f"Cannot read {describe_rows(rows[chunk_row.target])} of {self.info.label}: "
-                    f"the chunk at byte {addresses[chunk]:,} is damaged ({error}). Restore the "
-                    "file from a good copy, or leave these rows out with a Subset."
-                ) from error
+                raise self._damaged(rows[chunk_row.target], addresses[chunk], error) from error
             _copy(values[(chunk_row.within, *crop)], out[(chunk_row.target, *region)])
 
     def _chunk_rows(self, rows: np.ndarray) -> Iterator[_ChunkRow]:
@@ -183,10 +267,6 @@ class ChunkedRows(StoredRows):
             first = chunk_row.number * self.rows_per_chunk
             self._fill_value = self._via_h5py.element(first, [part.start for part in region])
         return self._fill_value
-
-
-def _strides(shape: tuple[int, ...], item_bytes: int) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
 
 
 def _copy(tile: np.ndarray, target: np.ndarray) -> None:

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...kernels.boxes import copy_boxes
 from ...storage.base import Watched
+from ..boxes import Boxes, Tiling
 from .file import HDF5File
 from .packing import Packing
 
@@ -45,6 +47,13 @@ class DatasetInfo:
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * self.dtype.itemsize
 
+    def member_type(self, member: Sequence[str]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """Its stored type, and its shape within one row."""
+        dtype, shape = self.dtype, self.row_shape
+        for name in member:
+            dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
+        return dtype, shape
+
     def rows_first(self, per_axis: Sequence[Item], added: Item) -> tuple[Item, ...]:
         """Something given for each stored axis, with the sample axis moved or added in front."""
         if self.axis is None:
@@ -74,6 +83,7 @@ class StoredRows(ABC):
     layout = ""  # how they are stored
     compressed = False
     rows_per_chunk = 1
+    chunk_shape: tuple[int, ...] | None = None  # rows first, where chunks are read whole
     worth_caching = takes_any_order = False
     scratch_bytes = 0
 
@@ -84,6 +94,21 @@ class StoredRows(ABC):
     @property
     def path(self) -> str:
         return self.route.value + (f" ({self.reason})" if self.reason else "")
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """Where chunks, once decoded, are worth keeping for other boxes."""
+        if self.chunk_shape is None or not self.compressed or self.info.file.written_here:
+            return None
+        return Tiling(self.chunk_shape, (0,) * len(self.chunk_shape))
+
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        """Write boxes, at least one, to ``out``. Subclasses read only what lies under them."""
+        pieces, _ = boxes.split([1, *self.info.row_shape])
+        rows, places = np.unique(pieces.starts[:, 0], return_inverse=True)
+        self.read(rows, values := np.empty((len(rows), *self.info.row_shape), out.dtype))
+        pieces.starts[:, 0] = places
+        copy_boxes(values, *pieces, out)
 
     @abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:

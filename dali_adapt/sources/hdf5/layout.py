@@ -144,7 +144,9 @@ def _chunked(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) -> St
         _require_filters(dataset, filters, info.label)
         shares_chunks = filters or tuple(tile_shape) != info.row_shape
         reason = reason or "the chunk index is in doubt"
-        return H5pyRows(info, reason, rows_per_chunk if shares_chunks else 1)
+        rows = H5pyRows(info, reason, rows_per_chunk if shares_chunks else 1)
+        rows.chunk_shape = (rows_per_chunk, *tile_shape) if shares_chunks else None
+        return rows
     _require_within_file(int((index.addresses + index.sizes).max()), info)
     plain = not filters and _holds_whole_rows(index, info, chunk_shape)
     if plain and info.file.mapped(info.label) is not None:

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ...kernels.boxes import copy_boxes, copy_boxes_from_bytes
 from ...rows.dense import DenseRows
 from ...rows.ranges import edges_of, range_of, storage_order
 from ...storage.readahead import Sweep, storage_is_cold
+from ..boxes import Boxes, strides_of
 from .dataset import DatasetInfo, Route, StoredRows
 from .via_h5py import H5pyRows
 
@@ -72,6 +74,47 @@ class MappedRows(StoredRows):
         anywhere = np.ndarray(shape, dtype, mapping, strides=(1, *row.strides[1:]))
         return DenseRows(anywhere, self._addresses(rows), True)
 
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        info, shape = self.info, self._shape
+        strides = strides_of(shape, info.dtype.itemsize)
+        if len(self._starts) > 1:
+            boxes, _ = boxes.split([1, *shape[1:]])
+        if (stored := info.file.mapped(self._label)) is None:
+            boxes, offsets, starts, stops = self._ranges_under(boxes, strides)
+            edges, owners = edges_of(stops - starts), range_of(starts, offsets)
+            joined = bytearray().join(info.file.bytes.read_ranges(starts, stops, info.label))
+            stored = np.frombuffer(joined.ljust(edges[-1]), np.uint8)  # checked later
+            offsets = offsets - starts[owners] + edges[owners]
+        else:
+            if storage_is_cold():
+                _, _, starts, stops = self._ranges_under(boxes, strides)
+                info.file.bytes.will_need(starts, stops, info.label, None)
+            offsets = self._offsets_of(boxes, strides)
+        copy_boxes_from_bytes(stored, offsets, strides, boxes.sizes, boxes.targets, out)
+
+    def _offsets_of(self, boxes: Boxes, strides: list[int]) -> np.ndarray:
+        within = boxes.starts[:, 1:] @ np.array(strides[1:], np.int64)
+        return np.asarray(self._addresses(boxes.starts[:, 0]) + within)
+
+    def _ranges_under(
+        self, boxes: Boxes, strides: list[int]
+    ) -> tuple[Boxes, np.ndarray, np.ndarray, np.ndarray]:
+        """The boxes in pieces that have no gap of a page, and each piece's first byte. Then the
+        starts and stops of distinct, ascending ranges that hold the pieces."""
+        piece, extent = list(self._shape), self.info.dtype.itemsize
+        for axis, size in reversed(list(enumerate(boxes.sizes.min(axis=0).tolist()))):
+            if strides[axis] - extent >= _PAGE_BYTES:
+                piece[: axis + 1] = [1] * (axis + 1)
+                break
+            extent += (size - 1) * strides[axis]
+        pieces, _ = boxes.split(piece)
+        offsets = self._offsets_of(pieces, strides)
+        order = np.argsort(offsets)
+        ends = offsets + (pieces.sizes - 1) @ strides + self.info.dtype.itemsize
+        starts, stops = offsets[order], np.maximum.accumulate(ends[order])
+        gaps = np.flatnonzero(starts[1:] > stops[:-1])
+        return pieces, offsets, starts[np.append(0, gaps + 1)], stops[np.append(gaps, -1)]
+
     @cached_property
     def _label(self) -> str:
         return self.info.label
@@ -117,3 +160,10 @@ class TransposedRows(StoredRows):
             taken = np.take(stored, rows[start : start + self._rows_at_once], axis=1)
             by_row = taken.view(info.dtype).reshape(*taken.shape, -1).swapaxes(0, 1)
             out[start : start + len(by_row)].reshape(by_row.shape)[...] = by_row
+
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        info = self.info
+        if (mapping := info.file.mapped(info.label)) is None:
+            return H5pyRows(info, "the file cannot be mapped").read_boxes(boxes, out)
+        stored = np.ndarray(info.shape, info.dtype, mapping, self._offset)
+        copy_boxes(info.by_row(stored), *boxes, out)

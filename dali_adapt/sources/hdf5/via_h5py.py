@@ -17,6 +17,7 @@ from ...rows.dense import object_bytes
 from ...rows.ranges import runs_of
 from ...runtime.allowance import bytes_left, reserve
 from ...storage.base import Watched
+from ..boxes import Boxes
 from ..chunks import spans
 from .byte_order import mend_rows
 from .dataset import DatasetInfo, Route, StoredRows, describe_rows
@@ -62,6 +63,15 @@ class H5pyRows(StoredRows):
             for start in range(0, len(alone), _MOST_ROWS_LISTED):
                 places = alone[start : start + _MOST_ROWS_LISTED]
                 out[places] = self._select(dataset, rows[places], ())
+
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        firsts = boxes.starts[:, 0]
+        last = (firsts + boxes.sizes[:, 0]).max() - 1
+        with self._dataset(np.unique([firsts.min(), last])) as dataset:
+            whole_axes = len(self.info.shape) - dataset.ndim  # those of an array type
+            for (rows, *region), target in boxes.slices():
+                within = region[len(region) - whole_axes :]
+                out[target] = self._select(dataset, rows, region)[(..., *within)]
 
     def region(self, rows: slice, region: Sequence[slice]) -> np.ndarray:
         with self._dataset(np.array([rows.start, rows.stop - 1])) as dataset:
@@ -122,11 +132,21 @@ class VirtualRows(H5pyRows):
     further sources for missing, and reads them as fill."""
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        rows_at_once = _SOURCES_OPEN_AT_ONCE * self.info.length // len(self.files)
-        chunks_at_once = max(1, rows_at_once // self.rows_per_chunk)
-        for start, stop in runs_of(rows // (chunks_at_once * self.rows_per_chunk)):
+        for start, stop in runs_of(rows // self._rows_at_once):
             with h5py_lock:  # or threads would keep the dataset open for one another
                 super().read(rows[start:stop], out[start:stop])
+
+    def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        pieces, places = boxes.split([self._rows_at_once, *self.info.row_shape])
+        order = np.argsort(places[:, 0], kind="stable")
+        for start, stop in runs_of(places[order, 0]):
+            with h5py_lock:
+                super().read_boxes(pieces.take(order[start:stop]), out)
+
+    @property
+    def _rows_at_once(self) -> int:
+        rows = _SOURCES_OPEN_AT_ONCE * self.info.length // len(self.files)
+        return max(1, rows // self.rows_per_chunk) * self.rows_per_chunk
 
     def _select(self, dataset: h5py.Dataset, rows: Any, region: Sequence[slice]) -> np.ndarray:
         values = super()._select(dataset, rows, region)

@@ -13,11 +13,16 @@ _VALUES_WORTH_A_SLICE = 64  # below it, an index for each value is quicker than 
 
 
 def join_runs(
-    values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, gap: int = 0
+    values: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    gap: int = 0,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     """``values[start : start + size]`` for each, end to end, with ``gap`` zeros after each."""
     values, count = np.ascontiguousarray(values), len(starts)
-    out = (np.zeros if gap else np.empty)(int(sizes.sum()) + gap * count, values.dtype)
+    if out is None:
+        out = (np.zeros if gap else np.empty)(int(sizes.sum()) + gap * count, values.dtype)
     if (library := compiled()) is not None:
         starts, sizes = (_words(one, count) * values.itemsize for one in (starts, sizes))
         given = (

@@ -151,9 +151,9 @@ def refuse_sparse(values: Any, label: str) -> None:
     if hasattr(type(values), "nnz"):
         dense = "toarray" if hasattr(values, "toarray") else "todense"
         raise DataError(
-            f"{label} is a sparse matrix, and a source takes only dense arrays. Pass "
-            f"matrix.{dense}() if that fits in memory, or subclass Source and return "
-            f"matrix[rows].{dense}() from read()."
+            f"{label} is a sparse matrix, where only a dense array can be taken. Give ArraySource "
+            "one whole CSR matrix of SciPy, or HDF5Source the file that holds one. A Source of "
+            f"your own returns matrix[rows].{dense}() from read()."
         )
 
 

@@ -13,6 +13,7 @@ from .dense import DenseRows
 from .dtypes import OBJECT, as_tensor, holds_arrays
 from .ragged import RaggedRows, joined_shapes
 from .ranges import bounds_of
+from .sparse import SparseRows
 
 Rows = DenseRows | RaggedRows
 
@@ -32,6 +33,8 @@ def concatenate(pieces: Sequence[Rows], allocate: Allocate = np.empty) -> Rows:
         return pieces[0]
     dense = [piece for piece in pieces if isinstance(piece, DenseRows)]
     if len(dense) == len(pieces) and len({piece.row_type for piece in dense}) == 1:
+        if len(sparse := [p for p in dense if isinstance(p, SparseRows)]) == len(dense):
+            return SparseRows.joined(sparse)
         bounds, (dtype, shape, _) = bounds_of([p.length for p in dense]), dense[0].row_type
         out = allocate((bounds[-1][1], *shape), dtype)
         for piece, (start, stop) in zip(dense, bounds, strict=True):

@@ -28,7 +28,7 @@ def compiled() -> bytes:
     import numba
     from llvmlite import binding as llvm
 
-    from . import chunks, heap, order, rows  # noqa: F401  (importing lists their kernels)
+    from . import chunks, heap, order, rows, sparse  # noqa: F401  (importing lists their kernels)
     from .memory import EXPORTED
 
     counts = {kernel.__name__: kernel.__code__.co_argcount for kernel in EXPORTED}

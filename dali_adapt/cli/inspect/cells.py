@@ -1,0 +1,64 @@
+"""AnnData and 10x files, whose samples are cells, and other files that hold a sparse matrix."""
+
+from __future__ import annotations
+
+import h5py
+
+from ...errors import DataError
+from ...sources.hdf5.source import HDF5Source
+from ...sources.hdf5.sparse import csr_shape, is_10x, is_sparse_matrix, text_attribute
+from .hdf5_conventions import SPARSE, is_anndata
+from .hdf5_guess import DatasetSummary
+from .recipe import Recipe
+
+_MOST_LABELS = 4
+
+
+def recipe_for_cells(
+    data: str, root: h5py.Group, found: list[DatasetSummary], remarks: list[str]
+) -> Recipe | None:
+    """The matrix, with the columns that are likely its labels. None if there is no such matrix."""
+    in_anndata = is_anndata(root) and isinstance(root.get("obs"), h5py.Group)
+    name = _matrix_of_anndata(root) if in_anndata else _largest_if_sparse(found)
+    if name is None or not _has_rows(matrix := root[name]):
+        return None
+    others = []
+    if in_anndata:
+        kinds = {
+            key: text_attribute(one, "encoding-type") for key, one in root["obs"].items() if one
+        }
+        others = [f"obs/{key}" for key, kind in kinds.items() if kind == "categorical"]
+        remarks.append(
+            f"A sample is a cell, with a value of {name!r} for each gene. Any other column of obs, "
+            "layer or array of obsm can be a field too."
+        )
+    elif is_10x(matrix):
+        others = [f"{name}/barcodes"]
+        remarks.append(f"A sample is a cell, with a count of {name!r} for each gene.")
+    if in_anndata and others:
+        remarks.append(
+            "Categories of text come as lists of strings. For class numbers, give such a field "
+            f"the transform T.Labels.fit(source, {others[0]!r})."
+        )
+    return Recipe(HDF5Source, (data,), [name, *others[:_MOST_LABELS]])
+
+
+def _matrix_of_anndata(root: h5py.Group) -> str | None:
+    layers = (f"layers/{name}" for name in root.get("layers", ()))
+    return next((name for name in ("X", *layers, "raw/X") if root.get(name) is not None), None)
+
+
+def _largest_if_sparse(found: list[DatasetSummary]) -> str | None:
+    parts = [one for one in found if one.role == SPARSE and one.name == "indices"]
+    largest = max(parts, key=lambda one: one.weight, default=None)
+    dense = max((one.weight for one in found if not one.role), default=0)
+    return largest.group.strip("/") or "/" if largest and 2 * largest.weight >= dense else None
+
+
+def _has_rows(matrix: h5py.Group | h5py.Dataset) -> bool:
+    if isinstance(matrix, h5py.Dataset):
+        return bool(matrix.shape)
+    try:
+        return is_sparse_matrix(matrix) and bool(csr_shape(matrix, ""))
+    except DataError:
+        return False  # the survey has a remark on it

@@ -1,0 +1,72 @@
+"""The entries of a sparse matrix: collecting those of some rows, and making dense rows of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .library import compiled
+from .loops.codes import DONE
+from .runs import join_runs
+
+_BYTES_STREAMED = 2 << 20  # less may still be in the cache when the loop gets to it
+_WIDEST_ROW_STREAMED = 1 << 20  # it has to stay in the cache
+
+
+def entry_type(values: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype([("column", np.int32), ("value", values)])
+
+
+def joined_entries(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """As bytes, since NumPy would copy records member by member."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+
+
+def collect_compiled(
+    indices: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    width: int,
+    places: np.ndarray | None,
+    out: np.ndarray,
+) -> np.ndarray | None:
+    """Write the entries of these runs to ``out``, and return how many each has.
+
+    ``places`` has each column's new number, or -1 to leave it out. The result is None where there
+    is no kernel yet, and where a run has an index twice or out of range.
+    """
+    usable = all(one.flags.c_contiguous and one.dtype.isnative for one in (indices, values))
+    if (library := compiled()) is None or not usable or indices.itemsize < 4:
+        return None
+    kept = np.empty(len(starts), np.int64)
+    refused = library.attempt(
+        "collect_entries",
+        out.nbytes,
+        *(indices, indices.itemsize, values, values.itemsize, min(len(indices), len(values))),
+        *(_words(starts), _words(sizes), len(starts), width, 0 if places is None else places),
+        *(np.zeros(width, np.int64), out, len(out), kept),
+    )
+    return kept if refused == DONE else None
+
+
+def spread(entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+    """Make each run of entries a line of ``out``, which is contiguous and of their values' type."""
+    if (library := compiled()) is None:
+        own = join_runs(entries, starts, sizes)
+        out[...] = 0
+        out[np.arange(len(out)).repeat(sizes), own["column"]] = own["value"]
+        return
+    streams = out.nbytes >= _BYTES_STREAMED and out[0].nbytes <= _WIDEST_ROW_STREAMED
+    library.run(
+        "spread_entries",
+        out.nbytes,
+        *(entries, len(entries), out.itemsize, _words(starts), _words(sizes), *out.shape),
+        *(np.empty_like(out[0]) if streams else 0, out),
+    )
+
+
+def _words(numbers: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(numbers, np.int64)

@@ -1,0 +1,304 @@
+"""A sparse matrix in CSR form as a column. Its rows are dense only once they are a batch."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DataError
+from ..kernels.runs import join_runs
+from ..kernels.sparse import collect_compiled, entry_type, joined_entries
+from ..rows.conversion import delivered_type
+from ..rows.dtypes import RowType
+from ..rows.ragged import RaggedRows
+from ..rows.ranges import consecutive, edges_of, range_of, runs_of
+from ..rows.sparse import SparseRows
+from ..runtime.allowance import reserve
+from ..runtime.buffers import Allocate
+from ..runtime.meter import BYTES_READ, READ, count, timed
+from ..storage.base import Watched
+from .chunks import Chunking
+from .column import Column
+from .readers.base import Reader
+from .regions import Region
+
+_MOST_COLUMNS = 2**31 - 1
+_ROWS_SAMPLED = 16
+_BYTES_FOR_A_ROW = 16  # where its entries start, and how many there are
+_RESTORE = "Write the matrix again, or restore it from a good copy."
+
+
+class StoredEntries(NamedTuple):
+    """Some rows as they are stored. Both arrays hold each row from its start."""
+
+    indices: np.ndarray
+    values: np.ndarray
+    starts: np.ndarray
+
+
+class Matrix(ABC):
+    """One stored matrix. Row ``r`` has the entries from ``indptr[r]`` up to ``indptr[r + 1]``."""
+
+    rows_per_chunk = 1
+    worth_caching = False
+    scratch_bytes = 0
+    entries_at_once = 1 << 19
+    files: tuple[Watched, ...] = ()
+    indptr: np.ndarray
+    described: str
+
+    def __init__(self, label: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
+        self.label, (self.length, self.width) = label, shape
+        self.dtype = delivered_type(dtype, f"The {label}")
+        if self.dtype.kind not in "biufc" or self.width > _MOST_COLUMNS:
+            raise DataError(
+                f"The {label} has {self.width:,} columns of {dtype}. A sparse matrix must hold "
+                f"numbers, in at most {_MOST_COLUMNS:,} columns. Leave it out."
+            )
+
+    @abstractmethod
+    def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
+        """Of runs that ascend and do not overlap."""
+
+    def check_structure(self, index_count: int, value_count: int) -> None:
+        indptr = self.indptr
+        if indptr.shape != (self.length + 1,) or indptr.dtype.kind not in "iu":
+            cause = (
+                f"it has shape {indptr.shape} and type {indptr.dtype}, but {self.length:,} rows "
+                f"need {self.length + 1:,} integers"
+            )
+        elif indptr[0] != 0:
+            cause = f"it starts at {indptr[0]}, not at 0"
+        elif (falls := indptr[1:] < indptr[:-1]).any():
+            row = int(falls.argmax())
+            cause = f"row {row} starts at {indptr[row]:,} and ends at {indptr[row + 1]:,}"
+        elif index_count != value_count or indptr[-1] > value_count:
+            cause = (
+                f"it counts {indptr[-1]:,} entries, and there are {index_count:,} indices and "
+                f"{value_count:,} values"
+            )
+        else:
+            return
+        raise DataError(f"The indptr of the {self.label} is broken: {cause}. {_RESTORE}")
+
+
+class SciPyMatrix(Matrix):
+    """Used in place, so its arrays are looked up for each read."""
+
+    described = "a sparse matrix, gathered from memory"
+
+    def __init__(self, matrix: Any, label: str) -> None:
+        if matrix.format != "csr" or matrix.ndim != 2:
+            raise DataError(
+                f"{label} is a sparse {matrix.format.upper()} matrix of shape {matrix.shape}, and "
+                "rows can be read only from a CSR matrix with two axes. Pass matrix.tocsr()."
+            )
+        super().__init__(f"sparse {label}", matrix.shape, matrix.dtype)
+        self._matrix = matrix
+        self.check_structure(len(matrix.indices), len(matrix.data))
+
+    @property
+    def indptr(self) -> np.ndarray:  # type: ignore[override]
+        return np.asarray(self._matrix.indptr)
+
+    def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
+        return StoredEntries(self._matrix.indices, self._matrix.data, starts)
+
+
+class SparseColumn(Column):
+    """The rows of these matrices, one after another."""
+
+    is_sparse = True
+
+    def __init__(
+        self,
+        matrices: Sequence[Matrix],
+        lengths: Sequence[int] | None = None,
+        region: Region | None = None,
+    ) -> None:
+        lengths = [matrix.length for matrix in matrices] if lengths is None else lengths
+        first = first_with_rows(matrices)
+        more = f" and {len(matrices) - 1:,} more" if len(matrices) > 1 else ""
+        shape = (first.width,) if region is None else region.shape
+        super().__init__(matrices[0].label + more, RowType(first.dtype, shape), sum(lengths))
+        self._matrices, self._width = matrices, first.width
+        self._entry_type = entry_type(first.dtype)
+        self._chosen = None if region is None else _Chosen(np.asarray(region.picks[0]), first.width)
+        heights = [matrix.rows_per_chunk for matrix in matrices]
+        self.chunking = Chunking(edges_of(lengths), np.clip(heights, 1, np.maximum(lengths, 1)))
+        self.worth_caching = any(matrix.worth_caching for matrix in matrices)
+        self.scratch_bytes = max(matrix.scratch_bytes for matrix in matrices)
+
+    def described(self) -> list[str]:
+        late = "; made dense where its batch will be"
+        return list(dict.fromkeys(matrix.described + late for matrix in self._matrices))
+
+    def stored_at(self, row: int) -> str:
+        place = int(range_of(edges := self.chunking.edges, np.array(row)))
+        several = len(self._matrices) > 1
+        return f"row {row - edges[place]} of {self._matrices[place].label}" if several else ""
+
+    def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
+        matrices = self._matrices
+        if rows is not None and len(matrices) > 1:
+            owners = np.flatnonzero(np.bincount(range_of(self.chunking.edges, rows)))
+            matrices = [matrices[owner] for owner in owners]
+        return dict.fromkeys(file for matrix in matrices for file in matrix.files)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Of an average row's entries. A region's share of them is judged from a sample."""
+        lengths = zip(self._matrices, np.diff(self.chunking.edges), strict=True)
+        entries = float(sum(int(matrix.indptr[length]) for matrix, length in lengths))
+        if self._chosen is not None and entries:
+            stored = kept = 1
+            for row in np.unique(np.linspace(0, self.length - 1, _ROWS_SAMPLED, dtype=int)):
+                with suppress(DataError):  # reported with the batch that holds the row
+                    kept += int(self.read_checked(row[None], np.empty).entries.shapes.sum())
+                    stored += next(self._pieces(row[None])).size
+            entries *= kept / stored
+        return (
+            _BYTES_FOR_A_ROW + math.ceil(entries / max(1, self.length)) * self._entry_type.itemsize
+        )
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self._sparse_rows(rows, np.empty).gather_into(out)
+
+    def read_checked(self, rows: np.ndarray, allocate: Allocate) -> SparseRows:
+        try:
+            with timed(READ):
+                read = self._sparse_rows(rows, allocate)
+        finally:
+            self.check_files(rows)
+        count(
+            BYTES_READ,
+            read.entries.nbytes * self.chunking.rows_decoded_for(rows) // max(1, len(rows)),
+        )
+        return read
+
+    def _pieces(self, rows: np.ndarray) -> Iterator[_Piece]:
+        """Small ones, since a region may keep very little of what is read."""
+        owners = range_of(self.chunking.edges, rows)
+        for start, stop in runs_of(owners):
+            matrix = self._matrices[owners[start]]
+            own = rows[start:stop] - self.chunking.edges[owners[start]]
+            starts, stops = (matrix.indptr[at].astype(np.int64) for at in (own, own + 1))
+            sizes = stops - starts
+            for first, after in runs_of(edges_of(sizes)[:-1] // matrix.entries_at_once):
+                yield _Piece(matrix, own[first:after], starts[first:after], sizes[first:after])
+
+    def _sparse_rows(self, rows: np.ndarray, allocate: Allocate) -> SparseRows:
+        pieces, chosen = list(self._pieces(rows)), self._chosen
+        counts, kept = [np.empty(0, np.int64)], [np.empty(0, self._entry_type)]
+        if chosen is None:
+            room, used = sum(piece.size for piece in pieces), 0
+            reserve(room * self._entry_type.itemsize)
+            entries = allocate((room,), self._entry_type)
+            for piece in pieces:
+                counts.append(piece.collect(None, entries[used:], allocate))
+                used += int(counts[-1].sum())
+        else:
+            for piece in pieces:
+                out = allocate((piece.size,), self._entry_type)
+                counts.append(piece.collect(chosen.places, out, allocate))
+                kept.append(out[: counts[-1].sum()].view(np.uint8).copy().view(out.dtype))
+                reserve(kept[-1].nbytes)
+            entries = joined_entries(kept)
+        read = RaggedRows.end_to_end(entries, np.concatenate(counts)[:, None])
+        return SparseRows(read if chosen is None else chosen.repeated(read), self.row_type.shape)
+
+
+class _Piece(NamedTuple):
+    """Some rows of one matrix."""
+
+    matrix: Matrix
+    rows: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    def collect(self, places: np.ndarray | None, out: np.ndarray, allocate: Allocate) -> np.ndarray:
+        """Write their entries to ``out``, and return how many each row has."""
+        stored = self.matrix.entries(self.starts, self.sizes, allocate)
+        kept = collect_compiled(*stored, self.sizes, self.matrix.width, places, out)
+        return _collect(self, stored, places, out) if kept is None else kept
+
+
+def is_sparse_field(reader: Reader, index: int) -> bool:
+    is_stacked = not isinstance(reader.fields.entries[index], str)
+    return not is_stacked and any(one and one.is_sparse for _, one in reader.describe(index))
+
+
+def first_with_rows(matrices: Sequence[Matrix]) -> Matrix:
+    """All others that have rows must be like it."""
+    first, *others = [matrix for matrix in matrices if matrix.length] or matrices[:1]
+    for other in others:
+        if (other.width, other.dtype) != (first.width, first.dtype):
+            raise DataError(
+                f"The segments disagree: the {first.label} has {first.width:,} columns of "
+                f"{first.dtype}, but the {other.label} has {other.width:,} of {other.dtype}. Write "
+                "them with the same columns and type, or give each a source of its own, with a "
+                "region= of the columns that they share, and join those in a ConcatDataset."
+            )
+    return first
+
+
+class _Chosen:
+    """The columns of a region. One that is listed several times is read into its first place."""
+
+    def __init__(self, columns: np.ndarray, width: int) -> None:
+        distinct, firsts, counts = np.unique(columns, return_index=True, return_counts=True)
+        self.places = np.full(width, -1, np.int32)
+        self.places[distinct] = firsts
+        self._by_column = np.argsort(columns, kind="stable")
+        self._repeats = None  # for a first place, where all places are listed, and how many
+        if len(distinct) < len(columns):
+            self._repeats = np.zeros((2, len(columns)), np.int64)
+            self._repeats[:, firsts] = edges_of(counts)[:-1], counts
+
+    def repeated(self, rows: RaggedRows) -> RaggedRows:
+        if self._repeats is None:
+            return rows
+        starts, counts = self._repeats[:, rows.values["column"]]
+        entries = rows.values.repeat(counts)
+        entries["column"] = self._by_column[consecutive(starts, counts)]
+        edges = edges_of(counts)[edges_of(rows.shapes[:, 0])]
+        return RaggedRows.end_to_end(entries, np.diff(edges)[:, None])
+
+
+def _collect(
+    piece: _Piece, stored: StoredEntries, places: np.ndarray | None, out: np.ndarray
+) -> np.ndarray:
+    """As the kernel, but it also adds up the values of an index that a row has twice."""
+    matrix, rows, _, sizes = piece
+    indices, values = (join_runs(one, stored.starts, sizes) for one in stored[:2])
+    owners = np.arange(len(sizes)).repeat(sizes)
+    if (outside := (indices < 0) | (indices >= matrix.width)).any():
+        at = outside.argmax()
+        raise DataError(
+            f"Row {rows[owners[at]]} of the {matrix.label} has the index {indices[at]}, which is "
+            f"out of range: the matrix has {matrix.width:,} columns. {_RESTORE}"
+        )
+    columns = indices.astype(np.int64) if places is None else places[indices]
+    if places is not None:
+        owners, values, columns = (one[columns >= 0] for one in (owners, values, columns))
+    keys = owners * 2**31 + columns
+    if (keys[1:] <= keys[:-1]).any():
+        _, firsts, merged = np.unique(keys, return_index=True, return_inverse=True)
+        later = np.ones(len(keys), bool)
+        later[firsts] = False
+        sums = values[firsts]
+        with np.errstate(all="ignore"):
+            np.add.at(sums, merged[later], values[later])  # in their order, as SciPy does
+        owners, values, columns = owners[firsts], sums, columns[firsts]
+    out["column"][: len(values)], out["value"][: len(values)] = columns, values
+    return np.bincount(owners, minlength=len(sizes))

@@ -1,0 +1,55 @@
+"""Files of cells, as anndata and 10x write them."""
+
+import h5py
+import numpy as np
+
+from ...helpers import require
+
+
+def counts(rows, genes, density=0.1, dtype=np.float32, seed=0):
+    """A CSR matrix whose every seventh row is empty."""
+    random = np.random.default_rng(seed)
+    dense = random.integers(1, 100, (rows, genes)) * (random.random((rows, genes)) < density)
+    dense[::7] = 0
+    return require("scipy.sparse").csr_matrix(dense.astype(dtype))
+
+
+def categorical(values, **options):
+    return require("pandas").Categorical(values, **options)
+
+
+def write_h5ad(path, matrix, obs=None, genes=None, compression=None, **parts):
+    anndata, pandas = require("anndata"), require("pandas")
+    rows, width = matrix.shape
+    cells = pandas.DataFrame(obs or {}, pandas.Index([f"c{n}" for n in range(rows)], object))
+    names = pandas.Index(genes or [f"g{n}" for n in range(width)], object)
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data = anndata.AnnData(matrix, cells, pandas.DataFrame(index=names), **parts)
+        data.write_h5ad(path, compression=compression)
+    return path
+
+
+def write_10x(path, matrix, name="matrix", chunk=500):
+    """Cell Ranger's layout: genes by cells in CSC form, with 64-bit indices."""
+    stored = matrix.T.tocsc()
+    options = {"compression": "gzip", "shuffle": True, "chunks": (chunk,), "maxshape": (None,)}
+    with h5py.File(path, "w") as file:
+        group = file.create_group(name)
+        group.create_dataset("data", data=stored.data, dtype=np.int32, **options)
+        for part in ("indices", "indptr"):
+            group.create_dataset(part, data=getattr(stored, part), dtype=np.int64, **options)
+        group["shape"] = np.array(stored.shape, np.int32)
+        group["barcodes"] = np.array([f"AC{n}-1" for n in range(matrix.shape[0])], "S18")
+        group["features/id"] = np.array([f"ENSG{n}" for n in range(matrix.shape[1])], "S15")
+    return path
+
+
+def write_csr(path, data, indices, indptr, shape, form="csr_matrix", **options):
+    """AnnData's layout of a matrix, from parts that anndata itself might mend or refuse."""
+    with h5py.File(path, "w") as file:
+        group = file.create_group("X")
+        group.attrs.update({"shape": shape} | ({"encoding-type": form} if form else {}))
+        group.create_dataset("data", data=data, **options)
+        group.create_dataset("indices", data=indices, **options)
+        group["indptr"] = indptr
+    return path

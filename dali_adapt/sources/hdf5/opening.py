@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ..column import MemoryColumn
 from ..paths import Pattern
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
+from ..regions import RegionSpec, resolve, value_under
 from .alike import MappedModel
 from .attributes import attribute_of, segment_column
 from .columns import HDF5Column, member_of
@@ -30,6 +31,7 @@ from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
+from .region import under_region
 from .time_units import warn_of_time_units
 
 MOST_SEGMENTS = 2_000_000
@@ -49,6 +51,7 @@ class HDF5Arguments(NamedTuple):
     constants: frozenset[str]
     fields: Fields
     decode: bool | None
+    regions: Mapping[str, RegionSpec]
 
 
 class Segment(NamedTuple):
@@ -148,8 +151,12 @@ class _Opener:
             if self._computed.has(
                 name, group if isinstance(group, h5py.Group) else (), segment.place
             ):
+                resolve(arguments.regions.get(name, ()), (), f"field {name!r}")
                 continue
             if "@" in name and (value := attribute_of(group, name, segment.place)) is not None:
+                if name in arguments.regions:
+                    label = f"attribute {name!r} of {segment.place}"
+                    value = value_under(arguments.regions[name], value, label)
                 self._attributes[name].append(value)
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
@@ -245,6 +252,9 @@ class _Opener:
             if self._warns and arguments.decode is not False:
                 warn_of_default_fill(infos := [part.info for part in parts])
                 warn_of_time_units(infos)
+            if name in arguments.regions:
+                parts[:] = under_region(parts, arguments.regions[name], self._members[name])
+                self._members[name] = ()
             if _differ_in_number_type(parts):
                 column, constant = _values_of(parts), name in arguments.constants
                 label = f"field {name!r} ({column.label})"

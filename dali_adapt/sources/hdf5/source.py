@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import DataError, nearest_first, whole_number
@@ -14,6 +14,7 @@ from ..base import BuiltInSource
 from ..paths import StorageOptions, checked_options, pattern_name
 from ..readers.base import Reader
 from ..readers.columns import ColumnReader
+from ..regions import RegionSpec, parse_regions
 from .file import OpenFiles
 from .find import PathArgument, absolute_patterns, group_patterns
 from .opening import ONLY_CONSTANTS, HDF5Arguments, Segment, open_segments
@@ -37,10 +38,15 @@ class HDF5Source(BuiltInSource):
             ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
             value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
             a field is packed or an integer field has a fill value.
+        region: A dict from a field to the part of each row that is wanted, as in
+            ``{"t2m": np.s_[40:104, 100:164]}``. One axis may take a list of indices, and an integer
+            drops its axis. Only what lies under it is read.
         storage_options: Settings for the store that a URL names, as pandas and fsspec take them.
     """
 
-    _decode: bool | None = None  # for pickles that have none
+    # For pickles that have none of these.
+    _decode: bool | None = None
+    _regions: Mapping[str, RegionSpec] = {}
     _storage_options: StorageOptions = None
     _remote: Sequence[tuple[Any, ...]] = ()
 
@@ -53,6 +59,7 @@ class HDF5Source(BuiltInSource):
         axis: int | None = 0,
         constants: Iterable[str] = (),
         decode: bool | None = None,
+        region: Mapping[Any, Any] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(fields)
@@ -70,6 +77,7 @@ class HDF5Source(BuiltInSource):
                 raise ValueError(ONLY_CONSTANTS)
         self._request = absolute_patterns(path), group, axis, constants
         self._decode = decode
+        self._regions = parse_regions(region, self._fields())
         self._storage_options = checked_options(storage_options)
         self.refresh()
 
@@ -106,10 +114,10 @@ class HDF5Source(BuiltInSource):
 
     def _hdf5_arguments(self) -> HDF5Arguments:
         fields = self._fields()
-        return HDF5Arguments(*self._request, fields, self._decode)
+        return HDF5Arguments(*self._request, fields, self._decode, self._regions)
 
     def __repr__(self) -> str:
-        patterns, group, _, _, fields, _ = self._hdf5_arguments()
+        patterns, group, _, _, fields, *_ = self._hdf5_arguments()
         paths = list(map(pattern_name, patterns))
         where = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         shown = repr(group) if isinstance(group, str) else reprlib.repr(list(group))

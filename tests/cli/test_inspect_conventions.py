@@ -40,8 +40,8 @@ ANNOTATIONS = {
     ],
     ids=["10x", "AnnData"],
 )
-def test_a_sparse_matrix_gets_no_loader(tmp_path, capsys, stored):
-    with pytest.raises(DataError, match=r"sparse matrix.*toarray"):
+def test_a_sparse_matrix_without_a_shape_gets_no_loader(tmp_path, capsys, stored):
+    with pytest.raises(DataError, match=r"sparse matrix.*'shape'"):
         inspected(capsys, write(tmp_path / "a.h5", **stored))
     assert "HDF5Source(" not in capsys.readouterr().out
 

@@ -21,6 +21,7 @@ from ...sources.hdf5.find import ITSELF, absolute_patterns
 from ...sources.hdf5.layout import describe, describe_layout, stored_rows
 from ...sources.hdf5.links import holder_of
 from ...sources.paths import natural_key
+from .cells import recipe_for_cells
 from .hdf5_conventions import (
     axis_names,
     first_dimension,
@@ -55,6 +56,10 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
         survey.rows = list(map(_row, listed))
         largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
         survey.slow = [note for one in largest for note in _slow(one, files, first)]
+        is_free = not choice.fields and choice.group is None
+        cells = recipe_for_cells(data, root, found, survey.remarks) if is_free else None
+    if cells and survey.settle(cells, given=False):
+        return survey
     if not choice.fields or any(name.startswith(ITSELF) for name in choice.fields):
         found = listed
     for recipe in guesses(data, found, choice, survey.remarks, Probe(files, paths)):

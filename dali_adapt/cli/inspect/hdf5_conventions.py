@@ -10,8 +10,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...sources.hdf5.find import SPARSE_CURE, is_bare_dimension, is_sparse_matrix
+from ...errors import DataError
+from ...sources.hdf5.find import is_bare_dimension
 from ...sources.hdf5.packing import misleading_attributes, packing_attributes
+from ...sources.hdf5.sparse import csr_shape, is_sparse_matrix
 
 SPARSE = "a part of a sparse matrix"
 
@@ -23,7 +25,10 @@ _ANNDATA_CELLS = re.compile(r"/(X|raw/X|(layers|obsm)(/.*)?|obs(/(?!_index$)[^/]
 def role_of_group(group: h5py.Group, path: str, remarks: list[str]) -> str:
     """What everything within it is, if that is not data."""
     if is_sparse_matrix(group):
-        remarks.append(f"{path!r} is a sparse matrix, which HDF5Source cannot read. {SPARSE_CURE}")
+        try:
+            csr_shape(group, f"sparse matrix {path!r}")
+        except DataError as error:
+            remarks.append(str(error))
         return SPARSE
     if "pandas_type" in group.attrs:
         remarks.append(

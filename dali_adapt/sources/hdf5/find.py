@@ -21,11 +21,6 @@ Member = tuple[str, ...]  # the way down through a compound type; empty for the 
 
 ITSELF = "."  # the field that is a dataset which group= has matched
 
-SPARSE_CURE = (
-    "Load it with the library that wrote it, and pass matrix.toarray() to ArraySource, or subclass "
-    "Source and return matrix[rows].toarray() from read()."
-)
-
 
 def absolute_patterns(path: PathArgument) -> list[Pattern]:
     """Each path with the folder that it is relative to, which is never taken for a pattern."""
@@ -211,22 +206,7 @@ def find_dataset(
     return node, tuple(member)
 
 
-def is_sparse_matrix(group: h5py.Group) -> bool:
-    """In the compressed layout of SciPy, AnnData and 10x, in SciPy's COO, or in MATLAB's."""
-    has_shape = "shape" in group.attrs or "shape" in group  # else it may be a list of points
-    return (
-        "MATLAB_sparse" in group.attrs
-        or all(name in group for name in ("data", "indices", "indptr"))
-        or (has_shape and all(name in group for name in ("data", "row", "col")))
-    )
-
-
 def _group_error(group: h5py.Group, field: str, place: str) -> DataError:
-    if is_sparse_matrix(group):
-        return DataError(
-            f"Field {field!r} in {place} is a sparse matrix, and HDF5Source reads only dense "
-            f"datasets. {SPARSE_CURE}"
-        )
     listed = nearest_first("", [posixpath.join(field, str(name)) for name in group])
     return DataError(f"Field {field!r} in {place} is a group. Name a dataset: {listed}.")
 

@@ -27,6 +27,7 @@ from .dataset import DatasetInfo, StoredRows
 from .default_fill import warn_of_default_fill
 from .file import HDF5File, OpenFiles
 from .find import Member, find_dataset, find_segments, is_bare_dimension
+from .group_fields import GroupFields
 from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
@@ -108,6 +109,8 @@ class _Opener:
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
         self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._groups = GroupFields(arguments.axis, arguments.constants, self._open, warns)
+        self._segment_count = 0
         self._warns = warns
         self._ambiguous: set[str] = set()
         self._left_packed = ""  # the first such dataset, in words
@@ -121,6 +124,7 @@ class _Opener:
             raise DataError(
                 f"Cannot read {place}: the file may be damaged ({error}). Try a fresh copy."
             ) from error
+        self._segment_count += 1
         if not lengths and self._arguments.axis is not None:
             computes = any(name in NUMBER_FIELDS for name in self._names)
             raise no_rows_error(self._names) if computes else ValueError(ONLY_CONSTANTS)
@@ -161,6 +165,9 @@ class _Opener:
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
             if (part := model.like_it(group, file, self._with_packing) if model else None) is None:
+                if (rows := self._groups.add(name, group, file, self._segment_count)) is not None:
+                    lengths[name] = rows
+                    continue
                 dataset, member = self._find(group, file, name, segment, met)
                 if self._warns and name not in self._members and is_bare_dimension(dataset):
                     warn(
@@ -247,6 +254,8 @@ class _Opener:
         for name, values in self._attributes.items():
             column = segment_column(values, [f"attribute {name!r} of {s.place}" for s in segments])
             located[name] = Located(column, column.row_type, column.label, per_segment=True)
+        for name, grouped in self._groups.columns(self._parts, lengths, arguments.regions):
+            located[name] = Located(grouped, grouped.row_type, f"field {name!r} ({grouped.label})")
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
             if self._warns and arguments.decode is not False:

@@ -28,7 +28,8 @@ class HDF5Source(BuiltInSource):
             ``"s3://bucket/data.h5"``, or an open binary file. Those are read in place.
         fields: A dataset's name, or a list or dict of names. ``"table/energy"`` is a member of a
             compound dataset, ``"@name"`` an attribute of the group and ``"image/@name"`` one of a
-            dataset. A list within the list or dict is stacked along a new last axis.
+            dataset. A list within the list or dict is stacked along a new last axis. A sparse
+            matrix of AnnData or 10x comes as dense rows, and a categorical column as its values.
         group: Where the fields are: a name that may hold wildcards, or a list of them. Each match
             in each file is a segment. If a field is ``"."``, the matches are datasets, ``"."`` is
             each of them and ``"@name"`` its attribute.

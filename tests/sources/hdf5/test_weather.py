@@ -1,5 +1,7 @@
 """``decode=`` on files that xarray wrote, against xarray; and the kernel that unpacks them."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
@@ -164,3 +166,19 @@ def test_times_that_count_from_different_dates_are_called_out(tmp_path):
         HDF5Source(tmp_path / "own*.nc", "time")
     assert HDF5Source(tmp_path / "own*.nc", "time", decode=False)[:].tolist() == [0, 1, 0, 1]
     assert HDF5Source(tmp_path / "one*.nc", "time")[:].tolist() == [0, 1, 31, 32]
+
+
+REGIONS = [np.s_[:, 2:7, 8:33], np.s_[1, ::2], np.s_[[1, 0], 3:, -7:], np.s_[..., [39, 0, 17]]]
+
+
+@pytest.mark.parametrize("storage", STORAGE, ids=str)
+@pytest.mark.parametrize("region", REGIONS, ids=str)
+def test_clips_of_a_region_are_xarrays(tmp_path, storage, region):
+    _, whole = months(tmp_path, **storage)
+    source = HDF5Source(tmp_path / "*.nc", ["t", "time"], decode=True, region={"t": region})
+    expected = np.array([row[region] for row in whole], "f4")
+    clips = pickle.loads(pickle.dumps(Clips(source, 3, across_segments=True)))
+    ((t, time),) = load(clips, 13, True)
+    np.testing.assert_array_equal(t, expected[time])
+    ((t, time),) = load(clips, 13, True, transform=T.Normalize(280, 8))
+    np.testing.assert_allclose(t, (expected[time] - 280) / 8, atol=1e-5)

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from ..rows.fields import Fields, FieldsArgument
 from ..runtime.process import on_fork
 from ..storage.files import LocalFile
 from .base import BuiltInSource
+from .boxes import BoxAccess, Boxes
 from .chunks import Chunking, spans
 from .column import Column, MemoryColumn
 from .readers.base import Reader
 from .readers.columns import whole_columns
 
 _THREAD_SAFE_LIBRARIES = ("h5py", "torch", "zarr")
+_LIBRARIES_THAT_SLICE_ANY_AXIS = (*_THREAD_SAFE_LIBRARIES, "dask", "h5netcdf", "netCDF4", "xarray")
 _NETCDF_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 _slicing_lock = threading.RLock()  # one for all: netCDF4, for one, is unsafe even across files
 
@@ -113,7 +115,8 @@ class SlicedColumn(Column):
     def __init__(self, array: Any, label: str) -> None:
         length, *shape = map(int, array.shape)
         self._array = array
-        self._thread_safe = type(array).__module__.split(".")[0] in _THREAD_SAFE_LIBRARIES
+        self._library = type(array).__module__.split(".")[0]
+        self._thread_safe = self._library in _THREAD_SAFE_LIBRARIES
         if isinstance(array, torch.Tensor):
             stored = as_array(array[:0], label).dtype
         elif length and any(hasattr(array, name) for name in _NETCDF_PACKING):
@@ -141,19 +144,46 @@ class SlicedColumn(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         for start, stop in spans(rows, self.chunking.tallest, self.row_type.nbytes):
             first, last = int(rows[start]), int(rows[stop - 1])
-            with contextlib.nullcontext() if self._thread_safe else _slicing_lock:
-                span = stored_array(self._array[first : last + 1], self.label)
-            if span.shape != (last + 1 - first, *self.row_type.shape):
-                raise DataError(
-                    f"Rows {first} to {last} of {self.label} came back with shape {span.shape}. "
-                    "If the array has changed its shape, make the source again."
-                )
-            wanted = span[rows[start:stop] - first]
-            wanted = decode_texts(wanted) if self._encoded else wanted
-            convert(wanted, out[start:stop], self.label, rows[start:stop])
-            is_other = wanted.dtype.kind in "biufc" and wanted.dtype.name != out.dtype.name
-            if is_other and not np.array_equal(wanted, out[start:stop], out.dtype.kind in "fc"):
-                raise DataError(
-                    f"Rows {first} to {last} of {self.label} came back as {wanted.dtype}, and its "
-                    f"dtype, {out.dtype}, cannot hold them. Give it the dtype that its slices have."
-                )
+            span = self._sliced(slice(first, last + 1), (), self.row_type.shape)
+            self._deliver(span[rows[start:stop] - first], out[start:stop], rows[start:stop])
+
+    def box_access(self) -> BoxAccess | None:
+        dtype, shape, _ = self.row_type
+        if self._library not in _LIBRARIES_THAT_SLICE_ANY_AXIS or dtype.hasobject:
+            return None
+        chunk = _stored_chunk(self._array)
+        return BoxAccess.of_one_run((self.length, *shape), dtype, self._read_boxes, chunk)
+
+    def _read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        for (rows, *within), target in boxes.slices():
+            values = self._sliced(rows, within, out[target].shape[1:])
+            self._deliver(values, out[target], np.arange(rows.start, rows.stop))
+
+    def _sliced(self, rows: slice, within: Sequence[slice], shape: tuple[int, ...]) -> np.ndarray:
+        with contextlib.nullcontext() if self._thread_safe else _slicing_lock:
+            values = stored_array(self._array[(rows, *within) if within else rows], self.label)
+        if values.shape != (rows.stop - rows.start, *shape):
+            raise DataError(
+                f"Rows {rows.start} to {rows.stop - 1} of {self.label} came back with shape "
+                f"{values.shape}. If the array has changed its shape, make the source again."
+            )
+        return values
+
+    def _deliver(self, values: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        values = decode_texts(values) if self._encoded else values
+        convert(values, out, self.label, rows)
+        is_other = values.dtype.kind in "biufc" and values.dtype.name != out.dtype.name
+        if is_other and not np.array_equal(values, out, out.dtype.kind in "fc"):
+            raise DataError(
+                f"Rows {rows[0]} to {rows[-1]} of {self.label} came back as {values.dtype}, and "
+                f"its dtype, {out.dtype}, cannot hold them. Give it the dtype that its slices have."
+            )
+
+
+def _stored_chunk(array: Any) -> tuple[int, ...] | None:
+    """xarray keeps that of its file by the names of the axes."""
+    chunk = getattr(array, "chunks", None)
+    if by_name := getattr(array, "encoding", {}).get("preferred_chunks"):
+        chunk = tuple(by_name.get(name) for name in array.dims)
+    is_regular = isinstance(chunk, tuple) and all(isinstance(n, int) and n > 0 for n in chunk)
+    return chunk if is_regular and len(chunk or ()) == len(array.shape) else None

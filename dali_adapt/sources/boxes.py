@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,17 +30,30 @@ class Boxes(NamedTuple):
         targets[:, 0] = np.arange(len(rows))
         return cls(starts, np.broadcast_to(np.array([1, *shape], np.int64), starts.shape), targets)
 
+    @property
+    def rows(self) -> np.ndarray:
+        return self.starts[:, 0]
+
+    def in_rows(self, rows: Any) -> Boxes:
+        """The same boxes of other rows."""
+        starts = self.starts.copy()
+        starts[:, 0] = rows
+        return self._replace(starts=starts)
+
     def take(self, places: Any) -> Boxes:
         return Boxes(self.starts[places], self.sizes[places], self.targets[places])
 
     def moved(self, offset: Any) -> Boxes:
         return self._replace(starts=self.starts + offset)
 
+    def chunk_counts(self, chunk: np.ndarray) -> np.ndarray:
+        """How many chunks each box touches along each axis."""
+        return np.asarray((self.starts + self.sizes - 1) // chunk - self.starts // chunk + 1)
+
     def split(self, chunk: Any) -> tuple[Boxes, np.ndarray]:
         """The part of each box in each chunk that it touches, and that chunk's place."""
         chunk = np.asarray(chunk, np.int64)
-        first = self.starts // chunk
-        counts = (self.starts + self.sizes - 1) // chunk - first + 1
+        first, counts = self.starts // chunk, self.chunk_counts(chunk)
         each = counts.prod(axis=1)
         owners, rest = np.arange(len(each)).repeat(each), consecutive(np.zeros_like(each), each)
         places = first[owners]
@@ -63,6 +76,29 @@ class Tiling(NamedTuple):
 
     chunk: tuple[int, ...]
     shift: tuple[int, ...]  # of the first value within its chunk, as under a region
+
+
+class BoxAccess(NamedTuple):
+    """How a column gives boxes. The rows from ``edges[r]`` on are a run of ``shapes[r]``."""
+
+    dtype: np.dtype[Any]
+    edges: np.ndarray
+    shapes: np.ndarray
+    tilings: Sequence[Tiling | None]  # for each run whose chunks are worth keeping
+    # No box leaves its run, and no two share a row of the output.
+    read: Callable[[Boxes, np.ndarray], None]
+
+    @classmethod
+    def of_one_run(
+        cls,
+        shape: Sequence[int],
+        dtype: np.dtype[Any],
+        read: Callable[[Boxes, np.ndarray], None],
+        chunk: tuple[int, ...] | None = None,
+    ) -> BoxAccess:
+        """``shape`` and ``chunk`` have the rows first."""
+        tiling = None if chunk is None else Tiling(chunk, (0,) * len(chunk))
+        return cls(dtype, np.array([0, shape[0]]), np.array([shape[1:]], np.int64), [tiling], read)
 
 
 def strides_of(shape: Sequence[int], item_bytes: int) -> list[int]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, describe_bytes
+from ..kernels.boxes import copy_boxes
 from ..rows.conversion import convert, delivered_type
 from ..rows.dense import DenseRows, object_bytes
 from ..rows.dtypes import RowType
@@ -19,8 +20,10 @@ from ..rows.slab import Rows, as_rows
 from ..runtime.buffers import Allocate
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from ..storage.base import Watched
+from .boxes import BoxAccess, Boxes
 from .chunks import Chunking
 
+MOST_ROW_BYTES = 16 << 30
 _ROWS_SAMPLED_FOR_SIZE = 16
 _ROWS_SAMPLED_FOR_IDENTITY = 4
 
@@ -31,6 +34,9 @@ class Column(ABC):
     worth_caching = False  # whether rows, once read, are worth keeping in memory
     takes_any_order = False  # whether ``read`` does as well with rows as they come, repeats too
     scratch_bytes = 0  # what one thread needs beside its output while it reads
+    # Of a column whose rows are another's chunks:
+    is_read_on_demand = False  # whether a row is left unread until a sample needs it
+    is_shared_by_samples = False  # whether a row has room for several samples
 
     def __init__(self, label: str, row_type: RowType, length: int) -> None:
         self.label = label
@@ -53,6 +59,17 @@ class Column(ABC):
     @abstractmethod
     def described(self) -> list[str]:
         """How it is stored and read, and why, for ``explain()``."""
+
+    @property
+    def chunks_in_words(self) -> str:
+        return f"chunks of {self.chunking.tallest:,} rows"
+
+    def warn_of_repeated_decoding(self, limit: int) -> None:  # noqa: B027
+        """For a column that does not fit in ``limit``, under an order that has no blocks."""
+
+    def box_access(self) -> BoxAccess | None:
+        """Where a part of a row of numbers can be read without the rest."""
+        return None
 
     def stored_at(self, row: int) -> str:
         """See Reader."""
@@ -85,6 +102,7 @@ class Column(ABC):
 
     def pick(self, rows: np.ndarray, allocate: Allocate) -> Rows:
         """Any rows, in any order."""
+        require_readable_rows(self.row_type.nbytes, self.label)
         if (found := self.in_place(rows)) is not None:
             count(BYTES_READ, found.nbytes)
             return found
@@ -137,8 +155,28 @@ class MemoryColumn(Column):
         self.check_files(rows)
         convert(self._rows.take(rows).gather(), out, self.label, rows)
 
+    def box_access(self) -> BoxAccess | None:
+        if type(rows := self._rows) is not DenseRows or rows.indices is not None:
+            return None
+        if self.row_type.dtype.hasobject or not self._is_delivered_as_stored:
+            return None
+        return BoxAccess.of_one_run(rows.base.shape, self.row_type.dtype, self._read_boxes)
+
+    def _read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
+        self.check_files(boxes.rows)
+        copy_boxes(cast(DenseRows, self._rows).base, *boxes, out)
+
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         return self._files
+
+
+def require_readable_rows(row_bytes: int, label: str) -> None:
+    if row_bytes > MOST_ROW_BYTES:
+        raise DataError(
+            f"One row of {label} holds {describe_bytes(row_bytes)}, and the limit is "
+            f"{describe_bytes(MOST_ROW_BYTES)}. Check axis=, or read parts of it with Patches or "
+            "region=."
+        )
 
 
 def value_bytes(values: np.ndarray) -> Iterator[bytes]:

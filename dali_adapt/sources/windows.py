@@ -43,6 +43,7 @@ class DecodedRows:
         )
         tallest = column.chunking.tallest
         part_rows = max(1, min(_GROUP_BYTES // row_bytes, _MOST_CHUNKS_IN_A_PART * tallest))
+        part_rows = 1 if column.is_read_on_demand else part_rows
         cuts = rows.places(column.chunking.start_of(rows.at(np.arange(0, len(rows), part_rows))))
         self._edges = np.append(np.unique(cuts), len(rows))
         self._group = max(1, min(_MOST_PARTS_IN_A_GROUP, _GROUP_BYTES // (part_rows * row_bytes)))
@@ -77,7 +78,7 @@ class DecodedRows:
 
     def fill_next(self) -> bool:
         """Decode a few more parts, if any are left."""
-        while (part := self._next_part) < len(self._states):
+        while (part := self._next_part) < len(self._states) and not self._column.is_read_on_demand:
             self._next_part = stop = min(part + self._group, len(self._states))
             if self._fill(np.arange(part, stop)):
                 return True

@@ -59,11 +59,6 @@ def describe(
 
 
 def stored_rows(dataset: h5py.Dataset, info: DatasetInfo, files: OpenFiles) -> StoredRows:
-    if info.row_bytes > MOST_ROW_BYTES:
-        raise DataError(
-            f"One row of the {info.label} holds {describe_bytes(info.row_bytes)}, and the limit "
-            f"is {describe_bytes(MOST_ROW_BYTES)}. Its shape is {info.shape}. Check axis=."
-        )
     creation = dataset.id.get_create_plist()
     rows = _chosen(dataset, creation, info, files)
     rows.layout = sys.intern(describe_layout(creation))

@@ -1,0 +1,1 @@
+"""Boxes within rows as samples."""

@@ -1,0 +1,155 @@
+"""Cutters that pass boxes on: through a Subset or a ConcatDataset, clips, and stacked fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...order.shuffle import EpochSeed
+from ..boxes import Boxes
+from ..clips import _ClipReader
+from ..readers.base import ReadContext, Reader
+from ..readers.columns import ColumnReader
+from ..readers.views import ReaderView
+from .cutters import ColumnCutter, Cutter, RowCutter, StoredRows, Tiles, shapes_with_equal_axes
+from .grid import Size
+
+
+class Cutters:
+    """Finds the cutter for a field. Fields that share a column share its decoded chunks too."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, ColumnCutter | None] = {}
+
+    def of(self, reader: Reader, index: int, size: Size) -> Cutter:
+        if isinstance(reader, ColumnReader):
+            entry = reader.fields.entries[index]
+            if isinstance(entry, str):
+                return self._of_name(reader, entry, size) or RowCutter(reader, index)
+            layers = [
+                cutter for name in entry if (cutter := self._of_name(reader, name, size[:-1]))
+            ]
+            if len(layers) == len(entry):
+                return StackCutter(layers, reader.labels[index])
+        elif isinstance(reader, _ClipReader):
+            return ClipCutter(reader, index, self.of(reader.parts[0], index, size))
+        elif isinstance(reader, ReaderView) and type(reader).stored_rows is ReaderView.stored_rows:
+            owners = zip(reader.parts, reader._own, strict=True)
+            parts = {
+                n: self.of(p, own[index], size) for n, (p, own) in enumerate(owners) if p.length
+            }
+            return RoutingCutter(reader, parts, reader.labels[index])
+        return RowCutter(reader, index)
+
+    def _of_name(self, reader: ColumnReader, name: str, size: Size) -> ColumnCutter | None:
+        column, _, _, member, per_segment = reader._located[name]
+        if (column, size) not in self._made:
+            access = None if member else column.box_access()
+            segments = reader.edges if per_segment else None
+            self._made[column, size] = access and ColumnCutter(column, access, size, segments)
+        return self._made[column, size]
+
+
+class RoutingCutter(Cutter):
+    def __init__(self, view: ReaderView, parts: dict[int, Cutter], label: str) -> None:
+        super().__init__(*parts.values())
+        self._view, self._by_number, self._label = view, parts, label
+
+    def shapes(self, rows: np.ndarray) -> np.ndarray:
+        routes = self._view._route(rows)
+        tables = [self._by_number[number].shapes(own) for number, _, own in routes]
+        places = np.concatenate([np.arange(len(rows))[places] for _, places, _ in routes])
+        return np.asarray(shapes_with_equal_axes(tables, self._label)[np.argsort(places)])
+
+    def cut(self, boxes: Boxes, out: np.ndarray, context: ReadContext) -> None:
+        for part, own in self._routed(boxes):
+            part.cut_as(own, out, context, self._label)
+
+    def stored_under(self, boxes: Boxes, seed: EpochSeed) -> StoredRows:
+        for part, own in self._routed(boxes):
+            yield from part.stored_under(own, seed)
+
+    def stored_in(self, rows: np.ndarray) -> StoredRows:
+        for number, _, own in self._view._route(rows):
+            yield from self._by_number[number].stored_in(own)
+
+    def _routed(self, boxes: Boxes) -> Iterator[tuple[Cutter, Boxes]]:
+        for number, places, own in self._view._route(boxes.rows):
+            yield self._by_number[number], boxes.take(places).in_rows(own)
+
+
+class StackCutter(Cutter):
+    """The last axis counts the layers."""
+
+    def __init__(self, layers: list[ColumnCutter], label: str) -> None:
+        super().__init__(*layers)
+        self._label = label
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.result_type(*(part.dtype for part in self.parts))
+
+    def shapes(self, rows: np.ndarray) -> np.ndarray:
+        return np.column_stack([self.parts[0].shapes(rows), np.full(len(rows), len(self.parts))])
+
+    def cut(self, boxes: Boxes, out: np.ndarray, context: ReadContext) -> None:
+        for part, own, place in self._layers(boxes):
+            part.cut_as(own, out[..., place], context, self._label)
+
+    def stored_under(self, boxes: Boxes, seed: EpochSeed) -> StoredRows:
+        for part, own, _ in self._layers(boxes):
+            yield from part.stored_under(own, seed)
+
+    def stored_in(self, rows: np.ndarray) -> StoredRows:
+        for part in self.parts:
+            yield from part.stored_in(rows)
+
+    def tiles(self) -> list[Tiles]:
+        return [Tiles(column, (*chunk, 1)) for column, chunk in super().tiles()]
+
+    def _layers(self, boxes: Boxes) -> Iterator[tuple[Cutter, Boxes, int]]:
+        firsts, flat = boxes.starts[:, -1], Boxes(*(part[:, :-1] for part in boxes))
+        for first in np.unique(firsts).tolist():
+            for place in range(boxes.sizes[0, -1]):
+                yield self.parts[first + place], flat.take(firsts == first), place
+
+
+class ClipCutter(Cutter):
+    """A box of a clip is a box of each of some frames."""
+
+    def __init__(self, clips: _ClipReader, index: int, frames: Cutter) -> None:
+        super().__init__(frames)
+        self._clips, self._offsets = clips, clips._offsets[index]
+
+    def shapes(self, rows: np.ndarray) -> np.ndarray:
+        shapes = self.parts[0].shapes(self._frames(rows, EpochSeed())[:, 0])
+        time = np.array(np.shape(self._offsets), np.int64)
+        return np.column_stack([np.tile(time, (len(rows), 1)), shapes])
+
+    def cut(self, boxes: Boxes, out: np.ndarray, context: ReadContext) -> None:
+        by_frame = out.reshape(-1, *out.shape[1 + np.ndim(self._offsets) :])
+        self.parts[0].cut(self._of_frames(boxes, context.seed), by_frame, context)
+
+    def stored_under(self, boxes: Boxes, seed: EpochSeed) -> StoredRows:
+        return self.parts[0].stored_under(self._of_frames(boxes, seed), seed)
+
+    def stored_in(self, rows: np.ndarray) -> StoredRows:
+        for anchors in self._clips._possible_anchors(rows, None):
+            for frames in self._clips._merged_frames(anchors, self._offsets):
+                yield from self.parts[0].stored_in(frames)
+
+    def _frames(self, clips: np.ndarray, seed: EpochSeed) -> np.ndarray:
+        anchors = self._clips._anchors(clips, seed)
+        return self._clips._frames(anchors, self._offsets).reshape(len(clips), -1)
+
+    def _of_frames(self, boxes: Boxes, seed: EpochSeed) -> Boxes:
+        frames = self._frames(boxes.rows, seed)
+        if not np.ndim(self._offsets):
+            return boxes.in_rows(frames[:, 0])
+        times = np.arange(length := boxes.sizes[0, 1])
+        each = Boxes(*(part[:, 1:].repeat(length, axis=0) for part in boxes))
+        each.starts[:, 0] = np.take_along_axis(frames, boxes.starts[:, 1:2] + times, 1).ravel()
+        each.sizes[:, 0], each.targets[:, 0] = 1, (boxes.targets[:, :1] * length + times).ravel()
+        return each

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -16,9 +16,10 @@ from ...errors import DataError, warn
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
-from ..paths import find_files
+from ..paths import Pattern
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
+from ..regions import RegionSpec, resolve, value_under
 from .alike import MappedModel
 from .attributes import attribute_of, segment_column
 from .columns import HDF5Column, member_of
@@ -30,6 +31,8 @@ from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
+from .region import under_region
+from .time_units import warn_of_time_units
 
 MOST_SEGMENTS = 2_000_000
 ONLY_CONSTANTS = (
@@ -42,12 +45,13 @@ _MOST_VALUE_BYTES = 256  # of a dataset that is kept in memory, as an attribute 
 class HDF5Arguments(NamedTuple):
     """The arguments of an HDF5Source."""
 
-    patterns: list[tuple[str, str]]
+    patterns: list[Pattern]
     group: str | tuple[str, ...]
     axis: int | None
     constants: frozenset[str]
     fields: Fields
     decode: bool | None
+    regions: Mapping[str, RegionSpec]
 
 
 class Segment(NamedTuple):
@@ -61,12 +65,12 @@ class Segment(NamedTuple):
 
 
 def open_segments(
-    arguments: HDF5Arguments, known: Sequence[Segment] | None
+    arguments: HDF5Arguments, known: Sequence[Segment] | None, files: OpenFiles
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
-    opener = _Opener(arguments, warns=known is None)
+    opener = _Opener(arguments, files, warns=known is None)
     progress = OpeningProgress(" files" if arguments.group in ("", "/") else " groups")
-    try:
+    with files, contextlib.closing(progress):
         segments = []
         coming = (
             _found(arguments, opener.files) if known is None else zip(known, repeat(len(known)))
@@ -75,14 +79,11 @@ def open_segments(
             segments.append(opener.add(segment))
             progress.show(len(segments), total)
         return opener.finish(segments)
-    finally:
-        progress.close()
-        opener.files.drop_handles()
 
 
 def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment, int]]:
     """Each segment, and how many there will be if the files to come are like those so far."""
-    paths, count = list(find_files(arguments.patterns)), 0
+    paths, count = files.find(arguments.patterns), 0
     names = arguments.fields.names()
     for seen, path in enumerate(paths, 1):
         groups = find_segments(files[path].handle(), arguments.group, names, path)
@@ -97,9 +98,9 @@ def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment
 
 
 class _Opener:
-    def __init__(self, arguments: HDF5Arguments, warns: bool) -> None:
+    def __init__(self, arguments: HDF5Arguments, files: OpenFiles, warns: bool) -> None:
         """It ``warns`` of doubtful fields, unless that was done when the source was made."""
-        self.files = OpenFiles()
+        self.files = files
         self._arguments = arguments
         self._names = arguments.fields.names()
         self._computed = ComputedNames(arguments.constants)
@@ -150,8 +151,12 @@ class _Opener:
             if self._computed.has(
                 name, group if isinstance(group, h5py.Group) else (), segment.place
             ):
+                resolve(arguments.regions.get(name, ()), (), f"field {name!r}")
                 continue
             if "@" in name and (value := attribute_of(group, name, segment.place)) is not None:
+                if name in arguments.regions:
+                    label = f"attribute {name!r} of {segment.place}"
+                    value = value_under(arguments.regions[name], value, label)
                 self._attributes[name].append(value)
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
@@ -245,7 +250,11 @@ class _Opener:
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
             if self._warns and arguments.decode is not False:
-                warn_of_default_fill([part.info for part in parts])
+                warn_of_default_fill(infos := [part.info for part in parts])
+                warn_of_time_units(infos)
+            if name in arguments.regions:
+                parts[:] = under_region(parts, arguments.regions[name], self._members[name])
+                self._members[name] = ()
             if _differ_in_number_type(parts):
                 column, constant = _values_of(parts), name in arguments.constants
                 label = f"field {name!r} ({column.label})"

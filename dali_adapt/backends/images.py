@@ -110,7 +110,7 @@ class Decoding(NamedTuple):
         )
         if not pieces[-1]:
             return self.through(encoded, stages, randomness)
-        if not (self.chain.pads_in_caller or self.plan.frame_stages):
+        if not (self.chain.pads_later or self.plan.frame_stages):
             steps = [step for stage in stages for step in stage.steps]
             _refuse_unequal_early(encoded.kinds, steps[1:], randomness)
         results = []
@@ -180,13 +180,9 @@ def _one_clip(place: int, frames: np.ndarray) -> np.ndarray:
 
 
 def unequal_error(
-    kinds: list[RowType],
-    compared: list[RowType],
-    whole: str = "batch",
-    cure: str = "",
-    sure_cure: str = "",
+    kinds: list[RowType], compared: list[RowType], whole: str = "batch", cure: str = ""
 ) -> SampleError:
-    """``cure`` is for differing heights and widths, and ``sure_cure`` for any difference."""
+    """``cure`` is for differing heights and widths."""
     first = kinds[0]
     differs = np.array([kind != compared[0] for kind in compared])
     other = kinds[differs.argmax()]
@@ -200,7 +196,7 @@ def unequal_error(
     return SampleError(
         f"it comes to {other.tensor_dtype} of shape {other.shape}, but the first of its "
         f"{whole} to {first.tensor_dtype} of shape {first.shape}. "
-        + (sure_cure or cure or "Add a crop or a Resize((height, width)), or use batch_size=1."),
+        + (cure or "Add a crop or a Resize((height, width)), or use batch_size=1."),
         differs,
     )
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..rows.dtypes import OBJECT, RowType
+from ..runtime.formatting import counted
 from ..transforms import (
     Cast,
     CodePoints,
@@ -41,7 +42,9 @@ _MOST_CHANNELS = 1 << 10
 _CHANNELS_FIRST, _CHANNELS_LAST = (2, 0, 1), (1, 2, 0)
 _A_PHOTO = RowType(np.dtype(np.uint8), (3, 512, 512))  # stands for samples that only reading tells
 
-Work = Literal["encode", "ragged", "batches", "dense", "view", "images", "graph", "fused"]
+Work = Literal[
+    "encode", "ragged", "batches", "dense", "view", "images", "graph", "fused", "function"
+]
 
 
 class Placement(NamedTuple):
@@ -77,6 +80,8 @@ def make_plan(
     placement: Placement, chain: TransformChain, kind: RowType, on_device: bool = False
 ) -> Plan:
     """For rows of this type. ``on_device``: they come from a cache there."""
+    if chain.functions:
+        return _plan_with_functions(placement, chain, kind)
     if chain.by_sample:
         return _sample_plan(placement, chain, kind, on_device)
     stages, steps, row_bytes = [], chain.before_pad, None
@@ -87,6 +92,8 @@ def make_plan(
         stages += [Stage("ragged", steps)] if steps else []
         stages += [Stage("batches", [chain.pad], TORCH if on_device else KERNEL)]
         stages += [Stage("dense", chain.after_pad)]
+    elif kind.ragged and chain.pads_later:
+        stages += [Stage("ragged", steps), Stage("batches", ())]
     elif kind.ragged:  # the batches' shapes vary, so no DALI graph would fit for long
         stages += [Stage("batches", ()), Stage("dense", steps)]
     elif not kind.dtype.hasobject:
@@ -97,8 +104,28 @@ def make_plan(
     return Plan(working, row_bytes=row_bytes)
 
 
+def _on_the_host(placement: Placement, needs_dali: bool) -> Placement:
+    """For the steps before a per-sample function."""
+    return Placement(needs_dali, False, not needs_dali) if placement.gpu else placement
+
+
+def _plan_with_functions(placement: Placement, chain: TransformChain, kind: RowType) -> Plan:
+    """Only for showing: each part gets its own plan, once a function has shown what it returns."""
+    stages: list[Stage] = []
+    graphs = any(isinstance(step, Dali) for part in chain.before for step in part.steps)
+    following = [*chain.before[1:], chain.last]
+    for before, step, after in zip(chain.before, chain.functions, following, strict=True):
+        stages += make_plan(_on_the_host(placement, graphs), before, kind).stages
+        who = counted(step.processes, "process", "processes") if step.processes else "threads"
+        stages.append(Stage("function", [step], f"sample by sample, in {who}"))
+        kind = assumed_type(after)
+    stages += make_plan(placement, chain.last, kind).stages
+    return Plan([stage for stage in stages if stage.steps])
+
+
 def assumed_type(chain: TransformChain) -> RowType:
     """For a field whose type only reading tells."""
+    chain = chain.before[0] if chain.functions else chain
     if chain.encoder or chain.decodes:
         return RowType(OBJECT, ())
     return _A_PHOTO if chain.by_sample else RowType(np.dtype(np.float32), ())

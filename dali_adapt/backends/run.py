@@ -123,15 +123,11 @@ class Run(NamedTuple):
         backend, chain = self.backend, self.chain
         value = self.through(value, stages, randomness)
         if isinstance(value, UnevenBatches):
-            return value.with_lengths(backend.uneven_batches(value.pieces))
+            return value.on_device(backend)
         if isinstance(value := self._dense(value), DenseRows):
             return backend.batches(value, self.sizes)
-        if not chain.pads_in_caller:
-            kinds = kinds_of(value)
-            can_pad = len({(kind.dtype, kind.shape[1:]) for kind in kinds}) == 1
-            raise unequal_error(
-                kinds, kinds, sure_cure=chain.cure_for_a_late_pad() if can_pad else ""
-            )
+        if not chain.pads_later:
+            raise unequal_error(kinds_of(value), kinds_of(value))
         return [value]
 
     def through(self, value: Any, stages: Sequence[Stage], randomness: Any) -> Any:

@@ -28,6 +28,7 @@ from .padding import UnevenBatches
 from .placement import TORCH, Plan, Stage, make_plan
 from .run import Run, field_batches, is_left_as_text
 
+_INDEX_BYTES = 8
 _PADDING_BYTES = 17  # for each position: two indices and a mask
 
 
@@ -136,6 +137,7 @@ def _footprint(value: Any, stages: Sequence[Stage], run: Run) -> Footprint:
     if isinstance(value, UnevenBatches):
         pieces = map(DenseRows, value.pieces)
         parts = [footprint(piece.row_type, piece.length, stages) for piece in pieces]
+        parts += [Footprint(mask.nbytes, mask.nbytes) for mask in value.masks]
         return Footprint(sum(part.peak for part in parts), sum(part.kept for part in parts))
     if isinstance(value, RaggedRows) and value.on_device:
         return _padded_footprint(value, stages, run)
@@ -152,11 +154,17 @@ def _footprint(value: Any, stages: Sequence[Stage], run: Run) -> Footprint:
 def _padded_footprint(rows: RaggedRows, stages: Sequence[Stage], run: Run) -> Footprint:
     """Of a cache's variable-length rows, which are padded to the longest of the slab."""
     lengths, pad = rows.shapes[..., 0], run.chain.pad
-    width = max(int(lengths.max(initial=0)), (pad and pad.length) or 0)
+    width = int(np.minimum(lengths, (pad and pad.max_length) or math.inf).max(initial=0))
+    width = max(width, (pad and pad.length) or 0)
     step = int((sizes_of(rows.shapes) // np.maximum(1, lengths)).max(initial=1))
     kind = RowType(rows.dtype, (*lengths.shape[1:], width, *([step] if step > 1 else [])))
     size = footprint(kind, rows.length, stages[1:], cut=True)
-    return size._replace(peak=size.peak + lengths.size * width * _PADDING_BYTES)
+    positions = lengths.size * width
+    scratch = positions * _PADDING_BYTES
+    if pad and pad.side == "left":  # the rows are padded on the right, and then rotated
+        scratch += positions * (3 * _INDEX_BYTES + step * rows.dtype.itemsize)
+    masks = positions if pad and pad.return_mask else 0
+    return Footprint(size.peak + scratch + masks, size.kept + masks)
 
 
 def _typical(kinds: list[RowType]) -> RowType:

@@ -24,8 +24,9 @@ from ..runtime.allowance import OverAllowance, allowance
 from ..runtime.meter import BYTES_USED, GATHER, TRANSFORM, count, timed, touching_pages
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.windows import Window
-from ..transforms.chain import TransformChain
+from ..transforms.chain import TransformChain, misfit
 from .base import Failure, Pending, all_pending
+from .per_sample.stage import FunctionStage
 from .slabs import Slab
 
 _NO_FOOTPRINT = Footprint()
@@ -36,6 +37,7 @@ class Assembled(NamedTuple):
     bytes_per_batch: int = 0
     read_seconds_per_batch: float = 0.0
     cpu_seconds_per_batch: float = 0.0
+    seconds_per_batch: float = 0.0
     passing_error: BaseException | None = None  # one that did not come back on a second try
     rest: Callable[[], Assembled] | None = None  # the work on the batches that did not fit
     # For a GPU, there are no batches until ``upload`` has run, which takes so much memory there.
@@ -60,11 +62,13 @@ class Assembler:
         backend: Backend,
         collate: Callable[[Any], Any] | None = None,
         device_limit: float = math.inf,
+        functions: FunctionStage | None = None,
     ) -> None:
+        self.functions = functions
         self.reader = reader
         self.backend = backend
         self.runs_callables = collate is not None or any(chain.in_caller for chain in chains)
-        self._chains = chains
+        self._whole_chains, self._chains = chains, [chain.last for chain in chains]
         self._stages = [TRANSFORM if chain.in_reader else GATHER for chain in chains]
         self._collate = collate
         self._device_limit = device_limit
@@ -143,11 +147,11 @@ class Assembler:
         with ReadContext(backend.allocate, numbers.epoch.seed, windows, slab.rows) as context:
             started, cpu = time.perf_counter(), time.thread_time()
             fetched, read_seconds = self._fetch(context, started)
+            passed = self._through_functions(fetched, slab, numbers)
             made = [self._field(index, rows, slab, numbers) for index, rows in enumerate(fetched)]
         batches = self._pending([values for values, _ in made], slab, numbers)
-        batch_bytes = sum(size for _, size in made) * max(sizes) // max(1, sum(sizes))
-        cpu = time.thread_time() - cpu
-        return Assembled(batches, batch_bytes, read_seconds / len(sizes), cpu / len(sizes))
+        batch_bytes = (passed + sum(size for _, size in made)) * max(sizes) // max(1, sum(sizes))
+        return Assembled(batches, batch_bytes, *_timing(read_seconds, cpu, started, len(sizes)))
 
     def _stage(self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...]) -> Assembled:
         """As ``_assemble``, up to where the rows would take memory on the GPU."""
@@ -156,6 +160,7 @@ class Assembler:
         started, cpu, fields = time.perf_counter(), time.thread_time(), list[StagedField]()
         with context, backend.on_stream():
             fetched, read_seconds = self._fetch(context, started)
+            passed = self._through_functions(fetched, slab, numbers)
             for index, (rows, chain) in enumerate(zip(fetched, self._chains, strict=True)):
                 try:
                     with touching_pages(self._stages[index]):
@@ -167,9 +172,8 @@ class Assembler:
             raise OverAllowance
         return Assembled(
             [],
-            sum(field.host_bytes for field in fields) * max(sizes) // max(1, sum(sizes)),
-            read_seconds / len(sizes),
-            (time.thread_time() - cpu) / len(sizes),
+            (passed + sum(field.host_bytes for field in fields)) * max(sizes) // max(1, sum(sizes)),
+            *_timing(read_seconds, cpu, started, len(sizes)),
             upload=partial(self._upload, fields, slab, numbers, resident),
             footprint=footprint,
         )
@@ -208,6 +212,16 @@ class Assembler:
             count(BYTES_USED, sum(rows.nbytes for rows in fetched if not rows.on_device))
         return fetched, read_seconds
 
+    def _through_functions(self, fetched: list[Rows], slab: Slab, numbers: SampleNumbers) -> int:
+        if self.functions is None:
+            return 0
+        name_row = partial(self._name_row, slab)
+        return self.functions.run(fetched, self._whole_chains, slab.sizes, numbers, name_row)
+
+    def _name_row(self, slab: Slab, index: int, place: int) -> str:
+        stored_at = self.reader.stored_at(index, int(slab.rows()[place]))
+        return self._chains[index].name_row(place, slab.rows(), stored_at)
+
     def _pending(
         self, by_field: list[list[Any]], slab: Slab, numbers: SampleNumbers
     ) -> list[Pending]:
@@ -228,5 +242,10 @@ class Assembler:
             raise self._bad_row(error, index, slab) from None
 
     def _bad_row(self, error: SampleError, index: int, slab: Slab) -> DataError:
-        stored_at = self.reader.stored_at(index, int(slab.rows()[error.place]))
-        return self._chains[index].bad_row(error, slab.rows(), stored_at)
+        return misfit(self._name_row(slab, index, error.place), error)
+
+
+def _timing(reading: float, cpu: float, started: float, batches: int) -> tuple[float, float, float]:
+    """For each batch: the seconds of reading, of this thread, and in all."""
+    cpu, elapsed = time.thread_time() - cpu, time.perf_counter() - started
+    return reading / batches, cpu / batches, elapsed / batches

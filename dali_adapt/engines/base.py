@@ -7,13 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..backends.base import Backend
 from ..order.position import Epoch
 from ..order.streams import StreamPass
 from ..runtime.process import Owner
-from ..runtime.threads import ThreadPool
 
 # Where the loader does not order the rows: a sampler's indices for each step, or a stream's pass.
 Sampled = Iterable[Any] | StreamPass | None
@@ -72,16 +71,22 @@ class Engine(ABC):
     def close(self) -> None: ...
 
 
-def stop_with(engine: Engine, threads: Sequence[ThreadPool], backend: Backend, *then: Any) -> Any:
+class Workers(Protocol):
+    """Threads or processes. All are told to ``stop`` before ``close`` waits for any."""
+
+    def stop(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def stop_with(engine: Engine, threads: Sequence[Workers], backend: Backend, *then: Any) -> Any:
     """What stops an engine's work. It also runs once nothing refers to the engine."""
     stop = weakref.finalize(engine, _stop, threads, backend, engine.owner, then)
     stop.atexit = False
     return stop
 
 
-def _stop(
-    threads: Sequence[ThreadPool], backend: Backend, owner: Owner, then: Iterable[Any]
-) -> None:
+def _stop(threads: Sequence[Workers], backend: Backend, owner: Owner, then: Iterable[Any]) -> None:
     for pool in threads:
         pool.stop()
     for pool in threads:

@@ -21,7 +21,7 @@ from ..order.position import Epoch
 from ..rows.dtypes import as_array, numpy_type, objects
 from ..rows.fields import Fields
 from ..rows.nested import is_text, map_leaves
-from ..rows.slab import as_rows
+from ..rows.slab import Rows, as_rows
 from ..runtime.meter import CALLABLES, TRANSFORM, timed
 from ..runtime.threads import Job, ThreadPool
 from ..transforms.binding import BatchChains
@@ -29,29 +29,36 @@ from ..transforms.chain import TransformChain
 from ..transforms.decode import NO_FRAME
 from ..transforms.image import ImageTransform
 from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
+from .per_sample.stage import FunctionStage
 from .settings import Settings
 
 
 class _Preparer:
-    def __init__(self, backend: Backend, settings: Settings, named: Fields | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        named: Fields | None,
+        functions: FunctionStage | None,
+    ) -> None:
         self._backend, self._settings = backend, settings
         self._chains = BatchChains(settings.transform, named)
+        self.functions = functions
 
     def prepare(self, batch: Any, numbers: SampleNumbers) -> Callable[[], Any] | Failure:
         """Does what may be done ahead of the loop. The result finishes the batch in the caller."""
         backend, made = self._backend, list[Any]()
 
-        def run(rows: np.ndarray, chain: TransformChain) -> Any:
+        def run(rows: Rows, chain: TransformChain) -> Any:
             try:
                 with timed(TRANSFORM):
-                    taken = as_rows(rows, borrowed=True)
-                    made.extend(field_batches(taken, chain, [len(rows)], backend, numbers)[0])
+                    made.extend(field_batches(rows, chain, [rows.length], backend, numbers)[0])
             except SampleError as error:
                 raise chain.bad_row(error, numbers.rows) from None
             return made[-1]
 
         def upload(leaf: Any, _: Any) -> Any:
-            return run(as_array(leaf), _UPLOAD) if _is_plain(leaf) else leaf
+            return run(as_rows(as_array(leaf), borrowed=True), _UPLOAD) if _is_plain(leaf) else leaf
 
         def finish() -> Any:
             backend.hand_over(made)
@@ -62,12 +69,16 @@ class _Preparer:
 
         try:
             values, chains, joined = self._chains.split(batch, whole=not self._settings.transform)
+            self._through_functions(values, chains, numbers)
             with backend.working():
                 for index, chain in enumerate(chains):
+                    if chain.functions:
+                        values[index] = run(values[index], chain.last)
+                        continue
                     if chain.in_reader and (rows := _as_array(values[index], chain)) is not None:
                         if rows.ndim == 3 and not self._settings.collates:
                             _warn_of_channels_as_samples(chain, rows.shape)
-                        values[index] = run(rows, chain)
+                        values[index] = run(as_rows(rows, borrowed=True), chain)
                         continue
                     if chain.in_reader:
                         chains[index] = chain.all_in_caller()
@@ -76,6 +87,38 @@ class _Preparer:
         except Exception as error:
             return Failure(error)
         return finish
+
+    def _through_functions(
+        self, values: list[Any], chains: list[TransformChain], numbers: SampleNumbers
+    ) -> None:
+        """Leaves rows in place of the values of fields that have a per-sample function."""
+        own = [index for index, chain in enumerate(chains) if chain.functions]
+        if self.functions is None or not own:
+            return
+        for index in own:
+            values[index] = _samples_for_a_function(values[index], chains[index])
+        if len(lengths := {values[index].length for index in own}) > 1:
+            labels = " and ".join(chains[index].label for index in own)
+            raise DataError(
+                f"T.PerSample is applied to {labels}, which have {min(lengths)} to {max(lengths)} "
+                "samples in one batch. Give each field one value for each sample."
+            )
+
+        def name_row(index: int, place: int) -> str:
+            return chains[index].name_row(place, numbers.rows)
+
+        self.functions.run(values, chains, [lengths.pop()], numbers, name_row)
+
+
+def _samples_for_a_function(value: Any, chain: TransformChain) -> Rows:
+    samples = value if isinstance(value, np.ndarray) and value.ndim else _as_array(value, chain)
+    if samples is None:
+        raise DataError(
+            f"{chain.functions[0]!r} takes arrays, tensors or text, but {chain.label} of a batch "
+            f"is {value!r:.80}. Have the Dataset or collate_fn give it as one of those, on the CPU "
+            "and without a gradient."
+        )
+    return as_rows(samples, borrowed=True)
 
 
 _UPLOAD = TransformChain("a tensor", ())
@@ -102,7 +145,9 @@ def _as_array(value: Any, chain: TransformChain) -> np.ndarray | None:
         return as_array(value)
     if is_text(value):
         return objects(value)
-    if (chain.pad or chain.by_sample) and isinstance(value, (list, tuple)) and value:
+    may_differ = chain.pad or chain.pads_later or chain.by_sample or chain.functions
+    if may_differ and isinstance(value, (list, tuple)) and value:
+        chain = chain.before[0] if chain.functions else chain
         rows = [as_array(row) if _is_plain(row) else row for row in value]
         if not all(isinstance(row, np.ndarray) for row in rows):
             return None
@@ -143,13 +188,15 @@ class CollatedBatchStage(Engine):
         settings: Settings,
         named: Fields | None,
         ahead: bool,
+        functions: FunctionStage | None,
     ) -> None:
         super().__init__()
         self._inner = inner
-        self._preparer = _Preparer(backend, settings, named)
+        self._preparer = _Preparer(backend, settings, named, functions)
         self._step_size = settings.step_size
+        self._timeout = settings.timeout if functions else 0  # only a user's function may hang
         self._threads = ThreadPool(int(ahead))
-        self._stop = stop_with(self, [self._threads], backend)
+        self._stop = stop_with(self, [self._threads, *filter(None, [functions])], backend)
         self._streams: weakref.WeakSet[_CollatedBatches] = weakref.WeakSet()
 
     def begin(self, epoch: Epoch, sampled: Sampled) -> EpochStream:
@@ -200,7 +247,7 @@ class _CollatedBatches(EpochStream):
             except Exception as error:
                 self._halt = error
         if jobs:
-            threads.wait_for(jobs[0].value)
+            threads.wait_for(jobs[0].value, self._stage._timeout)
             job, rows, indices = jobs.popleft()
             return (Pending(job.result(), rows, indices),)
         if self._halt is None:

@@ -35,6 +35,7 @@ _SLAB_BYTES = 32 << 20
 _MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
 _FEWEST_IN_FLIGHT, _LEAST_SLAB_SECONDS = 4, 0.004
+_MOST_FUNCTION_SECONDS = 0.1  # for a slab, or with a slow function batches would come in bursts
 _MOST_WINDOWS = 2
 _MOST_KEPT_SHARE = 0.75  # for kept rows that are larger than their sample said
 _MOST_OVERSHOOT = 1.5  # of a slab whose rows are larger than those before them
@@ -80,7 +81,8 @@ class Prefetcher(Engine):
         if assembler.backend.uploads_later:
             self._uploads = Uploads(settings.device_memory_limit, self._threads)
             self._pools.append(self._uploads.threads)
-        self._stop = stop_with(self, self._pools, assembler.backend, assembler.reader.release)
+        workers = [*self._pools, *filter(None, [assembler.functions])]
+        self._stop = stop_with(self, workers, assembler.backend, assembler.reader.release)
         self._queues: weakref.WeakSet[EpochQueue] = weakref.WeakSet()  # those of iterators
         self._next_epoch: EpochQueue | None = None
         self._batches_per_slab = 1
@@ -244,6 +246,8 @@ class Prefetcher(Engine):
         count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:
             count = min(count, int(seconds / last.read_seconds_per_batch))
+        if self._open_assembler().functions is not None:
+            count = min(count, int(_MOST_FUNCTION_SECONDS / last.seconds_per_batch))
         if self._uploads is not None:
             count = min(count, self._uploads.batches_per_slab)
         self._batches_per_slab = max(1, count)

@@ -41,6 +41,7 @@ class Settings:
     remainder: str
     device_memory_limit: int = 256 << 20
     gathered: bool = False  # whether Accelerate may gather the ranks' batches
+    batch_transform: Callable[[Any], Any] | None = None
 
     @property
     def user_sampler(self) -> Iterable[Any] | None:

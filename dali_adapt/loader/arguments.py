@@ -14,12 +14,15 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from ..engines.per_sample.processes import check_startable
 from ..engines.settings import Settings
 from ..errors import whole_number
 from ..order.samplers import is_distributed, splits_itself
 from ..order.sharding import ShardArgument
 from ..runtime.datasets_private import is_split_by_node
 from ..runtime.machine import process_group
+from ..transforms.base import Transform
+from ..transforms.binding import per_sample_steps
 
 _SIZE = re.compile(
     r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A
@@ -71,6 +74,19 @@ def checked_cache_dir(folder: Any, cache: str | None) -> str | None:
     return path
 
 
+def checked_batch_transform(function: Any) -> Any:
+    if isinstance(function, Transform):
+        raise TypeError(
+            f"batch_transform gets all fields of a batch at once, and {function!r} works on a "
+            "field. Pass it in transform=, under that field's name."
+        )
+    if function is not None and not callable(function):
+        raise TypeError(
+            f"batch_transform must be one function of the whole batch, not {function!r:.80}"
+        )
+    return function
+
+
 def checked_timeout(timeout: Any) -> float:
     if not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
@@ -97,6 +113,9 @@ def check_sampling(
 
 def check_combination(dataset: Any, settings: Settings) -> None:
     """The rules of our own arguments."""
+    for step in per_sample_steps(settings.transform):
+        if step.processes:
+            check_startable(step, settings.multiprocessing_context)
     if isinstance(dataset, IterableDataset) and settings.cache:
         raise ValueError(
             "cache needs rows that have numbers, and an IterableDataset has none. Leave it out, "
@@ -129,6 +148,8 @@ def check_as_data_loader(dataset: Any, settings: Settings) -> None:
     names = ["num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context"]
     if isinstance(dataset, IterableDataset):
         names += ["sampler", "batch_sampler", "shuffle"]
+    if any(step.processes for step in per_sample_steps(settings.transform)):
+        names.remove("multiprocessing_context")  # it has a use even without workers
     given = {name: value for name in names if (value := getattr(settings, name)) is not False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the one that does the work will give them

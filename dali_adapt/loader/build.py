@@ -17,6 +17,7 @@ from ..engines.collated import CollatedBatchStage
 from ..engines.dataset.caching import CollatedPieces, KeptSamples
 from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import DatasetEngine
+from ..engines.per_sample.stage import FunctionStage
 from ..engines.prefetch import Prefetcher
 from ..engines.settings import Settings
 from ..rows.fields import Fields
@@ -53,7 +54,9 @@ def source_engine(
         pieces = scan_rows(stored, stored.all_fields, threads, settings.timeout, settings.step_size)
         cached, threads = _cached(reader, pieces, chains, settings, choice, threads)
         reader, chains = cached, cached.chains
-    assembler = Assembler(reader, chains, backend, collate, settings.device_memory_limit)
+    functions = None if collate else FunctionStage.if_needed(settings, backend)
+    limit = settings.device_memory_limit
+    assembler = Assembler(reader, chains, backend, collate, limit, functions)
     engine = Prefetcher(assembler, budget, settings, threads)
     return _with_stage(engine, settings, choice, reader.fields) if collate else engine
 
@@ -69,9 +72,11 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
             reader, threads = _cached(rows, collated.pieces(), chains, settings, choice, threads)
             backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
             budget = all_for_slabs(reader, settings.memory_limit, settings.shuffle)
-            assembler = Assembler(
-                reader, reader.chains, backend, None, settings.device_memory_limit
+            functions, limit = (
+                FunctionStage.if_needed(settings, backend),
+                settings.device_memory_limit,
             )
+            assembler = Assembler(reader, reader.chains, backend, None, limit, functions)
             return Prefetcher(assembler, budget, settings, threads)
         dataset = KeptSamples(dataset, settings, medium_for(settings, choice))
         settings = replace(settings, num_workers=0, timeout=0, persistent_workers=False)
@@ -90,10 +95,13 @@ def medium_for(settings: Settings, choice: BackendChoice) -> Medium:
 
 
 def chosen_threads(reader: Reader, settings: Settings) -> int:
-    ranks = ranks_on_this_machine(settings.current_shard().world_size)
-    cores = max(2, usable_cores()) // ranks
     scratch = max([1, *(column.scratch_bytes for column in reader.columns)])
-    return max(1, min(cores, _MOST_CHOSEN_THREADS, settings.memory_limit // 4 // scratch))
+    return max(1, min(_cores_for_threads(settings), settings.memory_limit // 4 // scratch))
+
+
+def _cores_for_threads(settings: Settings) -> int:
+    ranks = ranks_on_this_machine(settings.current_shard().world_size)
+    return max(1, min(max(2, usable_cores()) // ranks, _MOST_CHOSEN_THREADS))
 
 
 def _cached(
@@ -111,7 +119,7 @@ def _cached(
         pieces.close()  # stops its threads, whoever holds the traceback
         reader.release()
     small = cached.row_bytes * settings.step_size < _BATCH_BYTES_WORTH_THREADS
-    heavy = cached.has_clips or any(chain.by_sample for chain in chains)
+    heavy = cached.has_clips or any(chain.by_sample or chain.functions for chain in chains)
     if small and not heavy and settings.cache != "disk":
         # Freeing a tensor gives up the GIL, and passing that to a thread costs more than the batch.
         threads = 0 if choice.device == _CPU or settings.collate_fn else 1
@@ -125,4 +133,6 @@ def _with_stage(
         return engine
     ahead = isinstance(engine, DatasetEngine) and settings.num_workers > 0
     backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
-    return CollatedBatchStage(engine, backend, settings, named, ahead)
+    threads = settings.num_workers or _cores_for_threads(settings)
+    functions = FunctionStage.if_needed(settings, backend, threads)
+    return CollatedBatchStage(engine, backend, settings, named, ahead, functions)

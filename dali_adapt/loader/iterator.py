@@ -29,7 +29,14 @@ class BatchIterator:
     _tracker: Tracker
     _is_emptied = False
 
-    def __init__(self, begin: Begin, count: Callable[[], int], meter: Meter) -> None:
+    def __init__(
+        self,
+        begin: Begin,
+        count: Callable[[], int],
+        meter: Meter,
+        batch_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._batch_transform = batch_transform
         self._meter, self._number = meter, 0
         self._begin: Begin | None = begin
         self._count = count
@@ -124,7 +131,9 @@ class BatchIterator:
             if self._begin is not None:
                 self._stream, self._progress, self._tracker = self._begin()
                 self._finish, self._owner, self._begin = self._stream.finish, Owner(), None
-                if self._stream.runs_callables:
+                if (last := self._batch_transform) is not None:
+                    self._finish = partial(_transformed, self._finish, last)
+                if self._stream.runs_callables or last is not None:
                     self._finish = partial(_timed, self._finish, self._meter)
             while not self._ready:
                 if self._interrupted:
@@ -162,6 +171,15 @@ class BatchIterator:
 
 def _refuse_copy() -> Any:
     raise TypeError("A copy of an iterator over a DaliLoader gives no batches; iterate the loader")
+
+
+def _transformed(finish: Callable[[Any], Any], last: Callable[[Any], Any], unfinished: Any) -> Any:
+    if (batch := last(finish(unfinished))) is None:
+        raise TypeError(
+            "batch_transform returned None. It must return what the loop is to get, even if it "
+            "changes the batch in place."
+        )
+    return batch
 
 
 def _timed(finish: Callable[[Any], Any], meter: Meter, unfinished: Any) -> Any:

@@ -56,6 +56,8 @@ class DaliLoader(Resumable):
     Args:
         transform: A dict from a field (position, key or name) to a transform or a list of them.
             A bare transform or list goes to the first field.
+        batch_transform: A function from the whole batch, on the device, to what the loop gets. It
+            runs last, on the loop's thread.
         device: Where batches are. Auto is the current CUDA device, else the CPU.
         backend: ``"dali"`` or ``"torch"``. Auto is DALI where it can serve the device.
         seed: Fixes the order. Unset, it is drawn from ``generator`` or torch's global generator.
@@ -106,6 +108,7 @@ class DaliLoader(Resumable):
         pin_memory_device: str = "",
         in_order: bool = True,
         transform: Any = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         device: str | int | torch.device = "auto",
         backend: Literal["auto", "dali", "torch"] = "auto",
         seed: int | None = None,
@@ -146,6 +149,7 @@ class DaliLoader(Resumable):
             pin_memory_device=pin_memory_device,
             in_order=bool(in_order),
             transform=steps,
+            batch_transform=arguments.checked_batch_transform(batch_transform),
             backend=backend_name,
             device=check_device(device, backend_name),
             seeded=seed is not None or bool(shard),
@@ -224,7 +228,9 @@ class DaliLoader(Resumable):
 
     def __iter__(self) -> BatchIterator:
         self._cycles += lightning.is_cycling(sys._getframe(1))
-        self._iterators.add(batches := BatchIterator(self._begin_epoch, self.__len__, self._meter))
+        last = self._settings.batch_transform
+        batches = BatchIterator(self._begin_epoch, self.__len__, self._meter, last)
+        self._iterators.add(batches)
         return batches
 
     def set_epoch(self, epoch: int) -> None:

@@ -17,6 +17,7 @@ from .image import (
 )
 from .normalize import Normalize
 from .pad import Pad
+from .per_sample import PerSample
 from .text import CodePoints
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Normalize",
     "OneHot",
     "Pad",
+    "PerSample",
     "Permute",
     "RandomCrop",
     "RandomHorizontalFlip",

@@ -6,11 +6,17 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..order.augmentation import SampleRandomness
 from ..pickles import Pickled
-from ..rows.dtypes import RowType
+from ..rows.dtypes import BFLOAT16, RowType, as_tensor
+
+
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """With float32 for bfloat16, which NumPy cannot compute with."""
+    return as_tensor(values.copy()).float().numpy() if values.dtype == BFLOAT16 else values
 
 
 class Transform(Pickled):

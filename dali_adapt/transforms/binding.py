@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import transforms
 from ..errors import warn
+from ..order.augmentation import SampleRandomness
 from ..rows.fields import Fields, fields_of
 from ..rows.nested import parts_of, rebuilt
-from . import Dali
+from . import Dali, Pad, PerSample
 from .base import SampleTransform, Transform
 from .chain import Step, TransformChain
 from .draws import DrawWatch
@@ -41,6 +42,10 @@ def needs_dali(by_key: StepsByKey) -> bool:
     return any(isinstance(step, Dali) for steps in by_key.values() for step in steps)
 
 
+def per_sample_steps(by_key: StepsByKey) -> list[PerSample]:
+    return [step for steps in by_key.values() for step in steps if isinstance(step, PerSample)]
+
+
 def chains_for(
     by_key: StepsByKey, fields: Fields, label: Callable[[int], str]
 ) -> list[TransformChain]:
@@ -64,18 +69,57 @@ def chains_for(
                 own = {index: step._bound(stream, index in masks, shared) for index in indices[key]}
             watch = DrawWatch(key, len(own))
             for index, bound in own.items():
+                if isinstance(bound, PerSample):  # a name may stand for several fields too
+                    bound._fields = tuple(own) if isinstance(key, tuple) else (index,)
                 by_field[index].append(bound)
                 if len(own) > 1:
                     watches[index][id(bound)] = watch
     chains = [TransformChain(label(index), steps) for index, steps in enumerate(by_field)]
     for chain, watched in zip(chains, watches, strict=True):
-        chain.watches = watched
+        chain.watches = chain.last.watches = watched
         if late := [step for step in chain.in_caller if isinstance(step, Dali)]:
             raise ValueError(
                 f"{late[0]!r} runs ahead of the loop, so in the transform of {chain.label} it "
                 "must come before any callable, Pad or CodePoints."
             )
+        _check_order(chain)
     return chains
+
+
+def _check_order(chain: TransformChain) -> None:
+    for before, function in zip(chain.before, chain.functions, strict=True):
+        if before.in_caller:
+            raise ValueError(
+                f"{function!r} runs ahead of the loop, but in the transform of {chain.label} it "
+                f"comes after {before.in_caller[0]!r:.80}, which runs on the loop's thread. Put "
+                "that step after it, or do its work in the function."
+            )
+        if isinstance(pad := before.pad, Pad) and (pad.return_lengths or pad.return_mask):
+            raise ValueError(
+                f"{function!r} cannot take the pair that {pad!r} makes of {chain.label}. Put Pad "
+                "after it."
+            )
+
+
+def calls_in_order(chains: Sequence[TransformChain]) -> list[PerSample]:
+    """A bound step for each call that a sample gets. Fields under one tuple key share a call."""
+    calls = {(one._stream, one._fields): one for chain in chains for one in chain.functions}
+    return [calls[key] for key in sorted(calls)]
+
+
+def through_functions(
+    values: list[Any], chains: Sequence[TransformChain], call: Callable[[Step, Any], Any]
+) -> None:
+    """Takes a collated batch's values as far as each chain's ``last`` part, on this thread."""
+    before = [iter(chain.before) for chain in chains]
+    for step in calls_in_order(chains):
+        given = [
+            next(before[index]).call_steps(slice(None), values[index], call, lambda same: same)
+            for index in step._fields
+        ]
+        made = step._on_batches(given, SampleRandomness.from_torch(len(given[0])))
+        for index, value in zip(step._fields, made, strict=True):
+            values[index] = value
 
 
 def field_indices_of(key: Any, fields: Fields, purpose: str) -> list[int]:

@@ -20,7 +20,7 @@ from ..rows.dtypes import RowType, as_tensor, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
 from ..runtime.allowance import bytes_left, reserve
-from . import Cast, CodePoints, Dali, DecodeImage, Labels, Normalize, Pad, Permute
+from . import Cast, CodePoints, Dali, DecodeImage, Labels, Normalize, Pad, Permute, PerSample
 from .base import SampleTransform, SlabTransform
 from .draws import DrawWatch
 from .image import ImageTransform
@@ -37,12 +37,19 @@ class TransformChain:
 
     Those in the reader are either ``by_sample``, where some treat each sample in its own way, or
     else steps for whole slabs, among which may be an ``encoder`` of text and then a ``pad``.
+
+    A chain with per-sample ``functions`` only says how it is cut: each of those has a chain
+    ``before`` it, which runs on the host, and the ``last`` chain makes batches of what they return.
     """
 
     def __init__(self, label: str, steps: Sequence[Step]) -> None:
         self.label = label
         self.steps = steps
-        rest: list[Any] = list(steps)
+        cuts = [place for place, step in enumerate(steps) if is_per_sample(step)]
+        self.functions = [cast(PerSample, steps[place]) for place in cuts]
+        edges = itertools.pairwise([-1, *cuts, len(steps)]) if cuts else ()
+        self._parts = [TransformChain(label, steps[start + 1 : stop]) for start, stop in edges]
+        rest: list[Any] = [] if cuts else list(steps)
         first = rest[0] if rest else None
         encodes = type(first) is CodePoints or (type(first) is Labels and first._of_text)
         self.encoder: CodePoints | Labels | None = rest.pop(0) if encodes else None
@@ -51,9 +58,24 @@ class TransformChain:
         pads = rest and type(rest[0]) is Pad and not self.by_sample
         self.pad: Pad | None = rest.pop(0) if pads else None
         self.after_pad = _take_leading(rest)
-        self.in_caller: list[Step] = rest
+        self.in_caller: list[Step] = self.last.in_caller if cuts else rest
+        self.pads_later = any(isinstance(step, Pad) for step in self.in_caller)
         self.watches: dict[int, DrawWatch] = {}  # by id, for steps that several fields share
         self.unchecked_normalize = _normalize_of_fractions(self.in_reader)
+
+    @property
+    def before(self) -> list[TransformChain]:
+        return self._parts[:-1]
+
+    @property
+    def last(self) -> TransformChain:
+        return self._parts[-1] if self._parts else self
+
+    @property
+    def needs_host_rows(self) -> bool:
+        """Whether rows that a cache keeps on the device would be of no use to it."""
+        encodes_rows = isinstance(self.encoder, CodePoints) and not self.pad
+        return bool(self.functions) or (self.pads_later and encodes_rows)
 
     @property
     def in_reader(self) -> Sequence[Any]:
@@ -73,6 +95,9 @@ class TransformChain:
 
     def check(self, kind: RowType) -> None:
         """Refuse steps that cannot work on such rows."""
+        if self.functions:
+            self.before[0].check(kind)
+            return
         if self.by_sample:
             self._check_by_sample(kind)
             return
@@ -98,15 +123,6 @@ class TransformChain:
         elif not rows.row_type.is_text:
             normalize._check_mean(_sampled_mean(rows), f"values of {self.label}")
         self.unchecked_normalize = None
-
-    def cure_for_a_late_pad(self) -> str:
-        """For rows of differing shapes. Empty unless a callable stands before a Pad."""
-        if self.pads_in_caller or not any(isinstance(step, Pad) for step in self.in_caller):
-            return ""
-        return (
-            "A callable gets a whole batch as one tensor, so move T.Pad() before the field's "
-            "first callable."
-        )
 
     def encode(self, rows: Rows) -> Rows:
         if self.encoder is None:
@@ -136,27 +152,31 @@ class TransformChain:
             except SampleError as error:
                 raise self.bad_row(error, sample_numbers.rows) from None
 
+        if self.last.by_sample and type(value) is list and not self.pads_in_caller:
+            value = place(value)  # samples that differ, for a callable before Pad
         return self.call_steps(slice(len(self.in_reader), None), value, call, place)
 
     def call_steps(
         self, some: slice, value: Any, call: Callable[[Step, Any], Any], place: Step
     ) -> Any:
-        """On a whole batch. The lengths that a Pad returns go past the steps that follow it."""
-        lengths = None
-        if some.start and any(map(gives_lengths, self.steps[: some.start])):
-            value, lengths = value
-        for step in self.steps[some]:
+        """On a whole batch. The lengths or mask of a Pad go past the steps that follow it."""
+        beside, steps = None, self.steps[some]
+        if some.start and any(map(_gives_a_pair, self.steps[: some.start])):
+            value, beside = value
+        for step, following in itertools.zip_longest(steps, steps[1:]):
             value = call(step, value)
-            if gives_lengths(step):
-                value, lengths = value
-            value = place(value)
-        return value if lengths is None else (value, lengths)
+            if _gives_a_pair(step):
+                value, beside = value
+                beside = beside if gives_lengths(step) else place(beside)
+            if not isinstance(following, Pad):  # one upload is quicker than one for each row
+                value = place(value)
+        return value if beside is None else (value, beside)
 
     def all_in_caller(self) -> TransformChain:
         """For values that only torch can work on."""
         chain = TransformChain(self.label, ())
         chain.steps = chain.in_caller = list(self.steps)
-        chain.watches = self.watches
+        chain.watches, chain.pads_later = self.watches, self.pads_later
         return chain
 
     @contextmanager
@@ -170,10 +190,13 @@ class TransformChain:
             raise kind(f"The transform of {self.label} does not fit: {error}") from None
 
     def bad_row(self, error: SampleError, rows: Any, stored_at: str = "") -> DataError:
-        known = isinstance(rows, (np.ndarray, list, tuple, range)) and error.place < len(rows)
-        where = f"Row {rows[error.place]}" if known else f"Sample {error.place} of a batch"
-        aside = f", which is {stored_at}," if stored_at else ""
-        return DataError(f"{where} of {self.label}{aside} does not fit its transform: {error}")
+        return misfit(self.name_row(error.place, rows, stored_at), error)
+
+    def name_row(self, place: int, rows: Any, stored_at: str = "") -> str:
+        """As the subject of a sentence."""
+        known = isinstance(rows, (np.ndarray, list, tuple, range)) and place < len(rows)
+        where = f"Row {rows[place]}" if known else f"Sample {place} of a batch"
+        return f"{where} of {self.label}" + (f", which is {stored_at}," if stored_at else "")
 
     def _check_by_sample(self, kind: RowType) -> None:
         first = self.steps[0]
@@ -193,6 +216,10 @@ class TransformChain:
             raise DataError(f"The transform of {self.label} does not fit: {error}") from None
 
 
+def misfit(row: str, error: BaseException) -> DataError:
+    return DataError(f"{row} does not fit its transform: {error}")
+
+
 def types_through(steps: Sequence[Any], first: RowType) -> list[RowType]:
     """A row's type before the steps, and after each. Raises ValueError where one does not fit."""
     return list(itertools.accumulate(steps, lambda kind, step: step._result(kind), initial=first))
@@ -204,6 +231,14 @@ def leading(steps: Sequence[Any], kind: Any) -> list[Any]:
 
 def gives_lengths(step: Step) -> bool:
     return isinstance(step, Pad) and step.return_lengths
+
+
+def is_per_sample(step: Any) -> bool:
+    return isinstance(step, PerSample) and _treats_each_sample(step)
+
+
+def _gives_a_pair(step: Step) -> bool:
+    return isinstance(step, Pad) and (step.return_lengths or step.return_mask)
 
 
 def _normalize_of_fractions(steps: Sequence[Any]) -> Normalize | None:

@@ -10,18 +10,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import SampleError, nearest_first, whole_number
+from ..errors import DataError, SampleError, nearest_first, whole_number
 from ..rows.dtypes import RowType, objects
-from .base import SlabTransform
+from ..rows.ragged import RaggedRows
+from ..rows.slab import Rows
+from ..sources.scan import scan_rows
+from ..sources.wrappers import require_reader
+from .base import SlabTransform, as_numbers
 
 _FEWEST_TO_SIFT = 1024
 _SLOTS = 4093  # a prime, since addresses are evenly spaced
 
 
 class Labels(SlabTransform):
-    """Map texts or numbers to their int64 positions in ``classes``. Any other value is an error."""
+    """Map texts or numbers to their int64 positions in ``classes``.
 
-    def __init__(self, classes: Iterable[Any]) -> None:
+    Args:
+        classes: The values, in the order of their numbers.
+        unknown: The number that any other value gets. Unset, such a value is a DataError.
+
+    Example:
+        >>> Labels(["cat", "dog"], unknown=-100)(["dog", "eel"]).tolist()
+        [1, -100]
+    """
+
+    unknown: int | None = None  # older pickles lack it
+
+    def __init__(self, classes: Iterable[Any], *, unknown: int | None = None) -> None:
+        self.unknown = _checked_unknown(unknown)
         if isinstance(classes, (str, bytes, Set)) and not hasattr(classes, "mapping"):
             raise TypeError(
                 f"Labels takes a list of classes, whose order counts, not {classes!r:.80}. "
@@ -38,9 +54,41 @@ class Labels(SlabTransform):
             raise ValueError(f"Labels lists the class {repeated!r} more than once")
         self._tables: dict[tuple[torch.device, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
+    @classmethod
+    def fit(cls, source: Any, field: str | int, *, unknown: int | None = None) -> Labels:
+        """Take a field's sorted distinct values for the ``classes``, in one pass.
+
+        Missing values (None and NaN) are no class. They get the number ``unknown``.
+
+        Raises:
+            DataError: If the field has no values, or a missing one while ``unknown`` is unset.
+
+        Example:
+            >>> from dali_adapt import ArraySource
+            >>> Labels.fit(ArraySource({"pet": ["dog", "cat", "dog"]}), "pet").classes
+            ('cat', 'dog')
+        """
+        reader, unknown = require_reader(source, "Labels.fit"), _checked_unknown(unknown)
+        index = reader.fields.indices_of(field, "Labels.fit")[0]
+        label, found = reader.labels[index], set[Any]()
+        for rows, (read,) in scan_rows(reader, [index]):
+            distinct = _distinct(read, label)
+            present = {value for value in distinct if not _is_missing(value)}
+            if len(present) < len(distinct) and unknown is None:
+                raise DataError(
+                    f"Row {rows[_first_missing(read)]} of {label} has a missing value, which is no "
+                    "class. Pass unknown= to give it a number, or fill it in with the source's "
+                    "fill=."
+                )
+            found |= present
+        if not found:
+            raise DataError(f"Labels.fit needs data, but {label} has no values.")
+        return cls(sorted(found, key=lambda one: (isinstance(one, bytes), one)), unknown=unknown)
+
     def __repr__(self) -> str:
         few = len(self.classes) <= 4
-        return f"Labels({list(self.classes) if few else f'<{len(self.classes):,} classes>'})"
+        classes = list(self.classes) if few else f"<{len(self.classes):,} classes>"
+        return f"Labels({classes}{'' if self.unknown is None else f', unknown={self.unknown}'})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_tables": {}}
@@ -50,9 +98,10 @@ class Labels(SlabTransform):
 
     def _encode(self, values: np.ndarray) -> np.ndarray:
         few, places = _without_repeats(values.ravel())
-        found = map(self._positions.get, few.tolist(), itertools.repeat(-1))
+        other = -1 if self.unknown is None else self.unknown
+        found = map(self._positions.get, few.tolist(), itertools.repeat(other))
         positions = np.fromiter(found, np.int64, len(few))[places].reshape(values.shape)
-        if (unknown := positions < 0).any():
+        if self.unknown is None and (unknown := positions < 0).any():
             raise self._unknown(values[unknown][0], unknown)
         return positions
 
@@ -67,7 +116,10 @@ class Labels(SlabTransform):
         ordered, positions = self._table(batch)
         values = batch.to(ordered.dtype).contiguous()
         places = torch.searchsorted(ordered, values).clamp_(max=len(ordered) - 1)
-        if (unknown := ordered[places] != values).any():
+        unknown = ordered[places] != values
+        if self.unknown is not None:
+            return positions[places].masked_fill_(unknown, self.unknown)
+        if unknown.any():
             raise self._unknown(values[unknown][0].item(), unknown.cpu().numpy())
         return positions[places]
 
@@ -86,9 +138,38 @@ class Labels(SlabTransform):
         listed = nearest_first(str(value), map(str, self.classes[:1000]), most=10)
         return SampleError(
             f"Labels got {value!r:.80}, which is not among its classes: {listed}. Add it to them, "
-            "or leave such rows out.",
+            "or leave such rows out, or pass unknown= to give other values a number.",
             where,
         )
+
+
+def _checked_unknown(unknown: Any) -> int | None:
+    number = None if unknown is None else whole_number("unknown", unknown)
+    if number is not None and not -(2**63) <= number < 2**63:
+        raise ValueError(f"unknown must fit in int64, and {number} does not")
+    return number
+
+
+def _distinct(rows: Rows, label: str) -> list[Any]:
+    values = rows.compacted().values if isinstance(rows, RaggedRows) else rows.gather().ravel()
+    if values.dtype == object:
+        return list(set(_without_repeats(values)[0].tolist()))
+    if values.dtype.kind == "c":
+        raise DataError(f"Labels.fit takes text or real numbers, but {label} is {values.dtype}.")
+    return list(np.unique(as_numbers(values)).tolist())
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value
+
+
+def _first_missing(rows: Rows) -> int:
+    def has_one(value: Any) -> bool:
+        if isinstance(value, np.ndarray):
+            return any(map(has_one, as_numbers(value).flat))
+        return _is_missing(value)
+
+    return next(place for place, row in enumerate(as_numbers(rows.gather())) if has_one(row))
 
 
 def _without_repeats(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..errors import DataError
-from ..rows.dtypes import BFLOAT16, OBJECT, as_tensor, holds_arrays
+from ..errors import DataError, SampleError
+from ..rows.conversion import stored_bytes
+from ..rows.dtypes import OBJECT, holds_arrays
+from ..runtime.machine import usable_cores
+from ..runtime.threads import in_threads
 from ..sources.readers.base import Reader
 from ..sources.scan import scan_rows
+from .base import as_numbers
+from .decode import DecodeImage, is_image_file
 
 _VALUES_AT_ONCE = 1 << 18
+_HEADER_BYTES = 16
+_MOST_DECODERS = 4  # more would wait for the thread that sums
 
 
 def field_moments(
-    reader: Reader, index: int, kept_axis: Callable[[tuple[int, ...]], int | None]
+    reader: Reader,
+    index: int,
+    kept_axis: Callable[[tuple[int, ...]], int | None],
+    decode: DecodeImage | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Over all but the axis that ``kept_axis`` picks for a sample's shape; with None, scalars."""
     label = reader.labels[index]
     moments: _Moments | None = None
     axis = None
-    for rows, values in _number_batches(reader, index):
+    for rows, values in _number_batches(reader, index, decode):
         axis = kept_axis(values.shape[1:])
         width = 1 if axis is None else values.shape[axis + 1]
         moments = moments or _Moments(width)
@@ -46,15 +57,49 @@ def field_moments(
     return (mean.reshape(()), std.reshape(())) if axis is None else (mean, std)
 
 
-def _number_batches(reader: Reader, index: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def decoder_for(reader: Reader, index: int) -> DecodeImage | None:
+    """None unless the field's first row is a JPEG or PNG file."""
+    if not reader.length:
+        return None
+    first = reader.read(np.zeros(1, np.int64), [index])[0].gather()
+    first = first.flat[0] if first.dtype.hasobject and first.size else first[0]
+    if isinstance(first, np.ndarray) and first.ndim == 1 and first.itemsize == 1:
+        first = first[:_HEADER_BYTES].tobytes()
+    is_file = isinstance(first, (str, bytes)) and is_image_file(stored_bytes(first[:_HEADER_BYTES]))
+    return DecodeImage() if is_file else None
+
+
+def _images(
+    rows: np.ndarray, values: np.ndarray, decode: DecodeImage, label: str
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """One at a time. A row may be a clip of several files."""
+    frames = values.shape[1:] if values.dtype.hasobject else values.shape[1:-1]
+    files, per_row = values.reshape(-1, *values.shape[1 + len(frames) :]), math.prod(frames)
+
+    def decoded(place: int) -> tuple[np.ndarray, np.ndarray]:
+        row = rows[place // per_row, None]
+        try:
+            (image,) = decode._opened([files[place]]).decoded()
+        except SampleError as error:
+            raise DataError(f"Row {row[0]} of {label} cannot be measured: {error}") from None
+        return row, image.numpy()[None]
+
+    return in_threads(decoded, range(len(files)), min(usable_cores(), _MOST_DECODERS))
+
+
+def _number_batches(
+    reader: Reader, index: int, decode: DecodeImage | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for rows, (read,) in scan_rows(reader, [index]):
         values = read.gather()
+        if decode is not None:
+            yield from _images(rows, values, decode, reader.labels[index])
+            continue
         if holds_arrays(values):
             for place, row in np.ndenumerate(values):
                 yield rows[place[0], None], row[None]
             continue
-        if values.dtype == BFLOAT16:
-            values = as_tensor(values).float().numpy()
+        values = as_numbers(values)
         if values.dtype.kind not in "biuf":
             held = "text" if values.dtype == OBJECT else values.dtype
             raise DataError(

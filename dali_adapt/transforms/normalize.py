@@ -12,7 +12,8 @@ from ..kernels.normalize import Statistics
 from ..rows.dtypes import RowType
 from ..sources.wrappers import require_reader
 from .base import SlabTransform
-from .fit import field_moments
+from .decode import DecodeImage
+from .fit import decoder_for, field_moments
 
 Axis = int | Literal["auto"] | None
 
@@ -64,13 +65,25 @@ class Normalize(SlabTransform):
         return self._std.copy()
 
     @classmethod
-    def fit(cls, source: Any, field: str | int, *, axis: Axis = "auto") -> Normalize:
+    def fit(
+        cls,
+        source: Any,
+        field: str | int,
+        *,
+        axis: Axis = "auto",
+        decode: DecodeImage | None = None,
+    ) -> Normalize:
         """Measure a field's mean and population std in one float64 pass that ignores NaN.
 
         ``axis=None`` gives scalars. A constant feature gets std 1. A stacked field gets statistics
         for each of its columns. Samples that look channel-last get a LoaderWarning, unless ``axis``
         is given.
+
+        A field of JPEG or PNG files is measured on its pixels, as ``decode`` gives them. Unset,
+        that is ``DecodeImage("RGB")``.
         """
+        if decode is not None and not isinstance(decode, DecodeImage):
+            raise TypeError(f"decode must be a T.DecodeImage, not {decode!r}")
         reader = require_reader(source, "Normalize.fit")
         index = reader.fields.indices_of(field, "Normalize.fit")[0]
         axis = _checked_axis(axis)
@@ -80,8 +93,10 @@ class Normalize(SlabTransform):
             shapes.add(shape)
             return _resolved_axis(-1 if axis == "auto" and is_stacked else axis, shape)
 
-        mean, std = field_moments(reader, index, kept_axis)
-        if axis == "auto" and len(shape := max(shapes)) >= 3:
+        decode = decode or decoder_for(reader, index)
+        is_stacked = is_stacked and not decode
+        mean, std = field_moments(reader, index, kept_axis, decode)
+        if axis == "auto" and not decode and len(shape := max(shapes)) >= 3:
             if is_stacked:
                 axis = -1
             elif all(map(_looks_channel_last, shapes)):

@@ -133,22 +133,6 @@ def test_callables_under_a_tuple_key_that_keep_the_fields_together_are_quiet():
         assert batch["x"].floor().sub(batch["y"]).abs().max() <= 1
 
 
-@pytest.mark.parametrize(
-    ("rows", "first"),
-    [
-        ([[1, 2, 3], [4]], []),
-        (["abc", "d"], [T.CodePoints()]),
-        ([noise(2, 5, 5), noise(3, 6, 6)], [T.CenterCrop(4)]),
-    ],
-)
-def test_a_callable_before_pad_is_told_to_follow_it(rows, first):
-    source = ArraySource([rows])
-    with pytest.raises(DataError, match=r"move T\.Pad\(\) before the field's first callable"):
-        list(load(source, 2, transform=[*first, torch.clone, T.Pad()]))
-    ((batch,),) = load(source, 2, transform=[*first, T.Pad(), torch.clone])
-    assert batch.shape[:2] == (2, 3)
-
-
 def test_pad_is_not_advised_where_it_cannot_help():
     source = ArraySource([[noise(3, 5, 5), noise(3, 6, 6)]])
     with pytest.raises(DataError, match="a crop or a Resize"):

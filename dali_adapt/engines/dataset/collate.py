@@ -14,7 +14,7 @@ from ...rows.fields import fields_of
 from ...rows.nested import UnevenList, parts_of, rebuilt
 from ...transforms import Pad
 from ...transforms.base import SampleTransform
-from ...transforms.binding import StepsByKey, field_indices_of
+from ...transforms.binding import StepsByKey, field_indices_of, per_sample_steps
 
 _ARRAYS = (torch.Tensor, np.ndarray, bytearray, memoryview)
 
@@ -26,14 +26,17 @@ def choose_collate(given: Callable[[Any], Any] | None, steps: StepsByKey) -> Any
         for key, own in steps.items()
         if any(isinstance(step, (Pad, SampleTransform)) for step in own)
     }
-    return _LeavingUnevenRows(padded_by_key) if padded_by_key and given is None else given
+    with_function = {key for key, own in steps.items() if per_sample_steps({key: own})}
+    if given is not None or not padded_by_key:
+        return given
+    return _LeavingUnevenRows(padded_by_key, with_function)
 
 
 class _LeavingUnevenRows:
     """``default_collate``, but for fields whose transforms take samples of differing shapes."""
 
-    def __init__(self, padded_by_key: Mapping[Any, bool]) -> None:
-        self._padded_by_key = padded_by_key
+    def __init__(self, padded_by_key: Mapping[Any, bool], with_function: set[Any]) -> None:
+        self._padded_by_key, self._with_function = padded_by_key, with_function
 
     def __call__(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], _ARRAYS):
@@ -48,7 +51,12 @@ class _LeavingUnevenRows:
             for key, padded in self._padded_by_key.items()
             for name in map(names.__getitem__, field_indices_of(key, fields, "transform"))
             if not isinstance(first[name], (str, bytes))
-            and (padded or _are_uneven([part[name] for part in parts]))
+            and (
+                padded
+                or _are_uneven([part[name] for part in parts])
+                # default_collate would put a list's positions before the samples.
+                or (key in self._with_function and type(first[name]) in (list, tuple))
+            )
         ]
         blanks = dict.fromkeys(left, 0)
         batch = default_collate(

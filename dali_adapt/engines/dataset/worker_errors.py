@@ -46,7 +46,7 @@ def explained(error: Exception, record: Any, dataset: Any) -> Exception:
             if str(error) in str(typed):
                 error = typed.with_traceback(error.__traceback__)
     if _CUDA.search(record.exc_msg):
-        _add_note(error, _CUDA_NOTE)
+        add_note(error, _CUDA_NOTE)
     elif _SHARED_HANDLE.search(record.exc_msg):
         note_open_handles(error, dataset)
     return error
@@ -54,7 +54,7 @@ def explained(error: Exception, record: Any, dataset: Any) -> Exception:
 
 def note_open_handles(error: Exception, dataset: Any) -> None:
     if names := list(_open_handles(dataset, "dataset", depth=4)):
-        _add_note(error, _HANDLE_NOTE.format(", ".join(names[:3])))
+        add_note(error, _HANDLE_NOTE.format(", ".join(names[:3])))
 
 
 def _open_handles(holder: Any, name: str, depth: int) -> Iterator[str]:
@@ -70,7 +70,7 @@ def _open_handles(holder: Any, name: str, depth: int) -> Iterator[str]:
             yield from _open_handles(item, f"{name}.{attribute}", depth - 1)
 
 
-def _add_note(error: Exception, note: str) -> None:
+def add_note(error: BaseException, note: str) -> None:
     if hasattr(error, "add_note"):
         error.add_note(note)
     else:  # before Python 3.11

@@ -1,0 +1,1 @@
+"""Running ``T.PerSample`` ahead of the loop, in threads and in processes."""

@@ -6,8 +6,8 @@ import io
 import math
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,15 +19,35 @@ from ..rows.ragged import RaggedRows, joined_shapes, sizes_of
 from ..rows.slab import Rows, as_ragged, as_rows
 from ..runtime.buffers import Allocate, AppendBuffer
 from ..runtime.streams import on_side_stream
+from ..sources.readers.base import ReadContext
 from ..storage.readahead import storage_is_cold, will_need
-from .media import Host, Medium
+from .media import FileBuffer, Host, Medium
 
 # From a device, or None for the host, to row numbers there. For clips they have several axes.
 Numbers = Callable[[torch.device | None], Any]
 
 
+class Filled(NamedTuple):
+    columns: list[CachedColumn]
+    places: np.ndarray | None  # where each row is in the columns, unless its own number says
+    nbytes: int
+    files: Sequence[Any] = ()  # those that have a name, so that others could write to them
+
+    def watch(self, context: ReadContext) -> None:
+        for file in self.files:
+            file.before_reading()
+            context.watch(file, "the cache")
+
+    def samples(self, rows: np.ndarray) -> list[Any]:
+        """Where its one column holds whole samples."""
+        with ReadContext() as context:
+            self.watch(context)
+            return list(cast(CachedPickles, self.columns[0]).loaded(rows))
+
+
 class CachedColumn(ABC):
     exact = False  # whether every row takes as much as any other
+    descriptor: int | None = None  # of the file that holds its values
 
     def __init__(self, medium: Medium, label: str) -> None:
         self.medium = medium
@@ -50,18 +70,23 @@ class CachedColumn(ABC):
     @abstractmethod
     def pick(self, numbers: Numbers, allocate: Allocate) -> Rows: ...
 
+    @property
+    def file(self) -> Any:
+        """The name of the file that its values went to, or None."""
+        return self._buffer.name if isinstance(self._buffer, FileBuffer) else None
+
     def _append(self, values: np.ndarray, expected_bytes: int) -> None:
         self._buffer = self._buffer or self.medium.buffer(expected_bytes)
+        self.descriptor = self._buffer.descriptor
         self._buffer.append(values)
 
     def _contents(self, dtype: np.dtype[Any]) -> Any:
         return (self._buffer or self.medium.buffer(0)).contents(dtype)
 
     def _will_need(self, starts: np.ndarray, counts: Callable[[], Any], item_bytes: int) -> None:
-        descriptor = self._buffer.descriptor if self._buffer else None
-        if descriptor is not None and starts.size and storage_is_cold():
+        if self.descriptor is not None and starts.size and storage_is_cold():
             edges = np.stack([starts, starts + counts()]).reshape(2, -1).astype(np.int64)
-            will_need(descriptor, *np.sort(edges * item_bytes))
+            will_need(self.descriptor, *np.sort(edges * item_bytes))
 
 
 class CachedDense(CachedColumn):
@@ -78,6 +103,14 @@ class CachedDense(CachedColumn):
     def close(self) -> None:
         dtype, shape, _ = self.row_type
         self._values = self._contents(dtype).reshape(self.length, *shape)
+
+    def arrays(self) -> list[np.ndarray]:
+        """All that a closed column holds, its values first. ``restore`` takes them back."""
+        return [self._values]
+
+    def restore(self, *arrays: np.ndarray) -> None:
+        (self._values,) = arrays
+        self.row_type, self.length = DenseRows(self._values).row_type, len(self._values)
 
     def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
         at = numbers(self.medium.device)
@@ -133,6 +166,13 @@ class CachedRagged(CachedColumn):
                     None,
                 )
         self._rows = rows
+
+    def arrays(self) -> list[np.ndarray]:
+        return list(self._rows[:3])
+
+    def restore(self, *arrays: np.ndarray) -> None:
+        values, starts, shapes = arrays
+        self._rows, self.length = RaggedRows(values, starts, shapes), len(starts)
 
     def pick(self, numbers: Numbers, allocate: Allocate) -> Rows:
         rows = self._rows._replace(extents=None).take(numbers(None))

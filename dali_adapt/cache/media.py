@@ -7,7 +7,9 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +20,10 @@ from ..runtime.buffers import AppendBuffer
 from ..runtime.machine import free_memory
 from ..runtime.streams import on_side_stream
 
+if TYPE_CHECKING:
+    from .columns import Filled
+    from .fingerprint import Fingerprint
+
 _USABLE_SHARE = 0.9
 
 
@@ -27,7 +33,14 @@ class Medium(ABC):
     device: torch.device | None = None  # where rows are kept as tensors
 
     def __init__(self) -> None:
+        self.measure_room()
+
+    def measure_room(self) -> None:
         self._room = self._free_bytes() * _USABLE_SHARE
+
+    def kept(self, fill: Callable[[], Filled], identify: Callable[[], Fingerprint]) -> Filled:
+        """What ``fill`` gives. A medium that lasts may have it already."""
+        return fill()
 
     @abstractmethod
     def buffer(self, expected_bytes: int) -> AppendBuffer: ...
@@ -84,12 +97,25 @@ class Disk(Medium):
     def __init__(self, folder: str | None) -> None:
         self.folder = folder or tempfile.gettempdir()
         self.name = f"the disk of {self.folder!r}"
-        self._buffers: weakref.WeakSet[_FileBuffer] = weakref.WeakSet()
+        self._buffers: weakref.WeakSet[FileBuffer] = weakref.WeakSet()
         super().__init__()
 
     def buffer(self, expected_bytes: int) -> AppendBuffer:
-        self._buffers.add(buffer := _FileBuffer(self))
+        self._buffers.add(buffer := FileBuffer(self))
         return buffer
+
+    def new_file(self) -> IO[bytes]:
+        """It has no name, so nothing can be left behind, even by a killed process."""
+        return tempfile.TemporaryFile(dir=self.folder, buffering=0)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DataError(
+                f"Cannot write the cache to {self.name}: {error.strerror}. {self.ways_out}"
+            ) from error
 
     def discard(self) -> None:
         for buffer in self._buffers:
@@ -125,32 +151,20 @@ class _DeviceBuffer(AppendBuffer):
             super()._write(torch.tensor(data))
 
 
-class _FileBuffer(AppendBuffer):
-    """The file has no name, so nothing can be left behind, even by a killed process."""
-
+class FileBuffer(AppendBuffer):
     def __init__(self, disk: Disk) -> None:
         self._disk, self._used = disk, 0
-        try:
-            self._file = tempfile.TemporaryFile(dir=disk.folder, buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise self._failed(error) from error
+        with disk.writing():
+            self._file = disk.new_file()
         self.close = weakref.finalize(self, self._file.close)
-        self.descriptor = self._file.fileno()
+        self.descriptor, self.name = self._file.fileno(), self._file.name
 
     def _write(self, data: Any) -> None:
-        try:
+        with self._disk.writing():
             while len(data):
                 data = data[self._file.write(data.data) :]
-        except OSError as error:
-            raise self._failed(error) from error
 
     def contents(self, dtype: np.dtype[Any]) -> Any:
         if not self._used:
             return np.empty(0, dtype)
         return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
-
-    def _failed(self, error: OSError) -> DataError:
-        disk = self._disk
-        return DataError(
-            f"Cannot write the cache to {disk.name}: {error.strerror}. {disk.ways_out}"
-        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from ..runtime.streams import on_side_stream
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.readers.views import ReaderView, map_stored
 from ..transforms.chain import TransformChain
-from .columns import CachedColumn
+from . import fingerprint
+from .columns import CachedColumn, Filled
 from .filling import FieldFiller, fill, known_bytes
 from .media import Host, Medium
 
@@ -47,25 +48,20 @@ class CachedReader(ReaderView):
         super().__init__([reader])
         self.chains = [chain.after_encoding() for chain in chains]
         stored = stored_part(reader)
-        medium.require_room(known_bytes(stored))
-        host = medium if isinstance(medium, Host) else Host()
-        fillers = [FieldFiller(chain, medium, host, reader.has_clips) for chain in chains]
-        places = np.empty(stored.length, compact_type(stored.length))
 
-        def numbered_pieces() -> Iterator[list[tuple[CachedColumn, Any]]]:
-            done = 0
-            for rows, values in pieces:
-                places[rows] = np.arange(done, done + len(rows))
-                done += len(rows)
-                yield [one.stored(rows, own) for one, own in zip(fillers, values, strict=True)]
+        def identify() -> fingerprint.Fingerprint:
+            own = stored.identify() if isinstance(stored, RowNumbers) else None
+            form = fingerprint.of_form(chains, reader.has_clips)
+            return {**(own or fingerprint.of_reader(stored)), **form}
 
-        self.row_bytes = fill(numbered_pieces(), stored.length) / max(1, stored.length)
-        self._cached: list[CachedColumn] = [filler.column for filler in fillers]
+        filled = medium.kept(
+            partial(_filled, stored, pieces, chains, medium, reader.has_clips), identify
+        )
+        self._filled, self._cached, places = filled, filled.columns, filled.places
+        self.row_bytes = filled.nbytes / max(1, stored.length)
         devices = {None, *(column.medium.device for column in self._cached)}
-        # Where each stored row is in the columns, unless its own number says.
-        in_order = (places[1:] > places[:-1]).all()
         with on_side_stream(medium.device):
-            self._places = {} if in_order else {one: listed_on(places, one) for one in devices}
+            self._places = {} if places is None else {d: listed_on(places, d) for d in devices}
         ends = [0]
 
         def numbered(part: Reader) -> Reader:
@@ -80,6 +76,7 @@ class CachedReader(ReaderView):
 
     def fetch_slab(self, context: ReadContext) -> list[Rows]:
         known: dict[Any, Any] = {}
+        self._filled.watch(context)
         return [
             column.pick(partial(self._numbers, context, known, index), context.allocate)
             for index, column in enumerate(self._cached)
@@ -99,12 +96,43 @@ class CachedReader(ReaderView):
         return known[key]
 
 
+def _filled(
+    stored: Reader,
+    pieces: Pieces,
+    chains: Sequence[TransformChain],
+    medium: Medium,
+    has_clips: bool,
+) -> Filled:
+    medium.require_room(known_bytes(stored))
+    host = medium if isinstance(medium, Host) else Host()
+    fillers = [FieldFiller(chain, medium, host, has_clips) for chain in chains]
+    places = np.empty(stored.length, compact_type(stored.length))
+
+    def numbered_pieces() -> Iterator[list[tuple[CachedColumn, Any]]]:
+        done = 0
+        for rows, values in pieces:
+            places[rows] = np.arange(done, done + len(rows))
+            done += len(rows)
+            yield [one.stored(rows, own) for one, own in zip(fillers, values, strict=True)]
+
+    size = fill(numbered_pieces(), stored.length)
+    in_order = (places[1:] > places[:-1]).all()
+    return Filled([filler.column for filler in fillers], None if in_order else places, size)
+
+
 class RowNumbers(Reader):
     """Stands in for rows that a cache holds. Each of its fields is the row's number there."""
 
-    def __init__(self, fields: Fields, length: int, first: int = 0) -> None:
+    def __init__(
+        self,
+        fields: Fields,
+        length: int,
+        first: int = 0,
+        identify: Callable[[], fingerprint.Fingerprint] = dict,
+    ) -> None:
+        """``identify`` tells of the rows that it stands in for."""
         super().__init__(fields, np.array([0, length]), [None] * len(fields))
-        self._first = first
+        self._first, self.identify = first, identify
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
         return [DenseRows(rows + self._first) for _ in wanted]

@@ -18,10 +18,12 @@ from torch.utils.data import (
 from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import worker_options
 from ..engines.settings import Settings
+from ..loader.snapshot import keys_of_whole_parts
 from ..rows.fields import Fields
 from ..rows.nested import moved
 from ..runtime.formatting import counted
 from ..sources.readers.base import Reader
+from ..sources.readers.zipped_fields import ZippedFields
 from ..sources.wrappers import reader_of
 from ..transforms import CodePoints, Labels, Normalize, Pad
 from ..transforms.base import SampleTransform
@@ -46,6 +48,8 @@ class Baselines:
             raise ValueError("No DataLoader can run T.Dali. Give compare a baseline of your own.")
         self._dataset, self._settings, self._device = dataset, settings, device
         self._reader: Reader | None = reader_of(dataset) if settings.collates else None
+        if self._reader is not None and keys_of_whole_parts(self._reader, settings):
+            self._reader = None
 
     def variants(self, cores: int) -> list[Variant]:
         """The likeliest first. Whichever wins is then tried with ``other_worker_counts``."""
@@ -70,6 +74,8 @@ class Baselines:
         settings = self._settings
         named = self._reader.fields if self._reader else None
         halves = _Halves(settings.transform, named, variant.transforms_in_workers, self._device)
+        if isinstance(named, ZippedFields) and named.is_nested and not settings.collate_fn:
+            halves.nested = named
         options = {
             **worker_options(settings, variant.workers),
             "persistent_workers": variant.workers > 0,
@@ -129,6 +135,7 @@ class _Halves:
         self, steps: StepsByKey, named: Fields | None, all_first: bool, device: torch.device
     ) -> None:
         self.collate: Callable[[Any], Any] = _as_it_is
+        self.nested: ZippedFields | None = None
         self._chains, self._has_steps = BatchChains(steps, named), bool(steps)
         self._is_single = named is not None and named.form == "single"
         self._all_first, self._device = all_first, device
@@ -142,6 +149,12 @@ class _Halves:
     def _applied(self, batch: Any, first: bool) -> Any:
         if not self._has_steps:
             return batch
+        if self.nested is None:
+            return self._applied_to_fields(batch, first)
+        by_path = dict(zip(self.nested.keys, self.nested.values_in(batch), strict=True))
+        return self.nested.arrange(list(self._applied_to_fields(by_path, first).values()))
+
+    def _applied_to_fields(self, batch: Any, first: bool) -> Any:
         values, chains, joined = self._chains.split(batch, self._is_single)
         for index, chain in enumerate(chains):
             some = slice(self._split(chain)) if first else slice(self._split(chain), None)

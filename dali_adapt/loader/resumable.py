@@ -16,7 +16,7 @@ from ..order.state import State
 from ..pickles import Pickled
 from . import lightning
 from .own_states import OwnStates
-from .snapshot import DatasetSnapshot
+from .snapshot import DatasetSnapshot, has_stack
 
 
 class Resumable(Pickled):
@@ -34,6 +34,14 @@ class Resumable(Pickled):
     _restored: State | None
     _has_begun_since_loading = False
     _cycles = 0  # epochs that Lightning has run within epochs of its own
+    _as_released = False  # see DatasetSnapshot
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_as_released": self._as_released}
+
+    def __setstate__(self, state: Any) -> None:
+        self._as_released = True  # for a pickle that does not say
+        super().__setstate__(state)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's position, as a small JSON-compatible dict that all ranks agree on.
@@ -183,7 +191,7 @@ class Resumable(Pickled):
 
     def _snapshot(self) -> DatasetSnapshot:
         if self._seen is None or not self._seen.is_current():
-            self._seen = DatasetSnapshot(self._dataset, self._settings)
+            self._seen = DatasetSnapshot(self._dataset, self._settings, self._as_released)
         return self._seen
 
     def _snapshot_for(self, saved: State) -> DatasetSnapshot:
@@ -194,6 +202,13 @@ class Resumable(Pickled):
                 for undo in snapshot.reader.number_as_released():
                     unless_it_fits.callback(undo)
                 snapshot = self._snapshot()
+            if has_stack(self._dataset) and (saved.rows, saved.data) != snapshot.identity():
+                unless_it_fits.callback(self._take_as_released, self._as_released)
+                self._take_as_released(not self._as_released)
+                snapshot = self._snapshot()
             saved.require_data(*snapshot.identity())
             unless_it_fits.pop_all()
         return snapshot
+
+    def _take_as_released(self, as_released: bool) -> None:
+        self._as_released, self._seen = as_released, None

@@ -8,27 +8,39 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, TensorDataset
 
 from ..backends.choice import BackendChoice
 from ..engines.base import Engine
 from ..engines.budget import Budget, all_for_slabs, divide_memory
 from ..engines.settings import Settings
+from ..errors import warn
 from ..order.samplers import gives_fixed_rows
 from ..order.shuffle import Order
 from ..order.state import describe_order, digest
 from ..sources.base import Source
 from ..sources.readers.base import Reader
-from ..sources.wrappers import reader_of
+from ..sources.readers.zipped import warn_of_unequal_segments, zipped_in
+from ..sources.readers.zipped_fields import ZippedFields
+from ..sources.wrappers import reader_of, wrapped_by
+from ..transforms.base import Transform
 from .build import dataset_engine, source_engine
 
 
 class DatasetSnapshot:
-    def __init__(self, dataset: Any, settings: Settings) -> None:
+    """``as_released`` gives a StackDataset the order and the identity of an ordinary Dataset, which
+    the first release took it for."""
+
+    def __init__(self, dataset: Any, settings: Settings, as_released: bool = False) -> None:
         self._dataset = dataset
         self._settings = settings
         self.is_stream = isinstance(dataset, IterableDataset)
         self.reader = _batch_reader(dataset, settings)
+        self.is_as_released = as_released and has_stack(dataset)
+        if self.is_as_released and self.reader and (self.reader.has_clips or not settings.in_order):
+            self.reader = None  # its clips were drawn once, or its place was not kept
+        if self.reader is not None:
+            _warn_of_stacks(self.reader, settings)
         self.has_own_order = settings.user_sampler is None and not self.is_stream
         self.keeps_position = not self.is_stream and (settings.in_order or bool(self.reader))
         self._cached_length = self.length if settings.cache else None
@@ -56,7 +68,7 @@ class DatasetSnapshot:
 
     def identity(self) -> tuple[int | None, str]:
         """The number of rows, and a digest."""
-        if self.reader is not None:
+        if self.reader is not None and not self.is_as_released:
             return self.length, self._reader_digest
         sized = not self.is_stream and hasattr(type(self._dataset), "__len__")
         return self.length if sized else None, digest(_subset_indices(self._dataset))
@@ -91,19 +103,62 @@ class DatasetSnapshot:
         assert self.reader is not None
         settings = self._settings
         divide = all_for_slabs if settings.cache else divide_memory
-        return divide(self.reader, settings.memory_limit, settings.shuffle)
+        budget = divide(self.reader, settings.memory_limit, settings.shuffle)
+        if self.is_as_released and settings.shuffle and budget.order.blocks is not None:
+            budget.order = Order(self.length, True, None, -(-self.length // budget.window_rows))
+            warn(
+                "This loader goes on with the uniform shuffle that an earlier release gave a "
+                "StackDataset, so it decodes each chunk many times. At the end of an epoch, make "
+                "a new loader and call set_epoch in place of load_state_dict."
+            )
+        return budget
 
 
 def is_of_sources(dataset: Any) -> bool:
     return all(isinstance(leaf, Source) for leaf in _leaves(dataset))
 
 
+def has_stack(dataset: Any) -> bool:
+    return any(isinstance(one, StackDataset) for one in _nested(dataset))
+
+
 def _leaves(dataset: Any) -> list[Any]:
-    return [one for one in _nested(dataset) if not isinstance(one, (Subset, ConcatDataset))]
+    parts = wrapped_by(dataset)
+    return [leaf for part in parts for leaf in _leaves(part)] if parts else [dataset]
+
+
+def _warn_of_stacks(reader: Reader, settings: Settings) -> None:
+    for stack in zipped_in(reader):
+        warn_of_unequal_segments(stack)
+        if settings.cache and stack.has_clips:
+            warn(
+                "The cache keeps each clip of a StackDataset's parts whole, and random ones are "
+                "drawn only once. Use Clips(StackDataset(...)), whose rows it keeps once each."
+            )
+
+
+def keys_of_whole_parts(reader: Reader, settings: Settings) -> list[Any]:
+    """Those of ``transform`` that give a callable a StackDataset's part as a list or a dict."""
+    if not isinstance(fields := reader.fields, ZippedFields) or settings.collate_fn:
+        return []
+    return [
+        key
+        for key, steps in settings.transform.items()
+        if fields.names_a_container(key) and steps and not isinstance(steps[0], Transform)
+    ]
 
 
 def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     """None where only a DataLoader's way of reading gives a DataLoader's result."""
+    reader = _reader_for(dataset, settings)
+    if reader is None or not has_stack(dataset):
+        return reader
+    if settings.collate_fn and isinstance(reader.fields, ZippedFields):
+        reader.fields = reader.fields.of_samples()
+    return None if keys_of_whole_parts(reader, settings) else reader
+
+
+def _reader_for(dataset: Any, settings: Settings) -> Reader | None:
     if not settings.collates:
         return None
     if is_of_sources(dataset):

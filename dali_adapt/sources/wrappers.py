@@ -1,4 +1,4 @@
-"""Seeing through torch's Subset, ConcatDataset and TensorDataset, to stay on the batch path."""
+"""Seeing through torch's Subset, ConcatDataset, StackDataset and TensorDataset."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from ..errors import DataError, warn
 from ..rows.dense import DenseRows
+from ..rows.dtypes import numpy_type
 from ..rows.fields import Fields
 from ..rows.ranges import checked_pieces, compact_type, range_of
 from ..rows.slab import Rows
@@ -24,6 +25,7 @@ from .column import MemoryColumn
 from .readers.base import ReadContext, Reader
 from .readers.columns import ColumnReader
 from .readers.views import ReaderView
+from .readers.zipped import ZippedReader
 
 _MOST_COPIED = 1 << 20  # a copy of a list of indices takes 8 bytes a row
 _FEW_PARTS = 16
@@ -47,15 +49,29 @@ def reader_of(dataset: Any, checked_often: bool = False) -> Reader | None:
         found = (reader_of(part, checked_often) for part in dataset.datasets)
         parts = [part for part in found if part is not None]
         return _ConcatReader(dataset, parts) if len(parts) == len(dataset.datasets) else None
+    if _is_plain(dataset, StackDataset, *methods):
+        stacked = wrapped_by(dataset)
+        found = (_array_reader(part) or reader_of(part, checked_often) for part in stacked)
+        parts = [part for part in found if part is not None]
+        return _StackDatasetReader(dataset, parts) if len(parts) == len(stacked) else None
     return None
+
+
+def wrapped_by(dataset: Any) -> list[Any]:
+    """The datasets within a Subset, ConcatDataset or StackDataset."""
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    parts = dataset.datasets if isinstance(dataset, (ConcatDataset, StackDataset)) else ()
+    return list(parts.values() if isinstance(parts, dict) else parts)
 
 
 def require_reader(dataset: Any, user: str, checked_often: bool = False) -> Reader:
     if (reader := reader_of(dataset, checked_often)) is None:
         raise TypeError(
-            f"{user} takes a Source or a TensorDataset, or a Subset or ConcatDataset of those, "
-            f"without a __getitem__ of their own; it got a {type(dataset).__name__}. Use "
-            "HDF5Source or ArraySource, or subclass Source and supply read()."
+            f"{user} takes a Source or a TensorDataset, or a Subset, ConcatDataset or "
+            "StackDataset of those, without a __getitem__ of their own; it got a "
+            f"{type(dataset).__name__}. Use HDF5Source or ArraySource, or subclass Source and "
+            "supply read()."
         )
     return reader
 
@@ -137,18 +153,54 @@ class _FirstRows(ReaderView):
         return np.asarray(np.minimum(super().segment_edges(), self.length))
 
 
-def _as_counted(part: Reader, counted: int, number: int) -> Reader:
-    """A ConcatDataset numbers its rows by the lengths that its parts had when it was made."""
+def _as_counted(part: Reader, counted: int, number: int, whole: str = "ConcatDataset") -> Reader:
+    """The whole numbers its rows by the lengths that its parts had when it was made."""
     if part.length == counted:
         return part
     change = (
-        f"Dataset {number} of the ConcatDataset has {part.length:,} rows, but had {counted:,} when "
-        "the ConcatDataset was made. Make that again"
+        f"Dataset {number} of the {whole} has {part.length:,} rows, but had {counted:,} when "
+        f"the {whole} was made. Make that again"
     )
     if part.length < counted:
         raise DataError(f"{change}.")
     warn(f"{change} to take in the new rows.")
     return _FirstRows([part], np.array([0, counted]))
+
+
+def _array_reader(part: Any) -> Reader | None:
+    """For labels that stand in a StackDataset as a bare tensor or array of numbers."""
+    if type(part) is torch.Tensor:
+        is_dense = part.layout == torch.strided and not part.is_nested
+        usable = is_dense and part.is_cpu and not part.requires_grad
+        usable = usable and numpy_type(part.dtype) is not None
+    else:
+        usable = type(part) in (np.ndarray, np.memmap) and part.dtype.kind in "biuf"
+    if not usable:
+        return None
+    reader = array_reader(Fields.parse("0"), {"0": part})
+    reader.reads_ahead = False
+    return reader
+
+
+class _StackDatasetReader(ZippedReader):
+    def __init__(self, dataset: StackDataset[Any], parts: list[Reader]) -> None:
+        self._dataset = dataset
+        self._datasets = wrapped_by(dataset)  # held, so that no id is reused
+        self._tensors = [part.detach() for part in self._datasets if type(part) is torch.Tensor]
+        self._layout = self._layout_now()
+        counted = [_as_counted(p, len(dataset), n, "StackDataset") for n, p in enumerate(parts)]
+        super().__init__(counted, self._keys())
+
+    def is_current(self) -> bool:
+        return self._layout_now() == self._layout and super().is_current()
+
+    def _keys(self) -> list[str]:
+        return list(self._dataset.datasets) if isinstance(self._dataset.datasets, dict) else []
+
+    def _layout_now(self) -> list[object]:
+        parts = wrapped_by(self._dataset)
+        tensors = [part for part in parts if type(part) is torch.Tensor]
+        return [len(self._dataset), *self._keys(), *map(id, parts), *_layout_of(tensors)]
 
 
 def _in_memory(reader: Reader, index: int) -> DenseRows | None:

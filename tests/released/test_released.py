@@ -102,6 +102,7 @@ def test_a_pickle_opens_where_its_data_is_out_of_reach(release, name, tmp_path):
 def test_the_pins_cover_every_public_class_and_the_block_shuffle(release):
     named = b"".join(stored(release, f"{name}.pickle") for name in EXPECTED[release])
     public = {*dali_adapt.__all__, *dali_adapt.transforms.__all__} - {"Source"}  # subclassed
+    public -= {"ExternalSource", "Patches", "PerSample", "Segments", "VideoSource"}  # unreleased
     assert [n for n in public if n[0].isupper() and f"\n{n}\n".encode() not in named] == []
     windowed = [one["state"]["order"] for name, one in STATES[release].items() if "windows" in name]
     assert len(windowed) == 6 and all(" blocks " in order for order in windowed)

@@ -1,0 +1,142 @@
+"""Readers side by side, as in a StackDataset: a row has the fields of that row of each part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from ...errors import DataError, warn
+from ...order.shuffle import EpochSeed
+from ...rows.ranges import range_of
+from ...rows.slab import Rows
+from ..chunks import Chunking
+from ..column import Column
+from .base import ChooseBlocks, ReadContext, Reader
+from .columns import ColumnReader
+from .views import ReaderView
+from .zipped_fields import ZippedFields
+
+
+class ZippedReader(Reader):
+    """Its parts are of one length. ``keys`` are theirs in a batch that is a dict."""
+
+    def __init__(self, parts: list[Reader], keys: Sequence[Hashable]) -> None:
+        self.parts = parts
+        self._owners = [(n, index) for n, part in enumerate(parts) for index in part.all_fields]
+        owned = [(parts[number], index) for number, index in self._owners]
+        fields = ZippedFields.of([part.fields for part in parts], keys)
+        edges = max((part.edges for part in parts), key=len)
+        super().__init__(fields, edges, [part.types[index] for part, index in owned])
+        self.labels = [part.labels[index] for part, index in owned]
+        for index, (part, own) in enumerate(owned):
+            self.constant_fields |= {index} if own in part.constant_fields else set()
+            self.list_fields |= {index} if own in part.list_fields else set()
+        self.key_limit = max(part.key_limit for part in parts)
+        self.has_clips = any(part.has_clips for part in parts)
+        self.reads_ahead = all(part.reads_ahead for part in parts)
+        limits = [part.most_read_seconds for part in parts if part.most_read_seconds]
+        self.most_read_seconds = min(limits, default=None)
+        held = [(column, part) for part in parts for column in part.columns]
+        self.columns = list(dict.fromkeys(column for column, _ in held))
+        self._tallest_first = sorted(held, key=lambda pair: -pair[0].chunking.tallest)
+
+    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
+        found: dict[int, Rows] = {}
+        for part, indices, own in self._shares(wanted):
+            found.update(zip(indices, part.fetch(rows, own, context), strict=True))
+        return [found[index] for index in wanted]
+
+    def stored_rows(
+        self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
+    ) -> Iterator[tuple[Column, np.ndarray]]:
+        for part, _, own in self._shares(wanted):
+            yield from part.stored_rows(rows, own, seed)
+
+    def block_keys(self, rows: np.ndarray, choose: ChooseBlocks, least: int = 1) -> np.ndarray:
+        """Those of the part with the tallest chunks that count, fitted to the other parts' where
+        all number their stored rows alike."""
+        counting = (part for column, part in self._tallest_first if choose([column], least))
+        leader = next(counting, self.parts[0])
+        if not isinstance(leader, ColumnReader):
+            return leader.block_keys(rows, choose, least)
+        others = [p for p in self.parts if isinstance(p, ColumnReader) and p is not leader]
+
+        def choose_for_all(columns: Sequence[Column], least: int) -> Chunking | None:
+            return choose([*columns, *(c for part in others for c in part.row_columns())], least)
+
+        return leader.block_keys(rows, choose_for_all, least)
+
+    def segment_edges(self) -> np.ndarray:
+        return self._finest()[1]
+
+    def segment_names(self) -> list[object]:
+        return self._finest()[0].segment_names()
+
+    def identity(self) -> Iterator[bytes]:
+        yield b"side by side"
+        for part in self.parts:
+            yield from part.identity()
+
+    def number_as_released(self) -> list[Callable[[], None]]:
+        return [undo for part in self.parts for undo in part.number_as_released()]
+
+    def is_current(self) -> bool:
+        return all(part.is_current() for part in self.parts)
+
+    def describe(self, index: int) -> Iterator[tuple[str, Column | None]]:
+        number, own = self._owners[index]
+        return self.parts[number].describe(own)
+
+    def stored_at(self, index: int, row: int) -> str:
+        number, own = self._owners[index]
+        return self.parts[number].stored_at(own, row)
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
+
+    def _shares(self, wanted: Sequence[int]) -> Iterator[tuple[Reader, list[int], list[int]]]:
+        """Each part that has some of these fields, with their indices here and there."""
+        for number, part in enumerate(self.parts):
+            if indices := [index for index in wanted if self._owners[index][0] == number]:
+                yield part, indices, [self._owners[index][1] for index in indices]
+
+    def _finest(self) -> tuple[Reader, np.ndarray]:
+        """The part whose segments serve for all, since none reaches across another part's."""
+        each = [(part, part.segment_edges()) for part in self.parts]
+        finest, edges = max(each, key=lambda pair: (len(np.unique(pair[1])), len(pair[1])))
+        for part, own in each:
+            if len(strays := np.setdiff1d(own, edges)):
+                around = int(range_of(edges, strays[0]))
+                raise DataError(
+                    f"The segments of the StackDataset's parts clash: one of {part.labels[0]} "
+                    f"starts at row {strays[0]:,}, within segment {around} of {finest.labels[0]} "
+                    f"(rows {edges[around]:,} to {edges[around + 1] - 1:,}). Rows are matched by "
+                    "position, so check that both hold the same recordings in the same order. If "
+                    "all rows are one series, pass across_segments=True to Clips."
+                )
+        return finest, edges
+
+
+def zipped_in(reader: Reader) -> Iterator[ZippedReader]:
+    if isinstance(reader, ZippedReader):
+        yield reader
+    for part in reader.parts if isinstance(reader, (ZippedReader, ReaderView)) else ():
+        yield from zipped_in(part)
+
+
+def warn_of_unequal_segments(reader: ZippedReader) -> None:
+    """Files may be cut anywhere. But equally many that differ in length seldom belong together."""
+    for one, other in combinations(reader.parts, 2):
+        if len(one.edges) == len(other.edges) and (differs := one.edges != other.edges).any():
+            number = int(differs.argmax()) - 1
+            lengths = [int(np.diff(part.edges)[number]) for part in (one, other)]
+            warn(
+                f"Two parts of the StackDataset have {len(one.edges) - 1:,} segments each, but "
+                f"segment {number} has {lengths[0]:,} rows in {one.labels[0]} and {lengths[1]:,} "
+                f"in {other.labels[0]}. Rows are matched by position, so check that both are in "
+                'the same order. If they are, call warnings.filterwarnings("ignore", "Two parts").'
+            )
+            return

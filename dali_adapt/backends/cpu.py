@@ -17,6 +17,7 @@ from ..kernels.normalize import fold, normalize_rows
 from ..rows.dense import DenseRows
 from ..rows.dtypes import BFLOAT16, as_tensor, as_tensors
 from ..rows.ranges import bounds_of
+from ..rows.sparse import SparseRows
 from ..runtime.buffers import BufferPool
 from ..runtime.meter import UPLOAD, timed
 from ..transforms import Cast, Normalize
@@ -35,6 +36,9 @@ class CpuBackend(Backend):
         self._moves = device.type != "cpu"
         self._pin = pin and not self._moves and torch.cuda.is_available()
         self._folded = lru_cache(64)(lambda step, kind: fold(step._statistics(kind), kind.shape))
+
+    def staged(self, rows: DenseRows) -> DenseRows:
+        return DenseRows(rows.gather(self.allocate)) if isinstance(rows, SparseRows) else rows
 
     def apply(self, rows: DenseRows, steps: Sequence[SlabTransform]) -> DenseRows:
         if rows.on_device:

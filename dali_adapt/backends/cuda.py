@@ -16,6 +16,7 @@ import torch
 from ..rows.dense import DenseRows, select_rows
 from ..rows.dtypes import as_tensor
 from ..rows.ranges import storage_order
+from ..rows.sparse import SparseRows, StagedSparseRows
 from ..runtime.buffers import BufferPool
 from ..runtime.meter import UPLOAD, timed
 from ..runtime.streams import on_side_stream, uploaded, wait_for_stream
@@ -80,6 +81,8 @@ class CudaBackend(Backend):
 
     def staged(self, rows: DenseRows) -> DenseRows:
         """Over a contiguous base of their own, gathered in storage order if they are borrowed."""
+        if isinstance(rows, SparseRows):
+            return rows.staged(self.allocate)
         if not rows.borrowed or rows.on_device:
             return rows
         if rows.indices is None or rows.row_type.nbytes < ROW_BYTES_SHUFFLED_ON_DEVICE:
@@ -101,6 +104,8 @@ class CudaBackend(Backend):
             return DenseRows(self._upload(staged))
 
     def _upload(self, staged: DenseRows) -> torch.Tensor:
+        if isinstance(staged, StagedSparseRows):
+            return staged.dense_on(self.device)
         slab = as_tensor(staged.base).to(self.device, non_blocking=True)
         if staged.indices is None:
             return slab

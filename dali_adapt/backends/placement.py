@@ -123,6 +123,11 @@ def _plan_with_functions(placement: Placement, chain: TransformChain, kind: RowT
     return Plan([stage for stage in stages if stage.steps])
 
 
+def starts_on_the_gpu(chain: TransformChain, placement: Placement) -> bool:
+    """For a sparse field, which is made dense there. DALI takes nothing from the device."""
+    return placement.gpu and not (chain.by_sample or chain.pad or chain.functions)
+
+
 def assumed_type(chain: TransformChain) -> RowType:
     """For a field whose type only reading tells."""
     chain = chain.before[0] if chain.functions else chain

@@ -17,6 +17,7 @@ from ..rows.dtypes import RowType, objects
 from ..rows.ragged import RaggedRows, sizes_of
 from ..rows.ranges import bounds_of
 from ..rows.slab import Rows
+from ..rows.sparse import SparseRows
 from ..runtime.allowance import reserve
 from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain
@@ -25,7 +26,7 @@ from .base import Backend
 from .footprint import Footprint, footprint, together
 from .images import Decoding, as_samples, opened_files, places_from
 from .padding import UnevenBatches
-from .placement import TORCH, Plan, Stage, make_plan
+from .placement import TORCH, Plan, Stage, make_plan, starts_on_the_gpu
 from .run import Run, field_batches, is_left_as_text
 
 _INDEX_BYTES = 8
@@ -50,7 +51,8 @@ def staged_field(
     if chain.by_sample and not rows.length:
         empty = partial(field_batches, rows, chain, sizes, backend, numbers)
         return StagedField(lambda: empty()[0], Footprint(), 0)
-    plan = backend.plan(chain, rows.row_type, rows.on_device)
+    there = isinstance(rows, SparseRows) and starts_on_the_gpu(chain, backend.placement)
+    plan = backend.plan(chain, rows.row_type, rows.on_device or there)
     if chain.decodes and backend.dali is not None and not backend.dali.can_decode():
         plan = make_plan(backend.placement._replace(decoder=False), chain, rows.row_type)
     chain.check_range(rows)
@@ -99,7 +101,7 @@ def _staged(run: Run, rows: Rows, plan: Plan) -> StagedField:
         del stages[0]
     while stages and _runs_on_the_host(stages[0], value):
         value = run.through(value, [stages.pop(0)], randomness)
-    if isinstance(value, DenseRows) and not value.base.dtype.hasobject:
+    if isinstance(value, DenseRows) and not value.row_type.dtype.hasobject:
         # Only steps for slabs take rows in storage order, and put them in order on the device.
         for_slabs = not stages or stages[0].work == "dense"
         value = backend.staged(value) if for_slabs else DenseRows(value.gather(backend.allocate))
@@ -141,6 +143,9 @@ def _footprint(value: Any, stages: Sequence[Stage], run: Run) -> Footprint:
         return Footprint(sum(part.peak for part in parts), sum(part.kept for part in parts))
     if isinstance(value, RaggedRows) and value.on_device:
         return _padded_footprint(value, stages, run)
+    if isinstance(value, SparseRows):
+        size = footprint(value.row_type, value.length, stages, cut=cut)
+        return size._replace(peak=size.peak + value.device_scratch_bytes)
     if isinstance(value, DenseRows) and not value.row_type.dtype.hasobject:
         shuffled = value.indices is not None and not value.on_device
         return footprint(value.row_type, value.length, stages, shuffled, cut)

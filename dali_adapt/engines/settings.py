@@ -42,6 +42,7 @@ class Settings:
     device_memory_limit: int = 256 << 20
     gathered: bool = False  # whether Accelerate may gather the ranks' batches
     batch_transform: Callable[[Any], Any] | None = None
+    cache_key: str | None = None
 
     @property
     def user_sampler(self) -> Iterable[Any] | None:

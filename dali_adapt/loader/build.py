@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..backends.choice import BackendChoice
+from ..cache.entry import Entry
 from ..cache.media import Device, Disk, Host, Medium
 from ..cache.reader import CachedReader, RowNumbers, stored_part
 from ..engines.assemble import Assembler
@@ -67,7 +68,7 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
         stacks = settings.collate_fn is None and settings.step_size > 1
         if stacks or settings.cache == "device":
             collated = CollatedPieces(dataset, settings, collate)
-            rows = RowNumbers(collated.fields, len(dataset))
+            rows = RowNumbers(collated.fields, len(dataset), identify=collated.identify)
             chains, threads = checked_chains(rows, settings), chosen_threads(rows, settings)
             reader, threads = _cached(rows, collated.pieces(), chains, settings, choice, threads)
             backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
@@ -89,6 +90,8 @@ def caches_on_device(settings: Settings, choice: BackendChoice) -> bool:
 
 
 def medium_for(settings: Settings, choice: BackendChoice) -> Medium:
+    if settings.cache_key:
+        return Entry(settings.cache_dir, settings.cache_key)
     if settings.cache == "disk":
         return Disk(settings.cache_dir)
     return Device(choice.device) if caches_on_device(settings, choice) else Host()

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ..backends.choice import BackendChoice, check_backend, check_device
+from ..cache.entry import checked_key
 from ..cache.filling import known_bytes
 from ..cache.reader import stored_part
 from ..engines.base import Engine, EpochStream
@@ -65,6 +66,8 @@ class DaliLoader(Resumable):
             ``seed_everything``, or 0.
         cache: Read rows once, and keep them on the ``"device"``, the ``"host"`` or a ``"disk"``.
         cache_dir: The folder for a cache on disk.
+        cache_key: A name that makes a cache on disk last. A machine's ranks and later runs share
+            it: one fills it, and the others wait. One that is of other data raises DataError.
         memory_limit: The bound on the loader's host buffers: bytes, or a string such as "500MB".
         device_memory_limit: The bound on GPU memory for work done ahead of the loop, with its
             intermediates and without ``cache``. It rises to three batches where it must.
@@ -114,6 +117,7 @@ class DaliLoader(Resumable):
         seed: int | None = None,
         cache: Literal["device", "host", "disk"] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_key: str | None = None,
         memory_limit: int | str = "2GiB",
         device_memory_limit: int | str = "256MiB",
         shard: bool | tuple[int, int] | None = None,
@@ -155,6 +159,7 @@ class DaliLoader(Resumable):
             seeded=seed is not None or bool(shard),
             cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
             cache_dir=arguments.checked_cache_dir(cache_dir, cache),
+            cache_key=checked_key(cache_key, cache),
             memory_limit=arguments.byte_count("memory_limit", memory_limit),
             device_memory_limit=arguments.byte_count("device_memory_limit", device_memory_limit),
             shard=arguments.checked_shard(shard),

@@ -24,6 +24,7 @@ from . import Cast, CodePoints, Dali, DecodeImage, Labels, Normalize, Pad, Permu
 from .base import SampleTransform, SlabTransform
 from .draws import DrawWatch
 from .image import ImageTransform
+from .lists import encoded_texts
 
 Step = Callable[[Any], Any]
 
@@ -131,7 +132,7 @@ class TransformChain:
         if isinstance(self.encoder, CodePoints) and bytes_left() < math.inf:
             reserve(_CODE_POINT_BYTES * sum(map(operator.length_hint, texts.flat)))
         with self.naming_the_field():
-            encoded = self.encoder._encode(texts)
+            encoded = encoded_texts(self.encoder, texts)
         return encoded if isinstance(encoded, RaggedRows) else DenseRows(encoded)
 
     def after_encoding(self) -> TransformChain:

@@ -152,6 +152,8 @@ def _checked_unknown(unknown: Any) -> int | None:
 
 def _distinct(rows: Rows, label: str) -> list[Any]:
     values = rows.compacted().values if isinstance(rows, RaggedRows) else rows.gather().ravel()
+    if values.size and isinstance(values[0], list):  # the texts of whole segments
+        values = objects(list(itertools.chain.from_iterable(values)))
     if values.dtype == object:
         return list(set(_without_repeats(values)[0].tolist()))
     if values.dtype.kind == "c":
@@ -167,7 +169,7 @@ def _first_missing(rows: Rows) -> int:
     def has_one(value: Any) -> bool:
         if isinstance(value, np.ndarray):
             return any(map(has_one, as_numbers(value).flat))
-        return _is_missing(value)
+        return any(map(has_one, value)) if isinstance(value, list) else _is_missing(value)
 
     return next(place for place, row in enumerate(as_numbers(rows.gather())) if has_one(row))
 

@@ -152,9 +152,9 @@ def _sample_getter(field: np.ndarray) -> Callable[[int], Any]:
 
 def _own(sample: Any) -> Any:
     """Objects may be a source's or a cache's own. A clip of them becomes a list."""
-    if not isinstance(sample, np.ndarray):
+    if not isinstance(sample, (np.ndarray, list)):
         return sample
-    if sample.dtype == OBJECT:
+    if isinstance(sample, list) or sample.dtype == OBJECT:
         return list(map(_own, sample))
     numbers = as_numbers(sample)
     return numbers.astype(numbers.dtype.newbyteorder("="), order="C")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from ...cache.columns import CachedPickles, pickled
+from ...cache import fingerprint
+from ...cache.columns import CachedPickles, Filled, pickled
 from ...cache.filling import fill
 from ...cache.media import Medium
 from ...errors import DataError
@@ -28,8 +31,10 @@ from .workers import worker_options
 _SAMPLES_AT_ONCE = 16
 
 
-def batches_in_order(dataset: Any, settings: Settings, size: int, collate: Any) -> Iterator[Any]:
-    options = {**worker_options(settings), "generator": torch.Generator()}
+def batches_in_order(
+    dataset: Any, settings: Settings, size: int, collate: Any, rows: list[int] | None = None
+) -> Iterator[Any]:
+    options = {**worker_options(settings), "generator": torch.Generator(), "sampler": rows}
     options.pop("in_order", None)
     options["generator"].manual_seed(torch.initial_seed())
     count, batches = 0, None
@@ -42,8 +47,14 @@ def batches_in_order(dataset: Any, settings: Settings, size: int, collate: Any) 
         raise (explained(error, record, dataset) if record else error) from error.__cause__
     finally:
         shut_down_workers(batches)  # left to the collector, each would be waited for in vain
-    if count < len(dataset):
+    if count < len(rows or dataset):
         raise RuntimeError(f"The Dataset raised StopIteration near sample {count}")
+
+
+def _identified(dataset: Any, settings: Settings) -> fingerprint.Fingerprint:
+    rows = fingerprint.sampled_rows(len(dataset)).tolist()
+    pieces = batches_in_order(dataset, settings, 1, _pickle_samples, rows)
+    return fingerprint.of_dataset(dataset, (pickle.loads(piece.values) for piece in pieces))
 
 
 class KeptSamples(Dataset[Any]):
@@ -55,7 +66,11 @@ class KeptSamples(Dataset[Any]):
         # A timeout is meant for a batch.
         self._size = settings.step_size if settings.timeout else _SAMPLES_AT_ONCE
         pieces = batches_in_order(dataset, settings, self._size, _pickle_samples)
-        fill(itertools.starmap(self._checked, enumerate(pieces)), self._length)
+        checked = itertools.starmap(self._checked, enumerate(pieces))
+        self._filled = medium.kept(
+            lambda: Filled([self._column], None, fill(checked, self._length)),
+            partial(_identified, dataset, settings),
+        )
 
     def _checked(self, number: int, piece: Any) -> list[tuple[CachedPickles, Any]]:
         if piece.length != min(self._size, self._length - number * self._size):
@@ -73,7 +88,7 @@ class KeptSamples(Dataset[Any]):
 
     def __getitems__(self, indices: Any) -> list[Any]:
         rows = checked_rows(indices, self._length, "With a cache, the sampler")
-        return list(self._column.loaded(rows))
+        return self._filled.samples(rows)
 
 
 def _pickle_samples(samples: list[Any]) -> Any:
@@ -106,7 +121,7 @@ class CollatedPieces:
     """A Dataset's collated batches as fields. They can be had only once, in order."""
 
     def __init__(self, dataset: Any, settings: Settings, collate: Callable[[Any], Any] | None):
-        size = settings.step_size
+        size, self.identify = settings.step_size, partial(_identified, dataset, settings)
         self._batches = batches_in_order(dataset, settings, size, collate or default_collate)
         first = self._first = next(self._batches)
         self._paths = list(leaves_of(first))

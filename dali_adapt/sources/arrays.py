@@ -25,6 +25,7 @@ from .chunks import Chunking, spans
 from .column import Column, MemoryColumn
 from .readers.base import Reader
 from .readers.columns import whole_columns
+from .sparse import SciPyMatrix, SparseColumn
 
 _THREAD_SAFE_LIBRARIES = ("h5py", "torch", "zarr")
 _LIBRARIES_THAT_SLICE_ANY_AXIS = (*_THREAD_SAFE_LIBRARIES, "dask", "h5netcdf", "netCDF4", "xarray")
@@ -45,7 +46,8 @@ class ArraySource(BuiltInSource):
     """Rows of one array, or of a list or a dict of arrays. A batch has the same form.
 
     An array is a NumPy array or memmap, a tensor, a list of texts or of variable-length arrays,
-    or anything with ``shape``, ``dtype`` and slicing. Arrays are used in place, not copied.
+    a SciPy CSR matrix, whose batches are dense, or anything with ``shape``, ``dtype`` and slicing.
+    Arrays are used in place, not copied.
     """
 
     def __init__(self, arrays: Any) -> None:
@@ -94,6 +96,8 @@ def array_reader(fields: Fields, arrays: Mapping[str, Any]) -> Reader:
 
 
 def _column(array: Any, label: str) -> Column:
+    if hasattr(array, "tocsr") and hasattr(array, "format"):
+        return SparseColumn([SciPyMatrix(array, label)])
     refuse_sparse(array, label)
     if not isinstance(array, (list, tuple)):
         if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):

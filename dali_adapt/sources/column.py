@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..errors import DataError, describe_bytes
+from ..errors import DataError, StorageError, describe_bytes
 from ..kernels.boxes import copy_boxes
 from ..rows.conversion import convert, delivered_type
 from ..rows.dense import DenseRows, object_bytes
@@ -20,6 +20,7 @@ from ..rows.slab import Rows, as_rows
 from ..runtime.buffers import Allocate
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from ..storage.base import Watched
+from ..storage.pacing import any_remote
 from .boxes import BoxAccess, Boxes
 from .chunks import Chunking
 
@@ -33,6 +34,7 @@ class Column(ABC):
 
     worth_caching = False  # whether rows, once read, are worth keeping in memory
     takes_any_order = False  # whether ``read`` does as well with rows as they come, repeats too
+    is_sparse = False  # whether ``read_checked`` gives SparseRows
     scratch_bytes = 0  # what one thread needs beside its output while it reads
     # Of a column whose rows are another's chunks:
     is_read_on_demand = False  # whether a row is left unread until a sample needs it
@@ -83,6 +85,11 @@ class Column(ABC):
         """The files that these rows, or all rows, depend on."""
         return ()
 
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether a read waits for requests, so that even plain rows are best read in blocks."""
+        return any_remote(self.files())
+
     def check_files(self, rows: np.ndarray) -> None:
         for file in self.files(rows):
             file.check(self.label)
@@ -128,6 +135,8 @@ class Column(ABC):
                 values = self.pick(row[None], np.empty).gather()
                 self.check_files(row[None])
                 yield values
+            except StorageError:  # an order must not depend on which requests fail
+                raise
             except DataError:
                 continue  # reported with the batch that holds the row
 

@@ -13,10 +13,12 @@ from ..rows.dense import DenseRows
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import RowSet, consecutive, range_of
 from ..rows.slab import Rows, as_ragged, concatenate
+from ..rows.sparse import SparseRows
 from ..runtime.allowance import OverAllowance, allowance, bytes_left
 from ..runtime.buffers import Allocate, AppendBuffer, allocate_unpooled
 from ..runtime.meter import WAIT, timed
 from ..runtime.threads import Once, ThreadPool
+from ..storage.pacing import FETCHED_AT_ONCE_BYTES
 from .column import Column
 
 _GROUP_BYTES, _MOST_PARTS_IN_A_GROUP = 1 << 20, 64  # what one thread decodes at a time
@@ -37,13 +39,18 @@ class DecodedRows:
         self._column, row_bytes = column, max(1, column.row_bytes)
         self._room = slack * len(rows) * row_bytes + _GROUP_BYTES
         self._kept = (
-            _KeptRagged(column, len(rows), int(self._room))
+            _KeptSparse(column, len(rows), int(self._room))
+            if column.is_sparse
+            else _KeptRagged(column, len(rows), int(self._room))
             if column.row_type.ragged
             else _KeptDense(column, len(rows))
         )
         tallest = column.chunking.tallest
         part_rows = max(1, min(_GROUP_BYTES // row_bytes, _MOST_CHUNKS_IN_A_PART * tallest))
-        part_rows = 1 if column.is_read_on_demand else part_rows
+        if column.is_read_on_demand:
+            part_rows = 1
+        elif column.is_remote:
+            part_rows = max(1, FETCHED_AT_ONCE_BYTES // row_bytes)
         cuts = rows.places(column.chunking.start_of(rows.at(np.arange(0, len(rows), part_rows))))
         self._edges = np.append(np.unique(cuts), len(rows))
         self._group = max(1, min(_MOST_PARTS_IN_A_GROUP, _GROUP_BYTES // (part_rows * row_bytes)))
@@ -153,6 +160,27 @@ class _KeptRagged:
             shapes = self.rows.shapes if self.rows else np.zeros((*self._starts.shape, axes), int)
             shapes[places] = part.shapes
             self.rows = RaggedRows(self._values.contents(part.dtype), self._starts, shapes)
+
+
+class _KeptSparse:
+    """Only the entries, which are ragged rows."""
+
+    def __init__(self, column: Column, count: int, room: int) -> None:
+        self._column = column
+        self._starts, self._sizes = np.zeros(count, np.int64), np.zeros((count, 1), np.int64)
+        self._entries = AppendBuffer(room)
+        self._lock = threading.Lock()
+        self.rows: Any = None
+
+    def read(self, rows: np.ndarray, places: slice | np.ndarray) -> None:
+        read = cast(SparseRows, self._column.read_checked(rows, np.empty))
+        values, starts, sizes, *_ = read.entries
+        with self._lock:
+            self._starts[places] = starts + len(self._entries.contents(values.dtype))
+            self._sizes[places] = sizes
+            self._entries.append(values)
+            entries = RaggedRows(self._entries.contents(values.dtype), self._starts, self._sizes)
+            self.rows = SparseRows(entries, read.shape)
 
 
 class Window:

@@ -19,6 +19,7 @@ from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
 from .codecs import Filter, can_decode
 from .dataset import DatasetInfo, StoredRows
+from .fetched import FetchedRows, fetched_contiguous, require_local
 from .file import HDF5File, OpenFiles
 from .heap import HeapRows, heap_item_type
 from .links import holder_of, own_name
@@ -77,6 +78,8 @@ def _chosen(
     dataset: h5py.Dataset, creation: Any, info: DatasetInfo, files: OpenFiles
 ) -> StoredRows:
     layout = creation.get_layout()
+    if layout == h5py.h5d.VIRTUAL or creation.get_external_count():
+        require_local(info)
     if layout == h5py.h5d.VIRTUAL:
         needs, rows_per_chunk = _virtual_needs(dataset, info, files, depth=0)
         return VirtualRows(info, "virtual dataset", rows_per_chunk, needs)
@@ -118,6 +121,8 @@ def _contiguous(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) ->
     if offset is None or dataset.id.get_storage_size() != size:
         return H5pyRows(info, "compact or never written")
     _require_within_file(offset + size, info)
+    if info.file.remote:
+        return fetched_contiguous(info, offset)
     if info.file.mapped(info.label) is None:
         return H5pyRows(info, "the file cannot be mapped")
     if info.axis and math.prod(info.shape[: info.axis]) > 1:
@@ -144,8 +149,8 @@ def _chunked(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) -> St
         return rows
     _require_within_file(int((index.addresses + index.sizes).max()), info)
     plain = not filters and _holds_whole_rows(index, info, chunk_shape)
-    if plain and info.file.mapped(info.label) is not None:
-        return MappedRows(
+    if plain and (info.file.remote or info.file.mapped(info.label) is not None):
+        return (FetchedRows if info.file.remote else MappedRows)(
             info, np.arange(len(index.addresses)) * rows_per_chunk, index.addresses[:, 0]
         )
     return ChunkedRows(H5pyRows(info, "single chunks"), chunk_shape, index, filters)

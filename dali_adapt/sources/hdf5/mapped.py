@@ -63,7 +63,7 @@ class MappedRows(StoredRows):
         if (mapping := info.file.mapped(self._label)) is None:
             return self._without_a_mapping(rows, dtype)
         if len(rows) and storage_is_cold():
-            addresses = np.sort(self._addresses(rows))
+            addresses = np.sort(self.addresses(rows))
             stops = addresses + self._row_bytes
             info.file.bytes.will_need(addresses, stops, info.label, self._sweep)
         if len(self._starts) == 1:
@@ -72,7 +72,7 @@ class MappedRows(StoredRows):
         row = np.ndarray((1, *info.row_shape), info.dtype, mapping)
         shape = (len(mapping) - self._row_bytes + 1, *info.row_shape)
         anywhere = np.ndarray(shape, dtype, mapping, strides=(1, *row.strides[1:]))
-        return DenseRows(anywhere, self._addresses(rows), True)
+        return DenseRows(anywhere, self.addresses(rows), True)
 
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
         info, shape = self.info, self._shape
@@ -94,7 +94,7 @@ class MappedRows(StoredRows):
 
     def _offsets_of(self, boxes: Boxes, strides: list[int]) -> np.ndarray:
         within = boxes.starts[:, 1:] @ np.array(strides[1:], np.int64)
-        return np.asarray(self._addresses(boxes.starts[:, 0]) + within)
+        return np.asarray(self.addresses(boxes.starts[:, 0]) + within)
 
     def _ranges_under(
         self, boxes: Boxes, strides: list[int]
@@ -125,12 +125,16 @@ class MappedRows(StoredRows):
 
     def _without_a_mapping(self, rows: np.ndarray, dtype: np.dtype[Any]) -> DenseRows:
         info = self.info
-        starts, restore = storage_order(self._addresses(rows))
+        starts, restore = storage_order(self.addresses(rows))
         stored = info.file.bytes.read_ranges(starts, starts + self._row_bytes, info.label)
         values = bytearray().join(stored).ljust(len(starts) * self._row_bytes)  # checked later
         return DenseRows(np.ndarray((len(starts), *info.row_shape), dtype, values), restore, True)
 
-    def _addresses(self, rows: np.ndarray) -> np.ndarray:
+    @property
+    def run_starts(self) -> np.ndarray:
+        return self._starts
+
+    def addresses(self, rows: np.ndarray) -> np.ndarray:
         run = range_of(self._starts, rows)
         return np.asarray(self._offsets[run] + (rows - self._starts[run]) * self._row_bytes)
 

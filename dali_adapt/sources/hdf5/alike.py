@@ -14,7 +14,6 @@ import numpy as np
 
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File
-from .layout import MOST_ROW_BYTES
 from .mapped import MappedRows
 
 WithPacking = Callable[[Any, DatasetInfo], DatasetInfo]  # adds what a dataset's attributes say
@@ -58,7 +57,7 @@ class MappedModel:
         if not size or found.get_storage_size() != size or not found.get_type().equal(self._type):
             return None
         info = DatasetInfo(file, h5py.h5i.get_name(found).decode(), model.dtype, shape, model.axis)
-        if size // info.length > MOST_ROW_BYTES or not file.bytes.holds(offset + size):
+        if not file.bytes.holds(offset + size):
             return None
         file.bytes.map(info.label)
         part = MappedRows(with_packing(found, info), _ONE_RUN, np.array([offset]))

@@ -25,8 +25,10 @@ from ...rows.slab import as_ragged, concatenate
 from ...runtime.allowance import reserve
 from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
+from ..boxes import BoxAccess
 from ..chunks import Chunking
-from ..column import Column
+from ..column import Column, require_readable_rows
+from .boxes import boxes_of_parts
 from .dataset import DatasetInfo, StoredRows
 from .find import Member
 from .heap import HeapRows
@@ -139,6 +141,10 @@ class HDF5Column(Column):
         for part, own, start, stop in self._by_part(rows):
             self._read_part(part, own, out[start:stop])
 
+    def box_access(self) -> BoxAccess | None:
+        dtype = self.row_type.dtype if self.uneven_type is None else self.uneven_type
+        return boxes_of_parts(self._parts, self._part_edges, dtype, self._unpacked is not None)
+
     def shapes_of(self, rows: np.ndarray) -> np.ndarray:
         """A line for each row of a column that has an ``uneven_type``. Nothing is read."""
         return np.asarray(self._part_shapes[range_of(self._part_edges, rows)])
@@ -167,6 +173,7 @@ class HDF5Column(Column):
     def _read_uneven(self, rows: np.ndarray, dtype: np.dtype[Any]) -> RaggedRows:
         shapes = self.shapes_of(rows)
         edges = edges_of(shapes.prod(axis=1))
+        require_readable_rows(int(np.diff(edges).max(initial=0)) * dtype.itemsize, self.label)
         reserve(int(edges[-1]) * dtype.itemsize)
         values = np.empty(edges[-1], dtype)
         for part, own, start, stop in self._by_part(rows):
@@ -239,11 +246,7 @@ def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) 
 
 
 def member_of(info: DatasetInfo, member: Member) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """Its stored type, and its shape within one row."""
-    dtype, shape = info.dtype, info.row_shape
-    for name in member:
-        dtype, shape = dtype[name].base, (*shape, *dtype[name].shape)
-    return dtype, shape
+    return info.member_type(member)
 
 
 def _member_type(

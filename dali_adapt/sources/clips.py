@@ -37,6 +37,15 @@ class Clips(BuiltInSource):
             clip gives none, and a LoaderWarning counts those. With "repeat", every ``step``-th row
             is a clip's offset 0, and offsets beyond the segment repeat its first or last row.
         across_segments: Whether all rows are one series, as in files that continue one another.
+
+    Raises:
+        DataError: If no segment is long enough for a clip.
+
+    Example:
+        >>> from dali_adapt import ArraySource
+        >>> steps = ArraySource({"action": [10, 11, 12]})
+        >>> Clips(steps, 3, edges="repeat")[1]["action"]
+        tensor([11, 12, 12])
     """
 
     _repeats = _across_segments = False  # for pickles that have neither

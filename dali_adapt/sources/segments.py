@@ -39,6 +39,16 @@ class Segments(BuiltInSource):
     Args:
         source: A source, or a Subset or ConcatDataset of sources.
         last: The most rows that a sample has. A longer segment gives its last ones.
+
+    Raises:
+        DataError: When it is read, for a segment whose rows differ in shape.
+
+    Example:
+        >>> import pandas
+        >>> from dali_adapt import TableSource
+        >>> purchases = pandas.DataFrame({"user": [1, 1, 2], "price": [5, 7, 9]})
+        >>> Segments(TableSource(purchases, "price", segment_by="user"))[0]
+        tensor([5, 7])
     """
 
     def __init__(self, source: Any, *, last: int | None = None) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from ...errors import DataError, nearest_first
 from ...sources.hdf5.find import ITSELF
 from ...sources.hdf5.source import HDF5Source
+from ...sources.patches.source import Patches
 from . import hdf5_samples as samples
 from .hdf5_conventions import SPARSE
 from .hdf5_probe import Probe
@@ -22,7 +23,7 @@ from .recipe import Choice, Recipe, Wrapper, split_names
 
 _MOST_FIELDS, _MOST_LABELS, _MOST_GUESSES = 8, 4, 20
 _SMALLEST_IMAGE_SIDE = 16
-_PATCHES_IN_A_ROW = 16
+_PATCHES_IN_A_ROW, _PATCHES_IN_A_BATCH = 16, 8
 _TRAINING_COUNTS = 20  # times its size
 _DIFFERING = (
     "The {} differ in shape between groups or files, so a batch holds one. For larger batches, "
@@ -79,7 +80,9 @@ class _Set(NamedTuple):
         if any(one.packed_by for one in self.members):
             options["decode"] = True
         if self.patch:
-            patches = Wrapper("Patches", (self.patch,), {"per_row": _PATCHES_IN_A_ROW}, 8)
+            patches = Wrapper(
+                Patches, (self.patch,), {"per_row": _PATCHES_IN_A_ROW}, _PATCHES_IN_A_BATCH
+            )
             return Recipe(HDF5Source, (data,), fields, options, wrapper=patches)
         return Recipe(HDF5Source, (data,), fields, options, one_at_a_time=self.differ)
 

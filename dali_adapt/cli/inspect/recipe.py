@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import dali_adapt
-
 from ... import transforms as T
 from ...errors import DataError, LoaderWarning
 from ...loader.loader import DaliLoader
@@ -40,7 +38,7 @@ class Choice(NamedTuple):
 class Wrapper(NamedTuple):
     """What makes samples of a source's rows, such as Patches."""
 
-    name: str
+    kind: Callable[..., Source]
     arguments: tuple[Any, ...]  # those after the source
     options: dict[str, Any]
     batch_size: int = BATCH_SIZE
@@ -63,9 +61,7 @@ class Recipe:
         """With its source, and the transforms without which it gives no batches. May raise."""
         source = self.kind(*self.arguments, self.fields, **self.options)
         if wrapper := self.wrapper:
-            source = getattr(dali_adapt, wrapper.name)(
-                source, *wrapper.arguments, **wrapper.options
-            )
+            source = wrapper.kind(source, *wrapper.arguments, **wrapper.options)
         reader, steps, described = source._reader(), {}, []
         for index, kind in enumerate(reader.types):
             uneven = (kind is None or kind.dtype.hasobject) and not self.one_at_a_time
@@ -101,8 +97,8 @@ class Recipe:
         lines, names = [_call(f"source = {name}", _written(arguments, self.options))], [name]
         if wrapper := self.wrapper:
             written = ["source", *_written(wrapper.arguments, wrapper.options)]
-            lines.append(_call(f"source = {wrapper.name}", written))
-            names.append(wrapper.name)
+            lines.append(_call(f"source = {wrapper.kind.__name__}", written))
+            names.append(wrapper.kind.__name__)
         lines[-1] += f"  # {counted(len(self.source or ()), 'row')}: {'; '.join(self.rows)[:120]}"
         options = [
             "source",

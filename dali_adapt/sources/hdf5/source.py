@@ -43,6 +43,19 @@ class HDF5Source(BuiltInSource):
             ``{"t2m": np.s_[40:104, 100:164]}``. One axis may take a list of indices, and an integer
             drops its axis. Only what lies under it is read.
         storage_options: Settings for the store that a URL names, as pandas and fsspec take them.
+
+    Raises:
+        FileNotFoundError: If a path or pattern matches no file.
+        DataError: If a group or field is missing, cannot be read, or disagrees with the others.
+
+    Example:
+        >>> import h5py, tempfile
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> with h5py.File(f"{folder.name}/runs.h5", "w") as file:
+        ...     file["run1/signal"], file["run2/signal"] = [1, 2], [3]
+        >>> HDF5Source(f"{folder.name}/runs.h5", "signal", group="run*")[:]
+        tensor([1, 2, 3])
+        >>> folder.cleanup()
     """
 
     # For pickles that have none of these.

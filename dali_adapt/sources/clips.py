@@ -202,7 +202,7 @@ class _ClipReader(ReaderView):
         if self._repeats:
             segment = range_of(self._segments, anchors)[:, None]
             frames.clip(self._segments[segment], self._segments[segment + 1] - 1, out=frames)
-        return frames.ravel()
+        return np.asarray(frames.ravel())
 
     def _all_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
         if not self._repeats:

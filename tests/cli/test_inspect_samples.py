@@ -99,6 +99,11 @@ def test_a_dataset_for_each_trace(tmp_path, capsys, lengths, arguments):
     assert batch["."][:, 0, 0].tolist() == batch["@arrival"].tolist()
 
 
+def test_traces_of_two_kinds_are_all_loaded(tmp_path, capsys):
+    stored = {f"t{n}_{'NO' if n % 4 else 'EV'}": np.ones((5, 3)) for n in range(40)}
+    assert len(guessed(capsys, write(tmp_path / "a.h5", **stored))[0]) == 40
+
+
 @pytest.mark.parametrize("shape", [(5,), (5, 2)], ids=str)
 def test_many_columns_of_one_length_stay_fields(tmp_path, capsys, shape):
     stored = {f"c{n}": np.ones(shape) for n in range(40)} | {"label": np.arange(5)}
@@ -111,6 +116,13 @@ def test_slices_of_k_space_are_samples_though_they_differ(tmp_path, capsys):
         write(tmp_path / f"{coils}.h5", kspace=np.ones((4, coils, 6, 5), "c8"))
     source, batch, _ = guessed(capsys, tmp_path / "*.h5")
     assert len(source) == 8 and len(batch["kspace"]) == 1
+
+
+def test_a_volume_is_not_told_to_flatten_its_chunks(tmp_path, capsys):
+    options = {"chunks": (64, 64, 64), "compression": 1}
+    path = write(tmp_path / "a.h5", raw=np.ones((64, 256, 256), "u1"), options=options)
+    _, _, said = guessed(capsys, path)
+    assert "Patches(source" in said and "gzip is slow" in said and "chunks=(" not in said
 
 
 def unwritten(path, **shapes):

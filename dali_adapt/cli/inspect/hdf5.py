@@ -54,17 +54,19 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
         found = list(_limited(walk.datasets(root, "/", "/", 1, ""), survey.remarks))
         listed = with_datasets_as_samples(found)
         survey.rows = list(map(_row, listed))
-        largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
-        survey.slow = [note for one in largest for note in _slow(one, files, first)]
         is_free = not choice.fields and choice.group is None
         cells = recipe_for_cells(data, root, found, survey.remarks) if is_free else None
-    if cells and survey.settle(cells, given=False):
-        return survey
-    if not choice.fields or any(name.startswith(ITSELF) for name in choice.fields):
-        found = listed
-    for recipe in guesses(data, found, choice, survey.remarks, Probe(files, paths)):
-        if survey.settle(recipe, given=bool(choice.fields)):
-            break
+    if not (cells and survey.settle(cells, given=False)):
+        if not choice.fields or any(name.startswith(ITSELF) for name in choice.fields):
+            found = listed
+        for recipe in guesses(data, found, choice, survey.remarks, Probe(files, paths)):
+            if survey.settle(recipe, given=bool(choice.fields)):
+                break
+    taken = survey.recipe
+    by_rows = taken is None or (taken.wrapper is None and "axis" not in taken.options)
+    with files:
+        largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
+        survey.slow[:0] = [note for one in largest for note in _slow(one, files, first, by_rows)]
     return survey
 
 
@@ -165,7 +167,8 @@ def _type(dtype: np.dtype[Any]) -> str:
     return str(dtype if dtype.shape else dtype.name)
 
 
-def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
+def _slow(one: DatasetSummary, files: OpenFiles, path: str, by_rows: bool) -> Iterator[str]:
+    """``by_rows``: whether samples lie along the first axis, so that tall chunks are a waste."""
     if not one.shape or not one.size or one.role or one.name == ITSELF:
         return
     with contextlib.suppress(*UNREADABLE):  # whatever cannot be read is reported when it is tried
@@ -177,7 +180,7 @@ def _slow(one: DatasetSummary, files: OpenFiles, path: str) -> Iterator[str]:
         keeping = "It fits in the default memory_limit, so only the first epoch pays. Otherwise"
         if size > _DEFAULT_MEMORY_LIMIT:
             keeping = f'Cure: a memory_limit above {describe_bytes(size)}, or cache="disk"; or'
-        if rows.rows_per_chunk > 1 and rows.rows_per_chunk * row_bytes > _GOOD_CHUNK_BYTES:
+        if by_rows and rows.rows_per_chunk * row_bytes > max(row_bytes, _GOOD_CHUNK_BYTES):
             better = (max(1, _GOOD_CHUNK_BYTES // 4 // row_bytes), *one.shape[1:])
             yield (
                 f"{name}: reading one row means {'decoding' if rows.compressed else 'reading'} "

@@ -128,10 +128,8 @@ def guesses(
         fields = [field for one in chosen.members for field in _fields(one.name, one.dtype)]
         kept = fields if len(fields) <= _MOST_FIELDS else _first_fields(fields, chosen)
         notes = list(_remarks(chosen, fields, len(fields) - len(kept)))
-        if others := [one.members[0].shown for one in sets if one is not guessed]:
-            notes.append(
-                f"Other data, for --group or --fields: {nearest_first('', others, most=5)}."
-            )
+        if rest := [one.members[0].shown for one in sets if one is not guessed]:
+            notes.append(f"Other data, for --group or --fields: {nearest_first('', rest, most=5)}.")
         if chosen.axis is None:
             kept += probe.labels(main.pattern, [main.name])[:_MOST_LABELS]
         alone = (

@@ -19,7 +19,7 @@ _VOLUME = re.compile(r"(?<![a-z])(raw|vol|volumes?|ct|mri|t1|t2|flair)(?![a-z])"
 _TIME = re.compile(r"(.*_)?time(_.*|\d*)", re.I)
 _SPACE = re.compile(r"r?(lat|lon)|latitude|longitude|[xy]|p?lev|(pressure_)?level|depth", re.I)
 
-_FEWEST_NUMBERED, _MOST_FIELD_NAMES = 3, 32
+_FEWEST_NUMBERED, _MOST_PAIRED, _MOST_FIELD_NAMES = 3, 4, 32
 _SMALLEST_SIDE, _PATCH_SIDE, _MOST_CHANNELS = 32, 64, 8
 
 
@@ -116,21 +116,21 @@ def _families(siblings: list[DatasetSummary]) -> dict[str, list[DatasetSummary]]
         for level, members in numbered.items()
         if len(members) >= _FEWEST_NUMBERED and len(fnmatch.filter(names, level)) == len(members)
     }
-    if sum(map(len, exact.values())) < len(siblings) or len(exact) > _MOST_CHANNELS:
-        is_many = len(siblings) > _MOST_FIELD_NAMES
-        if is_many and _are_samples(siblings, set(), are_numbered=False):
-            return {"*": siblings}
+    counts = list(map(len, exact.values()))
+    are_paired = len(counts) > 1 and len(set(counts)) == 1 and sum(counts) == len(siblings)
+    # Those that were not looked at may be named otherwise, so no narrower pattern will do.
+    is_many = len(siblings) > _MOST_FIELD_NAMES and not (are_paired and len(counts) <= _MOST_PAIRED)
+    if is_many and _are_samples(siblings, set()):
+        return {"*": siblings}
     families = {}
     for level, members in exact.items():
         others = (one for one in siblings if re.sub(r"[0-9]+", "*", one.name) not in exact)
-        if _are_samples(members, {(one.shape or ())[:1] for one in others}, are_numbered=True):
+        if _are_samples(members, {(one.shape or ())[:1] for one in others}):
             families[level] = members
     return families
 
 
-def _are_samples(
-    members: list[DatasetSummary], other_lengths: set[tuple[int, ...]], are_numbered: bool
-) -> bool:
+def _are_samples(members: list[DatasetSummary], other_lengths: set[tuple[int, ...]]) -> bool:
     """Rather than fields, which have one length, and mostly share it with a label."""
     shapes = [one.shape or () for one in members]
     kinds = {(one.dtype, len(shape)) for one, shape in zip(members, shapes, strict=True)}
@@ -140,4 +140,4 @@ def _are_samples(
     if len(lengths) > 1:
         return True
     are_arrays = len(shapes[0]) > (1 if len(members) > _MOST_FIELD_NAMES else 2)
-    return are_arrays and not lengths & other_lengths and (are_numbered or len(set(shapes)) == 1)
+    return are_arrays and not lengths & other_lengths

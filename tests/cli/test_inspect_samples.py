@@ -104,6 +104,14 @@ def test_traces_of_two_kinds_are_all_loaded(tmp_path, capsys):
     assert len(guessed(capsys, write(tmp_path / "a.h5", **stored))[0]) == 40
 
 
+@pytest.mark.parametrize("tests", [40, 35])
+def test_datasets_for_testing_stay_out(tmp_path, capsys, tests):
+    stored = {f"train_{n}": np.ones((5, 3)) for n in range(40)}
+    stored |= {f"test_{n}": np.zeros((5, 3)) for n in range(tests)}
+    _, batch, _ = guessed(capsys, write(tmp_path / "a.h5", **stored))
+    assert len(batch["."]) == 40 and batch["."].all()
+
+
 @pytest.mark.parametrize("shape", [(5,), (5, 2)], ids=str)
 def test_many_columns_of_one_length_stay_fields(tmp_path, capsys, shape):
     stored = {f"c{n}": np.ones(shape) for n in range(40)} | {"label": np.arange(5)}

@@ -75,6 +75,10 @@ def test_compressed_events_within_and_beyond_memory(tmp_path, limit):
     assert [seen[number] for number in range(60)] == numbers(lengths)
 
 
+def test_an_empty_event_is_no_slow_road(tmp_path):
+    assert "h5py" not in load(Segments(events(tmp_path / "a.h5", [2, 0, 1])), 1).explain()
+
+
 def test_the_rows_of_an_event_in_a_database(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as database, database:
         database.execute("CREATE TABLE p (id INTEGER PRIMARY KEY, event INT, t REAL, q REAL)")

@@ -30,10 +30,10 @@ from .hdf5_conventions import (
     role_of,
     role_of_group,
 )
-from .hdf5_guess import SPLIT, guesses
+from .hdf5_guess import guesses
 from .hdf5_probe import UNREADABLE, Probe
 from .hdf5_samples import with_datasets_as_samples
-from .hdf5_summary import DatasetSummary
+from .hdf5_summary import SPLIT, DatasetSummary
 from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32

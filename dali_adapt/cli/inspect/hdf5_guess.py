@@ -18,7 +18,7 @@ from ...sources.patches.source import Patches
 from . import hdf5_samples as samples
 from .hdf5_conventions import SPARSE
 from .hdf5_probe import Probe
-from .hdf5_summary import DatasetSummary
+from .hdf5_summary import SPLIT, DatasetSummary
 from .recipe import Choice, Recipe, Wrapper, split_names
 
 _MOST_FIELDS, _MOST_LABELS, _MOST_GUESSES = 8, 4, 20
@@ -33,7 +33,6 @@ _PATCHES = (
     "These look like volumes, so a sample is a box within one, drawn afresh each epoch. Without "
     "per_row, the boxes lie on a grid that covers each volume."
 )
-SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
 
 
 class _Set(NamedTuple):
@@ -173,7 +172,10 @@ def _without_paired_datasets(
     by_place = defaultdict(list)
     for one in found:
         if one.name == ITSELF:
-            by_place[posixpath.dirname(one.pattern), one.copies].append(one.pattern)
+            split = SPLIT.search(one.pattern)
+            by_place[posixpath.dirname(one.pattern), one.copies, split and split[0]].append(
+                one.pattern
+            )
     paired = [patterns for patterns in by_place.values() if len(patterns) > 1]
     for patterns in paired:
         sources = (f"HDF5Source(path, {ITSELF!r}, group={one!r})" for one in patterns[:2])
@@ -236,8 +238,7 @@ def _row_sets(found: list[DatasetSummary]) -> list[_Set]:
     by_place = defaultdict(dict)  # type: ignore[var-annotated]
     for one in sorted(found, key=lambda one: -one.weight):
         if one.shape is not None and not one.name.startswith("@"):
-            split = SPLIT.search(one.name)
-            by_place[one.pattern, split and split[0].lower()].setdefault(one.name, one)
+            by_place[one.pattern, one.split].setdefault(one.name, one)
     sets = [made for members in by_place.values() for made in _sets_of(list(members.values()))]
     return sorted(sets, key=lambda one: one.promise, reverse=True)
 

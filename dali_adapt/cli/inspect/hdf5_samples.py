@@ -120,7 +120,7 @@ def _families(siblings: list[DatasetSummary]) -> dict[str, list[DatasetSummary]]
     are_paired = len(counts) > 1 and len(set(counts)) == 1 and sum(counts) == len(siblings)
     # Those that were not looked at may be named otherwise, so no narrower pattern will do.
     is_many = len(siblings) > _MOST_FIELD_NAMES and not (are_paired and len(counts) <= _MOST_PAIRED)
-    if is_many and _are_samples(siblings, set()):
+    if is_many and len({one.split for one in siblings}) == 1 and _are_samples(siblings, set()):
         return {"*": siblings}
     families = {}
     for level, members in exact.items():

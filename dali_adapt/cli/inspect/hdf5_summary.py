@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import posixpath
+import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+
+SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
 
 
 class DatasetSummary(NamedTuple):
@@ -31,6 +34,11 @@ class DatasetSummary(NamedTuple):
     @property
     def shown(self) -> str:
         return posixpath.join(self.pattern, self.name).removesuffix("/.")
+
+    @property
+    def split(self) -> str:
+        """Such as "train", where its name has one."""
+        return found[0].lower() if (found := SPLIT.search(self.name)) else ""
 
     @property
     def weight(self) -> int:

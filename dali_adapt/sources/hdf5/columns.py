@@ -76,9 +76,10 @@ class HDF5Column(Column):
         self.chunking = Chunking(edges_of(lengths), heights)
         self._parts, self._part_edges = _joined(parts, lengths)
         decoded = "" if self._unpacked is None else f"; unpacked to {self._unpacked}"
+        read = list(itertools.compress(parts, lengths)) or parts[:1]
         self._described = list(
             dict.fromkeys(
-                f"{part.layout}; path: {part.path}, since {part.why}{decoded}" for part in parts
+                f"{part.layout}; path: {part.path}, since {part.why}{decoded}" for part in read
             )
         )
         # Python runs once for each part that a slab touches, which outweighs copying small rows.

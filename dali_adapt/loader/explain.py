@@ -30,6 +30,7 @@ from ..transforms import Dali
 from ..transforms.chain import TransformChain
 from .batch_size import most_rows
 from .build import caches_on_device, checked_chains, chosen_threads
+from .slow_roads import cures
 from .snapshot import DatasetSnapshot
 
 _MOST_ROUTES = 4
@@ -41,7 +42,7 @@ def explanation(
 ) -> str:
     lines = [
         *(
-            _ordinary(dataset, settings, choice)
+            _ordinary(dataset, snapshot, settings, choice)
             if snapshot.reader is None
             else _fields(snapshot, settings, choice)
         ),
@@ -70,12 +71,15 @@ def executors(snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoi
     return list(dict.fromkeys(found))
 
 
-def _ordinary(dataset: Any, settings: Settings, choice: BackendChoice) -> Iterator[str]:
+def _ordinary(
+    dataset: Any, snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoice
+) -> Iterator[str]:
     where = counted(settings.num_workers, "worker process", "worker processes")
     yield (
         f"{type(dataset).__name__} is read sample by sample, as a DataLoader would, in "
         f"{where if settings.num_workers else 'this process'}. Only its own code knows its layout."
     )
+    yield from [snapshot.obstacle] if snapshot.obstacle else cures(dataset)
     for key, steps in settings.transform.items():
         yield f"Transform of {key!r}"
         yield from _steps(TransformChain("", steps), None, False, settings, choice)

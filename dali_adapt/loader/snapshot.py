@@ -22,9 +22,13 @@ from ..sources.base import Source
 from ..sources.readers.base import Reader
 from ..sources.readers.zipped import warn_of_unequal_segments, zipped_in
 from ..sources.readers.zipped_fields import ZippedFields
-from ..sources.wrappers import reader_of, wrapped_by
+from ..sources.wrappers import leaves_of, reader_of
 from ..transforms.base import Transform
 from .build import dataset_engine, source_engine
+from .slow_roads import LOSSES, wasted_source
+
+_GOES_ON = "This loader goes on with"
+_ANEW = "At the end of an epoch, make a new loader and call set_epoch in place of load_state_dict."
 
 
 class DatasetSnapshot:
@@ -35,10 +39,11 @@ class DatasetSnapshot:
         self._dataset = dataset
         self._settings = settings
         self.is_stream = isinstance(dataset, IterableDataset)
-        self.reader = _batch_reader(dataset, settings)
         self.is_as_released = as_released and has_stack(dataset)
-        if self.is_as_released and self.reader and (self.reader.has_clips or not settings.in_order):
-            self.reader = None  # its clips were drawn once, or its place was not kept
+        reader = _batch_reader(dataset, settings)
+        # Why a StackDataset of sources is read sample by sample after all.
+        self.obstacle = reader and _obstacle(reader, dataset, settings, self.is_as_released)
+        self.reader = None if self.obstacle else reader
         if self.reader is not None:
             _warn_of_stacks(self.reader, settings)
         self.has_own_order = settings.user_sampler is None and not self.is_stream
@@ -63,6 +68,9 @@ class DatasetSnapshot:
 
     def start(self, choice: BackendChoice) -> Engine:
         if self.reader is None:
+            matters = self._settings.collates and not self._settings.cache
+            if matters and (waste := self.obstacle or wasted_source(self._dataset, True)):
+                warn(waste)
             return dataset_engine(self._dataset, self._settings, choice)
         return source_engine(self.reader, self.budget, self._settings, choice)
 
@@ -107,24 +115,18 @@ class DatasetSnapshot:
         if self.is_as_released and settings.shuffle and budget.order.blocks is not None:
             budget.order = Order(self.length, True, None, -(-self.length // budget.window_rows))
             warn(
-                "This loader goes on with the uniform shuffle that an earlier release gave a "
-                "StackDataset, so it decodes each chunk many times. At the end of an epoch, make "
-                "a new loader and call set_epoch in place of load_state_dict."
+                f"{_GOES_ON} the uniform shuffle that an earlier release gave a StackDataset, so "
+                f"it decodes each chunk many times. {_ANEW}"
             )
         return budget
 
 
 def is_of_sources(dataset: Any) -> bool:
-    return all(isinstance(leaf, Source) for leaf in _leaves(dataset))
+    return all(isinstance(leaf, Source) for leaf in leaves_of(dataset))
 
 
 def has_stack(dataset: Any) -> bool:
     return any(isinstance(one, StackDataset) for one in _nested(dataset))
-
-
-def _leaves(dataset: Any) -> list[Any]:
-    parts = wrapped_by(dataset)
-    return [leaf for part in parts for leaf in _leaves(part)] if parts else [dataset]
 
 
 def _warn_of_stacks(reader: Reader, settings: Settings) -> None:
@@ -148,14 +150,25 @@ def keys_of_whole_parts(reader: Reader, settings: Settings) -> list[Any]:
     ]
 
 
+def _obstacle(reader: Reader, dataset: Any, settings: Settings, as_released: bool) -> str | None:
+    if has_stack(dataset) and (keys := keys_of_whole_parts(reader, settings)):
+        return (
+            f"transform[{keys[0]!r}] gives a callable a whole part of the StackDataset, so that is "
+            f"read one row at a time. {LOSSES} Name a field, or use batch_transform."
+        )
+    # Random clips were drawn once, and with in_order=False the place was not kept.
+    if as_released and (reader.has_clips or not settings.in_order):
+        return f"{_GOES_ON} reading a StackDataset row by row, as an earlier release did. {_ANEW}"
+    return None
+
+
 def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     """None where only a DataLoader's way of reading gives a DataLoader's result."""
     reader = _reader_for(dataset, settings)
-    if reader is None or not has_stack(dataset):
-        return reader
-    if settings.collate_fn and isinstance(reader.fields, ZippedFields):
+    is_stack = reader and has_stack(dataset)  # and not Clips of one, whose reader is shared
+    if reader and is_stack and settings.collate_fn and isinstance(reader.fields, ZippedFields):
         reader.fields = reader.fields.of_samples()
-    return None if keys_of_whole_parts(reader, settings) else reader
+    return reader
 
 
 def _reader_for(dataset: Any, settings: Settings) -> Reader | None:
@@ -163,17 +176,19 @@ def _reader_for(dataset: Any, settings: Settings) -> Reader | None:
         return None
     if is_of_sources(dataset):
         return reader_of(dataset)
-    leaves = _leaves(dataset)
+    leaves = leaves_of(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
     special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
     sampler = settings.user_sampler
     foreseeable = sampler is None or gives_fixed_rows(sampler, settings.sampler is None)
-    if settings.collate_fn or settings.worker_init_fn or special or not foreseeable:
+    has_source = any(isinstance(leaf, Source) for leaf in leaves)
+    may_change = settings.collate_fn or settings.worker_init_fn or not foreseeable
+    if special or (may_change and not (has_source and has_stack(dataset))):
         return None
     try:
         return reader_of(dataset)
     except (TypeError, ValueError, AttributeError):  # such as parts whose types torch would promote
-        if any(isinstance(leaf, Source) for leaf in leaves):
+        if has_source:
             raise
         return None
 

@@ -30,6 +30,7 @@ from .readers.zipped import ZippedReader
 _MOST_COPIED = 1 << 20  # a copy of a list of indices takes 8 bytes a row
 _FEW_PARTS = 16
 _SMALL_ROW_BYTES = 64 << 10
+_METHODS = ("__getitem__", "__getitems__", "__len__")
 
 
 def reader_of(dataset: Any, checked_often: bool = False) -> Reader | None:
@@ -39,19 +40,18 @@ def reader_of(dataset: Any, checked_often: bool = False) -> Reader | None:
     """
     if _is_plain(dataset, Source, "__getitem__", "__getitems__"):
         return cast(Source, dataset)._reader()
-    methods = ("__getitem__", "__getitems__", "__len__")
-    if _is_plain(dataset, TensorDataset, *methods):
+    if _is_plain(dataset, TensorDataset, *_METHODS):
         return _TensorReader(dataset)
-    if _is_plain(dataset, Subset, *methods):
+    if _is_plain(dataset, Subset, *_METHODS):
         inner = reader_of(dataset.dataset, checked_often)
         return None if inner is None else _SubsetReader(dataset, inner, checked_often)
-    if _is_plain(dataset, ConcatDataset, *methods):
+    if _is_plain(dataset, ConcatDataset, *_METHODS):
         found = (reader_of(part, checked_often) for part in dataset.datasets)
         parts = [part for part in found if part is not None]
         return _ConcatReader(dataset, parts) if len(parts) == len(dataset.datasets) else None
-    if _is_plain(dataset, StackDataset, *methods):
+    if _is_plain(dataset, StackDataset, *_METHODS):
         stacked = wrapped_by(dataset)
-        found = (_array_reader(part) or reader_of(part, checked_often) for part in stacked)
+        found = (_array_reader(p) if _is_array(p) else reader_of(p, checked_often) for p in stacked)
         parts = [part for part in found if part is not None]
         return _StackDatasetReader(dataset, parts) if len(parts) == len(stacked) else None
     return None
@@ -63,6 +63,24 @@ def wrapped_by(dataset: Any) -> list[Any]:
         return [dataset.dataset]
     parts = dataset.datasets if isinstance(dataset, (ConcatDataset, StackDataset)) else ()
     return list(parts.values() if isinstance(parts, dict) else parts)
+
+
+def leaves_of(dataset: Any) -> list[Any]:
+    parts = wrapped_by(dataset)
+    return [leaf for part in parts for leaf in leaves_of(part)] if parts else [dataset]
+
+
+def ordinary_parts(dataset: Any) -> list[Any]:
+    """Those for which ``reader_of`` finds no reader: the dataset itself, or some that it wraps."""
+    if _is_plain(dataset, Source, *_METHODS[:2]) or _is_plain(dataset, TensorDataset, *_METHODS):
+        return []
+    if not any(
+        _is_plain(dataset, kind, *_METHODS) for kind in (Subset, ConcatDataset, StackDataset)
+    ):
+        return [dataset]
+    takes_arrays = isinstance(dataset, StackDataset)
+    parts = [part for part in wrapped_by(dataset) if not (takes_arrays and _is_array(part))]
+    return [found for part in parts for found in ordinary_parts(part)]
 
 
 def require_reader(dataset: Any, user: str, checked_often: bool = False) -> Reader:
@@ -167,16 +185,16 @@ def _as_counted(part: Reader, counted: int, number: int, whole: str = "ConcatDat
     return _FirstRows([part], np.array([0, counted]))
 
 
-def _array_reader(part: Any) -> Reader | None:
-    """For labels that stand in a StackDataset as a bare tensor or array of numbers."""
+def _is_array(part: Any) -> bool:
+    """Such as labels that stand in a StackDataset as a bare tensor or array of numbers."""
     if type(part) is torch.Tensor:
         is_dense = part.layout == torch.strided and not part.is_nested
         usable = is_dense and part.is_cpu and not part.requires_grad
-        usable = usable and numpy_type(part.dtype) is not None
-    else:
-        usable = type(part) in (np.ndarray, np.memmap) and part.dtype.kind in "biuf"
-    if not usable:
-        return None
+        return usable and numpy_type(part.dtype) is not None
+    return type(part) in (np.ndarray, np.memmap) and part.dtype.kind in "biuf"
+
+
+def _array_reader(part: Any) -> Reader:
     reader = array_reader(Fields.parse("0"), {"0": part})
     reader.reads_ahead = False
     return reader

@@ -11,7 +11,9 @@ from dali_adapt import DataError, LoaderWarning
 from . import cases, stacks
 from .record import DATA, HERE, STORED_DATA, with_texts_replaced
 
-pytestmark = pytest.mark.filterwarnings("ignore:The shuffle mixes only|This loader goes on with")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The shuffle mixes only|This loader goes on|transform.0. gives"
+)
 
 
 def stored(name):

@@ -194,7 +194,7 @@ def test_parts_of_a_concat_must_be_nested_alike(files):
 
 
 def test_a_collate_fn_gets_the_samples_of_torch(files):
-    dataset = StackDataset(files.h5(["x", "n"]), StackDataset(files.csv()))
+    dataset = StackDataset(files.h5(["x", "n"]), StackDataset(files.csv(), torch.tensor(N)))
     loader = load(dataset, 3, collate_fn=list)
     assert "read by the batch" in loader.explain()
     assert plain(next(iter(loader))) == plain([dataset[row] for row in range(3)])

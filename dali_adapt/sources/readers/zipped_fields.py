@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ...rows.fields import Fields
@@ -24,7 +25,7 @@ class ZippedFields(Fields):
         flat = cls("dict" if keys else "list", entries, tuple(keys), tuple(parts), tuple(keys))
         return replace(flat, form="dict", keys=tuple(_paths(flat))) if flat.is_nested else flat
 
-    @property
+    @cached_property
     def is_nested(self) -> bool:
         return any(part.form != "single" for part in self.parts)
 
@@ -41,6 +42,8 @@ class ZippedFields(Fields):
         return replace(self, parts=parts, sequence=tuple)
 
     def arrange(self, values: list[Any]) -> Any:
+        if self.sequence is list and not self.is_nested:
+            return super().arrange(values)
         arranged, start = [], 0
         for part in self.parts:
             arranged.append(part.arrange(values[start : (start := start + len(part.entries))]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from .runs import join_runs
 
 _BYTES_STREAMED = 2 << 20  # less may still be in the cache when the loop gets to it
 _WIDEST_ROW_STREAMED = 1 << 20  # it has to stay in the cache
+
+
+class Runs(NamedTuple):
+    """An array of one axis in pieces. The run from item ``starts[r]`` is at byte ``offsets[r]``."""
+
+    memory: np.ndarray
+    dtype: np.dtype[Any]
+    starts: np.ndarray = np.zeros(1, np.int64)
+    offsets: np.ndarray = np.zeros(1, np.int64)
 
 
 def entry_type(values: np.dtype[Any]) -> np.dtype[Any]:
@@ -59,14 +68,56 @@ def spread(entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.n
         out[...] = 0
         out[np.arange(len(out)).repeat(sizes), own["column"]] = own["value"]
         return
-    streams = out.nbytes >= _BYTES_STREAMED and out[0].nbytes <= _WIDEST_ROW_STREAMED
     library.run(
         "spread_entries",
         out.nbytes,
         *(entries, len(entries), out.itemsize, _words(starts), _words(sizes), *out.shape),
-        *(np.empty_like(out[0]) if streams else 0, out),
+        *(_scratch_for(out), out),
     )
 
 
-def _words(numbers: np.ndarray) -> np.ndarray:
+def spread_stored(
+    stored: tuple[Runs, Runs],
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    lines: np.ndarray,
+    width: int,
+    places: np.ndarray | None,
+    out: np.ndarray,
+) -> bool:
+    """As ``collect_compiled`` and then ``spread``, in one pass over the indices and the values,
+    to these ``lines`` of ``out``. False where those two have to do it."""
+    indices, values = stored
+    usable = all(one.memory.flags.c_contiguous and one.dtype.isnative for one in stored)
+    usable = usable and indices.dtype.itemsize >= 4 and values.dtype == out.dtype
+    if (library := compiled()) is None or not usable:
+        return False
+    tables = [(_words(one.starts), _words(one.offsets)) for one in stored]
+    arrays = [
+        _words(
+            [
+                dtype.itemsize,
+                memory.ctypes.data,
+                memory.nbytes,
+                len(table[0]),
+                *(one.ctypes.data for one in table),
+            ]
+        )
+        for (memory, dtype, _, _), table in zip(stored, tables, strict=True)
+    ]
+    refused = library.attempt(
+        "spread_stored",
+        len(lines) * out[0].nbytes + int(sizes.sum()) * indices.dtype.itemsize,
+        *(*arrays, _words(starts), _words(sizes), _words(lines), len(lines), width),
+        *(0 if places is None else places, out.shape[1], _scratch_for(out), out, len(out)),
+    )
+    return refused == DONE
+
+
+def _scratch_for(out: np.ndarray) -> np.ndarray | int:
+    streams = out.nbytes >= _BYTES_STREAMED and out[0].nbytes <= _WIDEST_ROW_STREAMED
+    return np.zeros_like(out[0]) if streams else 0
+
+
+def _words(numbers: Any) -> np.ndarray:
     return np.ascontiguousarray(numbers, np.int64)

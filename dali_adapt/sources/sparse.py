@@ -13,11 +13,13 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels.runs import join_runs
-from ..kernels.sparse import collect_compiled, entry_type, joined_entries
+from ..kernels.sparse import Runs, collect_compiled, entry_type, joined_entries, spread_stored
 from ..rows.conversion import delivered_type
+from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType
 from ..rows.ragged import RaggedRows
-from ..rows.ranges import consecutive, edges_of, range_of, runs_of
+from ..rows.ranges import consecutive, edges_of, range_of, runs_of, storage_order
+from ..rows.slab import Rows
 from ..rows.sparse import SparseRows
 from ..runtime.allowance import reserve
 from ..runtime.buffers import Allocate
@@ -66,6 +68,10 @@ class Matrix(ABC):
     def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
         """Of runs that ascend and do not overlap."""
 
+    @abstractmethod
+    def in_memory(self) -> tuple[Runs, Runs] | None:
+        """The indices and the values, where a kernel can take them as they lie."""
+
     def check_structure(self, index_count: int, value_count: int) -> None:
         indptr = self.indptr
         if indptr.shape != (self.length + 1,) or indptr.dtype.kind not in "iu":
@@ -109,6 +115,10 @@ class SciPyMatrix(Matrix):
 
     def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
         return StoredEntries(self._matrix.indices, self._matrix.data, starts)
+
+    def in_memory(self) -> tuple[Runs, Runs]:
+        indices, values = self._matrix.indices, self._matrix.data
+        return Runs(indices, indices.dtype), Runs(values, values.dtype)
 
 
 class SparseColumn(Column):
@@ -167,6 +177,26 @@ class SparseColumn(Column):
             _BYTES_FOR_A_ROW + math.ceil(entries / max(1, self.length)) * self._entry_type.itemsize
         )
 
+    def pick(self, rows: np.ndarray, allocate: Allocate) -> Rows:
+        if self.worth_caching:
+            return super().pick(rows, allocate)
+        return _UnreadRows(self, rows, allocate)
+
+    def spread(self, rows: np.ndarray, out: np.ndarray) -> bool:
+        """Any rows straight to the lines of ``out``. False where their entries must be read."""
+        chosen, order = self._chosen, np.argsort(rows)
+        if chosen is not None and chosen.has_repeats:
+            return False
+        places, done, size = None if chosen is None else chosen.places, 0, 0
+        for piece in self._pieces(rows[order]):
+            lines, stored = order[done : done + len(piece.rows)], piece.matrix.in_memory()
+            given = (piece.starts, piece.sizes, lines, self._width, places, out)
+            if stored is None or not spread_stored(stored, *given):
+                return False
+            done, size = done + len(lines), size + piece.size
+        count(BYTES_READ, size * self._entry_type.itemsize)
+        return True
+
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._sparse_rows(rows, np.empty).gather_into(out)
 
@@ -212,6 +242,45 @@ class SparseColumn(Column):
             entries = joined_entries(kept)
         read = RaggedRows.end_to_end(entries, np.concatenate(counts)[:, None])
         return SparseRows(read if chosen is None else chosen.repeated(read), self.row_type.shape)
+
+
+class _UnreadRows(SparseRows):
+    """For a batch on the host, they go from a mapped file to their dense form in one pass."""
+
+    _column: SparseColumn
+    _rows: np.ndarray
+    _allocate: Allocate
+
+    def __new__(cls, column: SparseColumn, rows: np.ndarray, allocate: Allocate) -> _UnreadRows:
+        unread = DenseRows.__new__(cls, None, None, True)
+        unread._column, unread._rows, unread._allocate = column, rows, allocate
+        unread.shape = column.row_type.shape
+        return unread
+
+    @cached_property
+    def entries(self) -> RaggedRows:  # type: ignore[override]
+        distinct, restore = storage_order(self._rows)
+        return self._column.read_checked(distinct, self._allocate).entries.take(restore)
+
+    @property
+    def length(self) -> int:
+        return len(self._rows)
+
+    @property
+    def row_type(self) -> RowType:
+        return self._column.row_type
+
+    def take(self, places: slice | np.ndarray | None) -> SparseRows:
+        return (
+            self
+            if places is None
+            else _UnreadRows(self._column, self._rows[places], self._allocate)
+        )
+
+    def gather_into(self, out: np.ndarray) -> None:
+        is_plain = out.size and out.flags.c_contiguous
+        if not (is_plain and self._column.spread(self._rows, out.reshape(len(out), -1))):
+            super().gather_into(out)
 
 
 class _Piece(NamedTuple):
@@ -260,13 +329,13 @@ class _Chosen:
         self.places = np.full(width, -1, np.int32)
         self.places[distinct] = firsts
         self._by_column = np.argsort(columns, kind="stable")
-        self._repeats = None  # for a first place, where all places are listed, and how many
-        if len(distinct) < len(columns):
-            self._repeats = np.zeros((2, len(columns)), np.int64)
-            self._repeats[:, firsts] = edges_of(counts)[:-1], counts
+        self.has_repeats = len(distinct) < len(columns)
+        # For a first place: where the column's places start in ``_by_column``, and how many it has.
+        self._repeats = np.zeros((2, len(columns)), np.int64)
+        self._repeats[:, firsts] = edges_of(counts)[:-1], counts
 
     def repeated(self, rows: RaggedRows) -> RaggedRows:
-        if self._repeats is None:
+        if not self.has_repeats:
             return rows
         starts, counts = self._repeats[:, rows.values["column"]]
         entries = rows.values.repeat(counts)

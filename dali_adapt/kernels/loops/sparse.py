@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from .codes import DONE
-from .copying import prefetch_run, stream
+from .copying import first_outside, prefetch_run, stream
 from .memory import export, fence, helper, memcpy, pointer
+
+_PIECE_BYTES, _FETCHED_BYTES = 2048, 256
 
 
 @export
@@ -108,11 +110,7 @@ def spread_entries(
         if not (size[row] >= 0 and 0 <= start[row] <= entry_count - size[row]):
             return row
     for row in range(count):
-        later = min(row + 1, count - 1)
-        prefetch_run(entries + start[later] * entry_bytes, size[later] * entry_bytes)
-        target = scratch if scratch else out + row * row_bytes
-        for at in range(row_bytes):
-            pointer(target, np.uint8)[at] = 0
+        target = scratch if scratch else _zeroed(out + row * row_bytes, row_bytes)
         entry = entries + start[row] * entry_bytes
         for _ in range(size[row]):
             column = np.int64(pointer(entry, np.uint32)[0])
@@ -121,9 +119,131 @@ def spread_entries(
             _copy_value(target + column * value_bytes, entry + 4, value_bytes)
             entry += entry_bytes
         if scratch:
-            stream(out + row * row_bytes, scratch, row_bytes)
+            later = min(row + 1, count - 1)
+            first, half = entries + start[later] * entry_bytes, size[later] * entry_bytes // 2
+            _flush(out + row * row_bytes, scratch, row_bytes, (first, half, first + half, half))
     fence()
     return DONE
+
+
+@export
+def spread_stored(
+    indices: int,  # like values, the line that _locate takes
+    values: int,
+    starts: int,
+    sizes: int,
+    lines: int,  # for each row, its place in the output
+    count: int,
+    width: int,
+    places: int,  # as collect_entries takes them
+    out_width: int,
+    scratch: int,  # as spread_entries takes it
+    out: int,
+    out_rows: int,
+) -> int:
+    """Dense rows, straight from the matrix. Refuses the rows that collect_entries does."""
+    start, size = pointer(starts, np.int64), pointer(sizes, np.int64)
+    index_bytes, value_bytes = pointer(indices, np.int64)[0], pointer(values, np.int64)[0]
+    row_bytes, refused = out_width * value_bytes, first_outside(lines, count, out_rows)
+    for row in range(count if refused == DONE else 0):
+        line = out + pointer(lines, np.int64)[row] * row_bytes
+        target, at, left = scratch if scratch else _zeroed(line, row_bytes), start[row], size[row]
+        while left > 0:
+            first, taken = _locate(indices, at, left)
+            own, taken = _locate(values, at, taken)
+            rest = (own, value_bytes, taken, width, places, target)
+            if index_bytes == 4:
+                fits = _scatter(pointer(first, np.uint32), *rest)
+            else:
+                fits = _scatter(pointer(first, np.uint64), *rest)
+            if not (taken and fits):
+                return row
+            at, left = at + taken, left - taken
+        if scratch:
+            later = min(row + 1, count - 1)
+            first, taken = _locate(indices, start[later], size[later])
+            own, taken = _locate(values, start[later], taken)
+            _flush(line, scratch, row_bytes, (first, taken * index_bytes, own, taken * value_bytes))
+    fence()
+    return refused
+
+
+@helper
+def _locate(array: int, at: int, most: int) -> tuple[int, int]:
+    """The address of an item, and how many lie there in a row. None do, if it is out of bounds.
+
+    ``array`` has the bytes of an item, the address and size of the memory that holds them all, the
+    number of runs there, and the addresses of each run's first item and of its offset.
+    """
+    line = pointer(array, np.int64)
+    item_bytes, memory, memory_bytes, runs = line[0], line[1], line[2], line[3]
+    firsts, offsets = pointer(line[4], np.int64), pointer(line[5], np.int64)
+    low, high = 0, runs
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if firsts[middle] <= at else (low, middle)
+    if not (0 <= at - firsts[low] <= memory_bytes and 0 <= most <= memory_bytes):
+        return memory, 0
+    offset = offsets[low] + (at - firsts[low]) * item_bytes
+    most = min(most, firsts[high] - at) if high < runs else most
+    return memory + offset, most if 0 <= offset <= memory_bytes - most * item_bytes else 0
+
+
+@helper
+def _scatter(
+    columns: Any, values: int, value_bytes: int, size: int, width: int, places: int, target: int
+) -> bool:
+    if value_bytes == 4:
+        return _scatter_as(
+            columns, pointer(values, np.uint32), size, width, places, pointer(target, np.uint32)
+        )
+    if value_bytes == 8:
+        return _scatter_as(
+            columns, pointer(values, np.uint64), size, width, places, pointer(target, np.uint64)
+        )
+    if value_bytes == 2:
+        return _scatter_as(
+            columns, pointer(values, np.uint16), size, width, places, pointer(target, np.uint16)
+        )
+    return value_bytes == 1 and _scatter_as(
+        columns, pointer(values, np.uint8), size, width, places, pointer(target, np.uint8)
+    )
+
+
+@helper
+def _scatter_as(columns: Any, values: Any, size: int, width: int, places: int, row: Any) -> bool:
+    for at in range(size):
+        place = np.int64(columns[at])
+        if not 0 <= place < width:
+            return False
+        place = np.int64(pointer(places, np.int32)[place]) if places else place
+        if place >= 0:
+            if row[place]:  # an earlier value, to which this one has to be added
+                return False
+            row[place] = values[at]
+    return True
+
+
+@helper
+def _flush(target: int, scratch: int, size: int, coming: Any) -> None:
+    """Streams a row out, and leaves zeros. The two runs that are ``coming`` are fetched meanwhile,
+    since the stores leave time for that."""
+    first, first_bytes, second, second_bytes = coming
+    done = fetched = 0
+    while done < size:
+        piece = min(size - done, _PIECE_BYTES - (target + done) % _PIECE_BYTES)
+        stream(target + done, scratch + done, piece)
+        _zeroed(scratch + done, piece)
+        prefetch_run(first + fetched, min(_FETCHED_BYTES, first_bytes - fetched))
+        prefetch_run(second + fetched, min(_FETCHED_BYTES, second_bytes - fetched))
+        done, fetched = done + piece, fetched + _FETCHED_BYTES
+
+
+@helper
+def _zeroed(target: int, size: int) -> int:
+    for at in range(size):
+        pointer(target, np.uint8)[at] = 0
+    return target
 
 
 @helper

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.runs import join_runs
+from ...kernels.sparse import Runs
 from ...rows.ranges import consecutive, edges_of, range_of, run_edges
 from ...runtime.buffers import Allocate
 from ...runtime.meter import DECODE, touching_pages
@@ -132,6 +133,19 @@ class HDF5Matrix(Matrix):
         indices = indices.astype(f"{indices.dtype.kind}{max(4, indices.itemsize)}", copy=False)
         return StoredEntries(indices, values.astype(self.dtype, copy=False), edges[:-1])
 
+    def in_memory(self) -> tuple[Runs, Runs] | None:
+        if storage_is_cold():  # ``entries`` then has many reads in flight at once
+            return None
+        indices, values = _mapped(self._indices), _mapped(self._values)
+        return (indices, values) if indices and values else None
+
+
+def _mapped(part: StoredRows) -> Runs | None:
+    info = part.info
+    if not isinstance(part, MappedRows) or (mapping := info.file.mapped(info.label)) is None:
+        return None
+    return Runs(mapping, info.dtype, *part.runs)
+
 
 def _joined(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """With no empty runs, and with neighbours made into one."""
@@ -157,8 +171,11 @@ def _read_runs(
     if not len(out):
         return out
     if isinstance(part, MappedRows):
-        starts, sizes = _cut(starts, sizes, part.run_starts)
-        _copy_bytes(part, part.addresses(starts), sizes * out.itemsize, out.view(np.uint8), sweep)
+        firsts, offsets = part.runs
+        starts, sizes = _cut(starts, sizes, firsts)
+        runs = range_of(firsts, starts)
+        addresses = offsets[runs] + (starts - firsts[runs]) * out.itemsize
+        _copy_bytes(part, addresses, sizes * out.itemsize, out.view(np.uint8), sweep)
         return out
     one_run = len(starts) == 1
     places = np.arange(starts[0], starts[0] + sizes[0]) if one_run else consecutive(starts, sizes)

@@ -8,7 +8,7 @@ from ...errors import DataError
 from ...sources.hdf5.source import HDF5Source
 from ...sources.hdf5.sparse import csr_shape, is_10x, is_sparse_matrix, text_attribute
 from .hdf5_conventions import SPARSE, is_anndata
-from .hdf5_guess import DatasetSummary
+from .hdf5_summary import DatasetSummary
 from .recipe import Recipe
 
 _MOST_LABELS = 4

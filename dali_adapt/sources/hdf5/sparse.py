@@ -6,8 +6,6 @@ import hashlib
 import math
 import posixpath
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
 
 import h5py
 import numpy as np
@@ -19,7 +17,9 @@ from ...rows.ranges import consecutive, edges_of, range_of, run_edges
 from ...runtime.buffers import Allocate
 from ...runtime.meter import DECODE, touching_pages
 from ...storage.readahead import Sweep, storage_is_cold
+from ..boxes import Boxes
 from ..sparse import Matrix, StoredEntries
+from .chunked import ChunkedRows
 from .dataset import StoredRows
 from .mapped import MappedRows
 
@@ -109,7 +109,8 @@ class HDF5Matrix(Matrix):
             )
         self.indptr = np.asarray(indptr[()])
         self.check_structure(len(indices), len(data))
-        self._indices, self._values = parts = open_dataset(indices), open_dataset(data)
+        parts = open_dataset(indices), open_dataset(data)
+        self._indices, self._values = map(_Array, parts)
         watched = (*parts, open_dataset(indptr))
         self.files = tuple(dict.fromkeys(file for part in watched for file in part.files))
         self.worth_caching = any(part.worth_caching for part in parts)
@@ -118,33 +119,63 @@ class HDF5Matrix(Matrix):
             per_row = max(1, int(self.indptr[-1])) / max(1, self.length)
             self.rows_per_chunk = math.ceil(_CHUNKS_IN_A_BLOCK * chunk / per_row)
             self.entries_at_once = max(self.entries_at_once, 2 * _CHUNKS_IN_A_BLOCK * chunk)
-        values = self._values
-        self.described = (
-            f"a sparse matrix, {values.layout}; path: {values.path}, since {values.why}"
-        )
-        self._sweeps = Sweep(), Sweep()
+        part = parts[1]
+        self.described = f"a sparse matrix, {part.layout}; path: {part.path}, since {part.why}"
 
     def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
-        edges, runs = edges_of(sizes), _joined(starts, sizes)
-        indices, values = (
-            _read_runs(part, *runs, allocate((int(edges[-1]),), part.info.dtype), sweep)
-            for part, sweep in zip((self._indices, self._values), self._sweeps, strict=True)
-        )
+        runs = _joined(starts, sizes)
+        indices, values = (array.read(*runs, allocate) for array in (self._indices, self._values))
         indices = indices.astype(f"{indices.dtype.kind}{max(4, indices.itemsize)}", copy=False)
-        return StoredEntries(indices, values.astype(self.dtype, copy=False), edges[:-1])
+        return StoredEntries(indices, values.astype(self.dtype, copy=False), edges_of(sizes)[:-1])
 
     def in_memory(self) -> tuple[Runs, Runs] | None:
         if storage_is_cold():  # ``entries`` then has many reads in flight at once
             return None
-        indices, values = _mapped(self._indices), _mapped(self._values)
+        indices, values = self._indices.mapped(), self._values.mapped()
         return (indices, values) if indices and values else None
 
 
-def _mapped(part: StoredRows) -> Runs | None:
-    info = part.info
-    if not isinstance(part, MappedRows) or (mapping := info.file.mapped(info.label)) is None:
-        return None
-    return Runs(mapping, info.dtype, *part.runs)
+class _Array:
+    """A dataset of one axis, which is read in runs and not value by value."""
+
+    def __init__(self, part: StoredRows) -> None:
+        self._part, self._info, self._sweep = part, part.info, Sweep()
+        self._runs = None  # the first value of each stretch of the file, and its address
+        if isinstance(part, MappedRows):
+            self._runs = part.run_starts, part.addresses(part.run_starts)
+
+    def mapped(self) -> Runs | None:
+        if self._runs is None or (mapping := self._info.file.mapped(self._info.label)) is None:
+            return None
+        return Runs(mapping, self._info.dtype, *self._runs)
+
+    def read(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> np.ndarray:
+        """Runs that ascend and are not empty, end to end."""
+        part, edges = self._part, edges_of(sizes)
+        out = allocate((int(edges[-1]),), self._info.dtype)
+        if not len(out):
+            return out
+        if isinstance(part, MappedRows):
+            starts, sizes = _cut(starts, sizes, part.run_starts)
+            self._copy(part.addresses(starts), sizes * out.itemsize, out.view(np.uint8))
+        elif isinstance(part, ChunkedRows):
+            with touching_pages(DECODE):
+                part.read_boxes(Boxes(starts[:, None], sizes[:, None], edges[:-1, None]), out)
+        else:
+            part.read(consecutive(starts, sizes), out)
+        return out
+
+    def _copy(self, addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+        file, label, order = self._info.file, self._info.label, np.argsort(addresses)
+        ranges = addresses[order], (addresses + sizes)[order]
+        if (mapping := file.mapped(label)) is None:
+            stored = file.bytes.read_ranges(*ranges, label)
+            for place, data in zip(edges_of(sizes)[order].tolist(), stored, strict=True):
+                out[place : place + len(data)] = data  # a file that has shrunk is reported later
+            return
+        if storage_is_cold():
+            file.bytes.will_need(*ranges, label, self._sweep)
+        join_runs(mapping, addresses, sizes, out=out)
 
 
 def _joined(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -162,38 +193,3 @@ def _cut(starts: np.ndarray, sizes: np.ndarray, at: np.ndarray) -> tuple[np.ndar
     inner = at[consecutive(firsts, np.searchsorted(at, stops) - firsts)]
     starts, stops = (np.sort(np.concatenate([ends, inner])) for ends in (starts, stops))
     return starts, stops - starts
-
-
-def _read_runs(
-    part: StoredRows, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, sweep: Sweep
-) -> np.ndarray:
-    """These runs of a dataset that has one axis, end to end in ``out``."""
-    if not len(out):
-        return out
-    if isinstance(part, MappedRows):
-        firsts, offsets = part.runs
-        starts, sizes = _cut(starts, sizes, firsts)
-        runs = range_of(firsts, starts)
-        addresses = offsets[runs] + (starts - firsts[runs]) * out.itemsize
-        _copy_bytes(part, addresses, sizes * out.itemsize, out.view(np.uint8), sweep)
-        return out
-    one_run = len(starts) == 1
-    places = np.arange(starts[0], starts[0] + sizes[0]) if one_run else consecutive(starts, sizes)
-    with touching_pages(DECODE) if part.compressed else nullcontext():
-        part.read(places, out)
-    return out
-
-
-def _copy_bytes(
-    part: MappedRows, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, sweep: Sweep
-) -> None:
-    file, label, order = part.info.file, part.info.label, np.argsort(starts)
-    ranges = starts[order], (starts + sizes)[order]
-    if (mapping := file.mapped(label)) is None:
-        stored: Any = file.bytes.read_ranges(*ranges, label)
-        for place, data in zip(edges_of(sizes)[order].tolist(), stored, strict=True):
-            out[place : place + len(data)] = data  # a file that has shrunk is reported later
-        return
-    if storage_is_cold():
-        file.bytes.will_need(*ranges, label, sweep)
-    join_runs(mapping, starts, sizes, out=out)

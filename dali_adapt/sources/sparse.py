@@ -72,6 +72,9 @@ class Matrix(ABC):
     def in_memory(self) -> tuple[Runs, Runs] | None:
         """The indices and the values, where a kernel can take them as they lie."""
 
+    def check_runs(self, starts: np.ndarray, stops: np.ndarray) -> None:  # noqa: B027
+        """For a matrix that may have changed since its structure was checked."""
+
     def check_structure(self, index_count: int, value_count: int) -> None:
         indptr = self.indptr
         if indptr.shape != (self.length + 1,) or indptr.dtype.kind not in "iu":
@@ -115,6 +118,11 @@ class SciPyMatrix(Matrix):
 
     def entries(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> StoredEntries:
         return StoredEntries(self._matrix.indices, self._matrix.data, starts)
+
+    def check_runs(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        counts = len(self._matrix.indices), len(self._matrix.data)
+        if starts.min() < 0 or (stops < starts).any() or stops.max() > min(counts):
+            self.check_structure(*counts)
 
     def in_memory(self) -> tuple[Runs, Runs]:
         indices, values = self._matrix.indices, self._matrix.data
@@ -220,6 +228,7 @@ class SparseColumn(Column):
             own = rows[start:stop] - self.chunking.edges[owners[start]]
             starts, stops = (matrix.indptr[at].astype(np.int64) for at in (own, own + 1))
             sizes = stops - starts
+            matrix.check_runs(starts, stops)
             for first, after in runs_of(edges_of(sizes)[:-1] // matrix.entries_at_once):
                 yield _Piece(matrix, own[first:after], starts[first:after], sizes[first:after])
 

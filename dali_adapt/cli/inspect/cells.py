@@ -19,7 +19,7 @@ def recipe_for_cells(
 ) -> Recipe | None:
     """The matrix, with the columns that are likely its labels. None if there is no such matrix."""
     in_anndata = is_anndata(root) and isinstance(root.get("obs"), h5py.Group)
-    name = _matrix_of_anndata(root) if in_anndata else _largest_if_sparse(found)
+    name = _matrix_of_anndata(root) if in_anndata else _largest_if_sparse(root, found)
     if name is None or not _has_rows(matrix := root[name]):
         return None
     others = []
@@ -48,11 +48,13 @@ def _matrix_of_anndata(root: h5py.Group) -> str | None:
     return next((name for name in ("X", *layers, "raw/X") if root.get(name) is not None), None)
 
 
-def _largest_if_sparse(found: list[DatasetSummary]) -> str | None:
+def _largest_if_sparse(root: h5py.Group, found: list[DatasetSummary]) -> str | None:
     parts = [one for one in found if one.role == SPARSE and one.name == "indices"]
     largest = max(parts, key=lambda one: one.weight, default=None)
     dense = max((one.weight for one in found if not one.role), default=0)
-    return largest.group.strip("/") or "/" if largest and 2 * largest.weight >= dense else None
+    if largest is None or not (is_10x(root[largest.group]) or 2 * largest.weight >= dense):
+        return None
+    return largest.group.strip("/") or "/"
 
 
 def _has_rows(matrix: h5py.Group | h5py.Dataset) -> bool:

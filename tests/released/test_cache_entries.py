@@ -18,7 +18,6 @@ from dali_adapt import ArraySource, HDF5Source, SQLSource
 from dali_adapt import transforms as T
 from dali_adapt.cache.entry import VERSION
 
-from ..cache.test_cache import assert_equal_batches
 from ..helpers import load
 from . import cases
 from .record import DATA, HERE
@@ -51,6 +50,14 @@ CASES = {
 }
 
 
+def as_lists(value):
+    if isinstance(value, torch.Tensor):
+        return [value.dtype, value.tolist()]
+    if isinstance(value, (list, tuple, dict)):
+        return list(map(as_lists, value.items() if isinstance(value, dict) else value))
+    return value
+
+
 def loaders(key, folder):
     """With the cache and without."""
     data = shutil.copytree(DATA, folder / "data", dirs_exist_ok=True)
@@ -67,7 +74,7 @@ def test_a_pinned_entry_opens(version, key, tmp_path):
     with zipfile.ZipFile(PINNED / f"version_{version}.zip") as archive:
         archive.extractall(tmp_path)
     cached, plain = loaders(key, tmp_path)
-    assert_equal_batches(list(cached), list(plain))
+    assert as_lists(list(cached)) == as_lists(list(plain))
     assert [path.name for path in (tmp_path / f"{key}.dali-cache").iterdir()] == ["rows"]
 
 

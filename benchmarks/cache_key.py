@@ -1,0 +1,86 @@
+"""Four ranks with one ``cache_key``, twice: what each run reads, holds, and waits for at its start.
+
+Run it as ``python -m benchmarks.cache_key``. It needs Linux, whose /proc counts a process's bytes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+import psutil
+
+from dali_adapt import DaliLoader, HDF5Source
+
+from .datasets import smooth_images
+from .measure import compile_kernels
+
+RANKS, BATCH_SIZE, SHAPE = 4, 64, (1, 440, 400)
+
+
+class Rank(NamedTuple):
+    first_batch_seconds: float  # from before the source is made
+    bytes_read: int  # by system calls, as compressed chunks are
+    mapped_bytes: int  # of the cache; a page that several ranks map is divided among them
+    rows: list[int]
+
+
+def _rank(path: Path, rank: int, barrier: Any) -> Rank:
+    compile_kernels()  # or loading them would count as reading
+    process = psutil.Process()
+    barrier.wait()
+    started, before = time.perf_counter(), process.io_counters().read_chars
+    options = {"cache": "disk", "cache_dir": path.parent, "cache_key": "scans", "device": "cpu"}
+    source = HDF5Source(path, ["x", "y"])
+    with DaliLoader(source, BATCH_SIZE, True, shard=(rank, RANKS), **options) as loader:
+        rows = next(batches := iter(loader))[1].tolist()
+        seconds = time.perf_counter() - started
+        rows += [row for _, y in batches for row in y.tolist()]
+        read = process.io_counters().read_chars - before
+        barrier.wait()
+        mapped = sum(one.pss for one in process.memory_maps() if ".dali-cache" in one.path)
+        barrier.wait()
+    return Rank(seconds, read, mapped, rows)
+
+
+def _run(path: Path) -> list[Rank]:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(RANKS, context) as pool:
+        barrier = manager.Barrier(RANKS, timeout=600)
+        return list(pool.map(_rank, [path] * RANKS, range(RANKS), [barrier] * RANKS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1536)
+    parser.add_argument("--data", help="the folder to work in; default: the temporary folder")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
+        with h5py.File(path := Path(folder, "scans.h5"), "w") as file:
+            images = smooth_images(np.random.default_rng(0), arguments.rows, SHAPE)
+            file.create_dataset("x", data=images, chunks=(1, *SHAPE), compression="gzip")
+            file["y"] = np.arange(arguments.rows)
+        print("| run | first batch, slowest rank | read / file | on disk / rows | mapped / rows |")
+        print("|---|--:|--:|--:|--:|")
+        for name in ("first", "second"):
+            ranks = _run(path)
+            if {row for rank in ranks for row in rank.rows} != set(range(arguments.rows)):
+                raise AssertionError("The ranks did not get all rows")
+            on_disk = sum(one.stat().st_size for one in Path(folder).glob("*.dali-cache/*/*"))
+            print(
+                f"| {name} | {max(rank.first_batch_seconds for rank in ranks):.2f} s "
+                f"| {sum(rank.bytes_read for rank in ranks) / path.stat().st_size:.3f} "
+                f"| {on_disk / images.nbytes:.3f} "
+                f"| {sum(rank.mapped_bytes for rank in ranks) / images.nbytes:.3f} |"
+            )
+
+
+if __name__ == "__main__":
+    main()

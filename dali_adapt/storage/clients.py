@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import re
+import ssl
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .signing import Signatures
 from .urls import scheme_of, split_query
 
 MOST_CONNECTIONS = 64
@@ -132,10 +134,10 @@ class HTTPClient(Client):
     async def connect(self) -> None:
         self._session = await self._files.set_session()
 
-    async def get(self, transfer: Transfer) -> None:
+    async def get(self, transfer: Transfer, signed: str | None = None) -> None:
         import yarl
 
-        url, options = transfer.url, self._files.kwargs
+        url, options = signed or transfer.url, self._files.kwargs
         headers = {**options["headers"], "Range": transfer.range_header()}
         if tag := transfer.strong_tag():
             headers["If-Match"] = tag
@@ -160,6 +162,7 @@ class S3Client(Client):
     def __init__(self, options: Mapping[str, Any]) -> None:
         from s3fs import S3FileSystem
 
+        self._options = options
         config = {"max_pool_connections": MOST_CONNECTIONS, "retries": {"max_attempts": 0}}
         options = {**options, "config_kwargs": {**config, **options.get("config_kwargs", {})}}
         options.update(asynchronous=True, skip_instance_cache=True, use_listings_cache=False)
@@ -168,12 +171,32 @@ class S3Client(Client):
         self._session: Any = None
 
     async def connect(self) -> None:
+        from fsspec.config import conf as fsspec_settings
+
         self._session = await self._files.set_session()
+        given = {**fsspec_settings.get("s3", {}), **self._options}
+        self._signatures = Signatures(self._files, self._session, given)
+        self._plain = HTTPClient(self._signatures.http_options)
+        await self._plain.connect()
 
     async def get(self, transfer: Transfer) -> None:
         bucket, key, version = self._files.split_path(transfer.url)
         if not key:
             raise IsADirectoryError
+        if signed := await self._signatures.of(transfer.url, bucket):
+            try:
+                return await self._plain.get(transfer, signed)
+            except ssl.SSLError:
+                pass
+            except Status as status:
+                if status.number > 404:
+                    raise
+        await self._get_by_botocore(transfer, bucket, key, version)
+        self._signatures.note_answer(bucket, signed_was_refused=bool(signed))
+
+    async def _get_by_botocore(
+        self, transfer: Transfer, bucket: str, key: str, version: str | None
+    ) -> None:
         given = {"IfMatch": transfer.strong_tag(), "VersionId": version}
         answer = await self._files._call_s3(
             "get_object",
@@ -195,6 +218,7 @@ class S3Client(Client):
 
     async def close(self) -> None:
         if self._session is not None:
+            await self._plain.close()
             await self._session.close()
 
 

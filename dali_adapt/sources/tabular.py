@@ -106,6 +106,10 @@ class CellError(Exception):
         super().__init__(problem)
         self.place = place
 
+    def of_column(self, name: str) -> CellError:
+        """With the column's name in the cure that it gives."""
+        return CellError(str(self).replace("<column>", repr(name)), self.place)
+
     def located(self, label: str, where: Where) -> DataError:
         row = "" if self.place is None else f" in {where(self.place)}"
         return DataError(f"Cannot read {label}{row}: {self}.")
@@ -123,6 +127,15 @@ class ColumnRule:
     @property
     def row_type(self) -> RowType | None:
         return None if self._kind.shape is None else RowType(self._dtype, self._kind.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether every row is sure to have the shape of ``row_type``, filled ones too."""
+        return self._kind.shape is not None and _spreads(np.shape(self._fill), self._kind.shape)
 
     @property
     def takes_missing(self) -> bool:

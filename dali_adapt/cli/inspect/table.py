@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, LoaderWarning, describe_bytes, warn
+from ...sources.paths import pattern_of
 from ...sources.table.base import ColumnPosition, CsvOptions, Table
 from ...sources.table.files import TEXT, find_parts
 from ...sources.table.source import TableSource, require_extra
@@ -39,7 +40,7 @@ def _survey(data: str, choice: Choice) -> Survey:
     from ...sources.table.csv.table import CsvTable
     from ...sources.table.opening import open_table
 
-    _, parts = find_parts([data], [])
+    _, parts = find_parts([pattern_of(data)], [], {})
     with warnings.catch_warnings(record=True) as doubts:
         table = open_table(data, [], [], CsvOptions())
     options: dict[str, Any] = {}

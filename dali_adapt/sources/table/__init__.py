@@ -1,1 +1,1 @@
-"""Tables held in memory: CSV and its kin, Parquet and Arrow files, DataFrames and Arrow tables."""
+"""Tables: CSV and its kin, Parquet and Arrow files, DataFrames and Arrow tables."""

@@ -7,6 +7,7 @@ import datetime
 import decimal
 import itertools
 import uuid
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ...errors import warn
+from ...errors import DataError, nearest_first
 from ...rows.dtypes import OBJECT
-from ..tabular import TEXT, TIME, CellError, Cells, Kind
-from .arrow_cells import cells_of, is_binary, is_coded_text, is_text, meaning, plain
+from ..tabular import TEXT, TIME, CellError, Cells, Kind, plain_name
+from .arrow_cells import cells_of, is_binary, is_coded_text, is_text, meaning, plain, taken
 from .base import ColumnPosition, Table, Wanted, as_wanted, is_for_text
+from .filtering import RowFilter
 from .joining import Piece, Reading, joined
+from .members import cuts, find_member, member_names, member_of, path_names
 from .parsing import DecimalClues, parse_cells
 from .texts import shared_texts
 
@@ -29,40 +32,114 @@ _MOST_DECIMAL_DIGITS = 76
 
 
 class ArrowTable(Table):
-    def __init__(
-        self, label: str, names: Sequence[str], pieces_at: Callable[[int], list[Piece]]
-    ) -> None:
+    """The places after those of its columns stand for the members that have been asked for."""
+
+    def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label = label
         self.names = names
-        self._pieces_at = pieces_at
+        self._members: list[tuple[int, str]] = []
+
+    @abstractmethod
+    def _types_at(self, place: int) -> list[Any]:
+        """The types that a column is stored with."""
+
+    @abstractmethod
+    def _pieces(self, place: int) -> list[Piece]: ...
+
+    def place(self, name: str, argument: str) -> int:
+        try:
+            return super().place(name, argument)
+        except DataError:
+            if (address := self._member_named(name, argument)) is None:
+                raise
+        if address not in self._members:
+            self._members.append(address)
+        return len(self.names) + self._members.index(address)
+
+    def address(self, place: int) -> tuple[int, str | None]:
+        """A column, and the name of a member within it."""
+        return (place, None) if place < len(self.names) else self._members[place - len(self.names)]
+
+    def name_at(self, place: int) -> str:
+        column, member = self.address(place)
+        return self.names[column] + ("" if member is None else f".{member}")
+
+    def mentioned(self, row_filter: RowFilter) -> dict[str, int]:
+        """The columns and members that a filter may name, with their places."""
+        names = [name for name in self.names if row_filter.mentions(name)]
+        for place, name in enumerate(self.names):
+            if row_filter.mentions_member_of(name):
+                own = (one for kind in self._types_at(place) for one in member_names(name, kind))
+                names += filter(row_filter.mentions, own)
+        return {name: self.place(name, "filter") for name in names}
+
+    def _member_named(self, name: str, argument: str) -> tuple[int, str] | None:
+        for head, rest in cuts(name):
+            if rest is None or plain_name(head) not in map(plain_name, self.names):
+                continue
+            with self._located(head):
+                kinds = self._types_at(place := super().place(head, argument))
+            if any(find_member(kind, rest) is not None for kind in kinds):
+                return place, rest
+            if own := [n for k in kinds if types.is_struct(k) for n in member_names(head, k)]:
+                raise DataError(
+                    f"{argument} names {name!r}, but {self.column_label(head)} has no such member. "
+                    f"It has {nearest_first(name, dict.fromkeys(own))}."
+                )
+        return None
 
     def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
-        pieces = self._pieces_at(place)
-        lacking = next((p.origin for p in pieces if p.is_absent and len(p.column)), None)
-        having = next(piece.origin for piece in pieces if not piece.is_absent)
-        kind, cells = _column(pieces, wanted, fill)
-        if lacking and fill is None and kind.dtype.kind in "fO":
-            name = self.names[place]
-            warn(
-                f"{having} has a column {name!r}, but {lacking} has none, so its rows have missing "
-                f"values there. Say what those become with fill={{{name!r}: ...}}, or name only "
-                "the files that belong to the table."
-            )
-        return kind, cells
+        return column_of(self._pieces(place), wanted, fill)
 
     def _stored(self, place: int) -> Cells:
-        pieces = self._pieces_at(place)
-        kinds = {piece.column.type for piece in pieces} - {pa.null()}
-        if any(types.is_nested(kind) and not types.is_run_end_encoded(kind) for kind in kinds):
-            raise CellError("segment_by needs single values. Name a column of those", None)
-        exact = _exact_type(kinds)
-        if exact is None:
-            return _column(pieces, None, None)[1]
-        # As floats or microseconds, two keys could become one.
-        chunks = [chunk.cast(exact) for piece in pieces for chunk in _chunks(piece.column)]
-        keys = pa.chunked_array(chunks, exact)
-        distinct = keys.unique()
-        return Cells(pc.index_in(keys, distinct).to_numpy(), coded=distinct)
+        return keys_of(self._pieces(place))
+
+
+class MemoryTable(ArrowTable):
+    """``column_at`` gives the Arrow column at a place."""
+
+    def __init__(self, label: str, names: Sequence[str], column_at: Callable[[int], Any]) -> None:
+        super().__init__(label, names)
+        self._column_at = column_at
+        self._kept: np.ndarray | None = None
+
+    def keep(self, row_filter: RowFilter, length: int) -> None:
+        columns = {}
+        for name, place in self.mentioned(row_filter).items():
+            with self._located(name):
+                is_whole = place < len(self.names)
+                columns[name] = self._column_at(place) if is_whole else self._member(place)
+        self._kept = np.flatnonzero(row_filter.marks(columns, length, self.label, self.names))
+
+    def where(self, row: int) -> str:
+        return super().where(row if self._kept is None else int(self._kept[row]))
+
+    def _types_at(self, place: int) -> list[Any]:
+        return [self._column_at(place).type]
+
+    def _pieces(self, place: int) -> list[Piece]:
+        column = self._member(place)
+        return [Piece(column if self._kept is None else taken(column, self._kept))]
+
+    def _member(self, place: int) -> Any:
+        place, name = self.address(place)
+        column = self._column_at(place)
+        return member_of(column, path_names(column.type, find_member(column.type, name) or ()))
+
+
+def keys_of(pieces: list[Piece]) -> Cells:
+    """Cells that are equal where the stored values are."""
+    kinds = {piece.column.type for piece in pieces} - {pa.null()}
+    if any(types.is_nested(kind) and not types.is_run_end_encoded(kind) for kind in kinds):
+        raise CellError("segment_by needs single values. Name a column of those", None)
+    exact = _exact_type(kinds)
+    if exact is None:
+        return column_of(pieces, None, None)[1]
+    # As floats or microseconds, two keys could become one.
+    chunks = [chunk.cast(exact) for piece in pieces for chunk in _chunks(piece.column)]
+    keys = pa.chunked_array(chunks, exact)
+    distinct = keys.unique()
+    return Cells(pc.index_in(keys, distinct).to_numpy(), coded=distinct)
 
 
 def _chunks(column: Any) -> list[Any]:
@@ -79,7 +156,7 @@ def _exact_type(kinds: set[Any]) -> Any:
     return None
 
 
-def _column(pieces: list[Piece], wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
+def column_of(pieces: list[Piece], wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
     """It empties ``pieces``, so that each is freed as soon as it has been read."""
     if wanted is None:
         pieces[:] = _with_text_as_the_first(pieces)
@@ -152,7 +229,7 @@ def _reading(run: list[Piece], wanted: Wanted, fill: Any) -> Reading:
     return Reading(*as_wanted(kind, cells, wanted), means, f"{stored} in {origin}")
 
 
-class FrameTable(ArrowTable):
+class FrameTable(MemoryTable):
     def __init__(self, frame: Any) -> None:
         super().__init__("the DataFrame", list(map(str, frame.columns)), self._converted)
         self._frame = frame
@@ -164,7 +241,7 @@ class FrameTable(ArrowTable):
             name = str(int(name))
         return super().place(name, argument)
 
-    def _converted(self, place: int) -> list[Piece]:
+    def _converted(self, place: int) -> Any:
         column = self._frame.iloc[:, place]
         if hasattr(column.array, "sp_values"):
             column = column.sparse.to_dense()
@@ -183,10 +260,10 @@ class FrameTable(ArrowTable):
             column = column.map(str, na_action="ignore")
         try:
             try:
-                return [Piece(pa.array(column, from_pandas=True))]
+                return pa.array(column, from_pandas=True)
             except OverflowError:  # integers beyond int64
                 wide = column.map(decimal.Decimal, na_action="ignore")
-                return [Piece(pa.array(wide, from_pandas=True))]
+                return pa.array(wide, from_pandas=True)
         except (pa.ArrowException, ArithmeticError, TypeError, ValueError) as error:
             raise CellError(f"{error}. Give the column values of one type", None) from None
 

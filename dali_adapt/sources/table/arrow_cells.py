@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ...rows.dtypes import objects
+from ...rows.ranges import edges_of
 from ..tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind, changed_by
 from .base import number_kind
 from .texts import repeats_itself, shared_texts
@@ -75,6 +76,19 @@ def plain(column: Any) -> Any:
     return plain(column.storage) if name.startswith(("arrow.json", "datasets.")) else column
 
 
+def taken(column: Any, rows: np.ndarray) -> Any:
+    """Some ascending rows. The chunks stay apart, since one array holds only 2 GiB of text."""
+    if isinstance(column, pa.ChunkedArray):
+        edges = edges_of([len(chunk) for chunk in column.chunks])
+        own = np.split(rows, np.searchsorted(rows, edges[1:-1]))
+        pieces = [taken(c, r - at) for c, r, at in zip(column.chunks, own, edges, strict=False)]
+        return pa.chunked_array(pieces) if pieces else column
+    try:
+        return column.take(rows)
+    except pa.ArrowNotImplementedError:  # for views and runs
+        return plain(column).take(rows)
+
+
 def _with_wide_offsets(kind: Any) -> Any:
     return pa.large_list(_with_wide_offsets(kind.value_type)) if types.is_list(kind) else kind
 
@@ -127,7 +141,7 @@ def _scalars(column: Any, dtype: np.dtype[Any] | None) -> tuple[Kind, Cells]:
     else:
         cure = "Convert it first"
         if types.is_struct(kind):
-            cure = 'Pass an Arrow table after its flatten(), and name a member as "column.member"'
+            cure = 'Name one of its members, as "column.member"'
         raise CellError(f"torch has no tensor for its type, {kind}. {cure}", None)
     return number_kind(values.dtype), Cells(values, missing)
 

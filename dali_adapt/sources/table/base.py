@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DataError
+from ...errors import DataError, warn
 from ...rows.conversion import delivered_type
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, ColumnNames, Kind
 
@@ -55,8 +55,7 @@ class Table(ABC):
         try:
             yield
         except CellError as error:
-            error.args = (str(error).replace("<column>", repr(name)),)
-            raise error.located(self.column_label(name), self.where) from None
+            raise error.of_column(name).located(self.column_label(name), self.where) from None
 
     def place(self, name: str, argument: str) -> int:
         return place_among(self._by_name, len(self.names), name, argument, self.label)
@@ -107,6 +106,13 @@ def _converted(cells: Cells, dtype: np.dtype[Any]) -> Cells:
         problem = f"{dtype} cannot hold {cells.values[place]}. Give dtypes a wider type"
         raise CellError(problem, cells.row_of(place))
     return cells._replace(values=values)
+
+
+def warn_of_rounded_stack(name: str, label: str) -> None:
+    warn(
+        f"The floats of its stack round the large integers in {label}. Make it a field of its "
+        f"own, or accept that with dtypes={{{name!r}: float}}."
+    )
 
 
 class CsvOptions(NamedTuple):

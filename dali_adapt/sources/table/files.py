@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import itertools
 import os
 import re
 import urllib.parse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatch
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...errors import DataError, missing_file, warn
-from ..paths import WILDCARD, find_files, natural_key
+from ...storage.files import LocalFile
+from ...storage.objects import open_objects
+from ...storage.remote import RemoteFile
+from ..paths import WILDCARD, Pattern, find_files, locate, natural_key, pattern_name
 from ..tabular import plain_name
+from .remote_files import listed, may_be_folder
 
 PARQUET, ARROW, TEXT = "Parquet", "Arrow", "CSV"
 
-_URL = re.compile(r"\s*([A-Za-z][\w+.-]+(?:::[\w+]+)*):/")  # a Path drops the second slash
 _TYPED_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _TEXT_TABLE = re.compile(r"\.[ct]sv(\.\w+)?$", re.I)
 _NO_DATA = re.compile(r"[._].*|cache-\w+\.arrow", re.S)  # the latter is what Hugging Face derives
@@ -30,9 +35,14 @@ _SPLIT = re.compile(
 class Part(NamedTuple):
     """One file of a table."""
 
-    path: str
+    path: str  # or a URL without its secrets
     format: str
     below: str = ""  # the end of the path, which a folder or a wildcard led to
+    file: Any = None  # its ByteSource, unless it is a pipe
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.file, RemoteFile)
 
     @property
     def partitions(self) -> dict[str, str | None]:
@@ -45,13 +55,16 @@ class Part(NamedTuple):
         return found
 
 
-def find_parts(paths: Sequence[Any], columns: Collection[str]) -> tuple[str, list[Part]]:
+def find_parts(
+    patterns: Sequence[Pattern], columns: Collection[str], options: Mapping[str, Any]
+) -> tuple[str, list[Part]]:
     """A label for the table, and its files. ``columns`` are those that the user asked for."""
-    typed = [os.path.expanduser(os.fsdecode(path)) for path in paths]
-    parts: list[Part] = []
-    for path in typed:
-        root, own = _expanded(path)
-        _warn_of_splits(os.path.abspath(path), root, own, set(map(plain_name, columns)))
+    remote = iter(_remote_parts([place for folder, place in patterns if not folder], options))
+    names, parts = [], list[Part]()
+    for folder, path in patterns:
+        root, own = _expanded(path) if folder else (None, next(remote))
+        names.append(os.path.abspath(path) if folder else pattern_name((folder, path)))
+        _warn_of_splits(names[-1], root, own, set(map(plain_name, columns)))
         parts += own
     one_of_each = {part.format == TEXT: part for part in reversed(parts)}
     if len(one_of_each) > 1:
@@ -60,8 +73,8 @@ def find_parts(paths: Sequence[Any], columns: Collection[str]) -> tuple[str, lis
             f"{other.path!r} is {other.format}, but {text.path!r} is not. Name files of one "
             "format, or make a source of each and join them with ConcatDataset."
         )
-    more = f" and {len(typed) - 1:,} more" if len(typed) > 1 else ""
-    return repr(os.path.abspath(typed[0])) + more, parts
+    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    return repr(names[0]) + more, parts
 
 
 def format_of_table(start: bytes) -> str:
@@ -77,7 +90,55 @@ def _part(path: str, root: str | None = None) -> Part:
     if not os.path.isfile(path):
         return Part(path, TEXT, below)  # a pipe can be read only once
     with open(path, "rb") as file:
-        return Part(path, format_of_table(file.read(64)), below)
+        return Part(
+            path, format_of_table(file.read(64)), below, LocalFile(path, os.fstat(file.fileno()))
+        )
+
+
+def _remote_part(file: Any, below: str = "") -> Part:
+    start = file.open().read(64)
+    return Part(file.name, format_of_table(start), below.replace("/", os.sep), file)
+
+
+def _remote_parts(places: list[Any], options: Mapping[str, Any]) -> list[list[Part]]:
+    """For each URL or open file. Single objects are opened together."""
+    listings = [
+        listed(p, options, _ends_as_folder(p)) if isinstance(p, str) else None for p in places
+    ]
+    single = [("", place) for place, own in zip(places, listings, strict=True) if own is None]
+    try:
+        files = iter(locate(single, options))
+    except FileNotFoundError as error:
+        # A store has no folders, so only a listing tells one from a missing object.
+        for at, place in enumerate(places):
+            if may_be_folder(place) and pattern_name(("", place)) == error.filename:
+                with contextlib.suppress(FileNotFoundError):
+                    listed(place, options, True)
+                    return _remote_parts([*places[:at], place + "/", *places[at + 1 :]], options)
+        raise error
+    return [
+        [_remote_part(next(files))] if own is None else _listed_parts(place, own, options)
+        for place, own in zip(places, listings, strict=True)
+    ]
+
+
+def _ends_as_folder(url: str) -> bool:
+    return may_be_folder(url) and url.endswith("/") and not WILDCARD.search(url)
+
+
+def _listed_parts(url: str, found: dict[str, str], options: Mapping[str, Any]) -> list[Part]:
+    """Side files are left unopened where their names tell, since markers are often empty."""
+    name, is_folder = pattern_name(("", url)), _ends_as_folder(url)
+    shown = [u for u, below in found.items() if not any(map(_NO_DATA.fullmatch, below.split("/")))]
+    shown = [one for one in shown if not one.endswith("/")]
+    opened = open_objects(shown if is_folder else shown or found, options)
+    parts = [_remote_part(file, found[one]) for one, file in opened.items()]
+    if not is_folder:
+        return _matches_that_count(parts)
+    for log, kind in _LOGS.items():
+        if any(fnmatch(below, log) or below.startswith(f"{log}/") for below in found.values()):
+            _warn_of_log(name, kind)
+    return _tables_in(name, parts)
 
 
 def _expanded(path: str) -> tuple[str, list[Part]]:
@@ -85,11 +146,6 @@ def _expanded(path: str) -> tuple[str, list[Part]]:
     whole = os.path.abspath(path)
     if os.path.isdir(whole):
         return whole, _folder(whole)
-    if not os.path.exists(whole) and (url := _URL.match(path)):
-        raise ValueError(  # without the URL, which may hold a key
-            f"table is a URL ({url[1]}://...), but TableSource reads only local files. Download "
-            "it and give its path, or read it with pandas and pass the DataFrame."
-        )
     if os.path.exists(whole) or not WILDCARD.search(path):
         return os.path.dirname(whole), [_part(whole)]
     root, levels = os.getcwd(), list(PurePath(path).parts)
@@ -98,14 +154,18 @@ def _expanded(path: str) -> tuple[str, list[Part]]:
     matches = map(os.path.abspath, find_files([(root, os.path.join(*levels))]))
     # Each once, though "**" matches a folder and its files too.
     files = {file for one in matches for file in (_walk(one) if os.path.isdir(one) else [one])}
-    parts = [_part(file, root) for file in sorted(files, key=natural_key)]
-    if any(part.format != TEXT for part in parts):
-        shown = [p for p in parts if not any(map(_NO_DATA.fullmatch, p.below.split(os.sep)))]
-        tables = set(_without_side_files(shown or parts))
-        parts = [p for p in shown or parts if p in tables or _TEXT_TABLE.search(p.path)]
+    parts = _matches_that_count([_part(file, root) for file in sorted(files, key=natural_key)])
     if not parts:
         raise missing_file(whole, "No file matches the pattern")
     return root, parts
+
+
+def _matches_that_count(parts: list[Part]) -> list[Part]:
+    if all(part.format == TEXT for part in parts):
+        return parts
+    shown = [p for p in parts if not any(map(_NO_DATA.fullmatch, p.below.split(os.sep)))]
+    tables = set(_without_side_files(shown or parts))
+    return [p for p in shown or parts if p in tables or _TEXT_TABLE.search(p.path)]
 
 
 def _walk(folder: str) -> list[str]:
@@ -124,7 +184,21 @@ def _walk(folder: str) -> list[str]:
 
 
 def _folder(folder: str) -> list[Part]:
-    found = [_part(path, folder) for path in _walk(folder)]
+    parts = _tables_in(folder, [_part(path, folder) for path in _walk(folder)])
+    for log, kind in _LOGS.items():
+        if glob.glob(log, root_dir=folder):
+            _warn_of_log(folder, kind)
+    return parts
+
+
+def _warn_of_log(folder: str, kind: str) -> None:
+    warn(
+        f"{folder!r} is a table of {kind}, whose log is not read. Rows that were deleted or "
+        "rewritten are read too. Load it with that format's library, and pass the Arrow table."
+    )
+
+
+def _tables_in(folder: str, found: list[Part]) -> list[Part]:
     parts = _without_side_files(found)
     if not parts:
         texts = filter(None, (_TEXT_TABLE.search(part.below) for part in found))
@@ -134,13 +208,6 @@ def _folder(folder: str) -> list[Part]:
             f"{folder!r} is a folder with no Parquet or Arrow files. Name a file, or a pattern "
             f"such as {os.path.join(glob.escape(folder), *levels)!r}."
         )
-    for log, name in _LOGS.items():
-        if glob.glob(log, root_dir=folder):
-            warn(
-                f"{folder!r} is a table of {name}, whose log is not read. Rows that were deleted "
-                "or rewritten are read too. Load it with that format's library, and pass the "
-                "Arrow table."
-            )
     if other := next((part for part in parts if part.format != parts[0].format), None):
         pattern = os.path.join(glob.escape(folder), "**", "*" + os.path.splitext(other.path)[1])
         raise DataError(
@@ -181,7 +248,7 @@ def _without_side_files(found: list[Part]) -> list[Part]:
     return parts
 
 
-def _warn_of_splits(given: str, root: str, parts: list[Part], columns: set[str]) -> None:
+def _warn_of_splits(given: str, root: str | None, parts: list[Part], columns: set[str]) -> None:
     def splits(part: Part) -> tuple[str, ...]:
         """Whoever asks for the column of ``split=test`` knows of it."""
         levels = (level.rpartition("=") for level in part.below.split(os.sep))
@@ -194,7 +261,7 @@ def _warn_of_splits(given: str, root: str, parts: list[Part], columns: set[str])
     if len(groups) < 2 or (len(set(groups) - {()}) < 2 and not any("test" in g for g in groups)):
         return
     chosen, other, *_ = sorted(groups, key=lambda words: ("train" not in words, not words))
-    pattern = _pattern_for(root, groups[chosen])
+    pattern = root and _pattern_for(root, groups[chosen])
     example = f"pass {pattern!r}" if pattern else "pass a list of its files"
     warn(
         f"{given!r} holds several splits, such as {groups[chosen][0].below!r} and "

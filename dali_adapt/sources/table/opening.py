@@ -10,26 +10,38 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from ...errors import DataError, describe_bytes
 from ...storage.base import format_of
-from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE
-from .arrow import ArrowTable, FrameTable
-from .base import CsvOptions, Table
+from ..paths import (
+    CLASSIC_NETCDF,
+    CLASSIC_NETCDF_CURE,
+    Pattern,
+    StorageOptions,
+    checked_options,
+    pattern_of,
+)
+from .arrow import FrameTable, MemoryTable
+from .base import CsvOptions, Table, Wanted, is_for_text
+from .byte_file import ByteFile
 from .csv.file import CsvFile
 from .csv.records import decoded_text
 from .csv.table import CsvTable
-from .files import TEXT, find_parts, format_of_table
-from .joining import Piece
+from .files import PARQUET, TEXT, Part, find_parts, format_of_table
+from .filter_scan import kept_groups
+from .filtering import FilteredText, RowFilter
 from .parts import PartsTable
 
 MOST_TEXT_BYTES = 2_000_000_000
-_PIECE_BYTES = 1 << 20
-_TABLES = "table must be a path, a pattern, a list of those, a DataFrame or an Arrow table"
+_PIECE_BYTES, _REMOTE_PIECE_BYTES = 1 << 20, 16 << 20
+_TABLES = (
+    "table must be a path, a pattern, a URL, an open binary file, a list of those, a DataFrame or "
+    "an Arrow table"
+)
 _LFS_POINTER = b"version https://git-lfs"
 _INSTEAD = {
     "an HDF5 file": "Use HDF5Source",
@@ -42,64 +54,78 @@ _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa
 
 def open_table(
     table: Any,
-    fields: list[str],
-    series: list[str],
+    asked: Sequence[tuple[str, str]],
     options: CsvOptions,
-    texts: Collection[str] = (),
+    types: Mapping[str, Wanted] | None = None,
+    row_filter: RowFilter | None = None,
+    storage_options: StorageOptions = None,
+    stream: bool = False,
 ) -> Table:
-    """``texts`` are the columns that the user has called text."""
-    asked = [(name, "segment_by") for name in series] + [(name, "fields") for name in fields]
-    if isinstance(table, (str, os.PathLike, list, tuple)):
-        label, parts = find_parts(_checked_paths(table), fields + series)
-        if parts[0].format == TEXT:
-            files = [
-                CsvFile(repr(part.path), _text(part.path, options), dict(asked), options)
-                for part in parts
-            ]
-            return CsvTable(label, files, list(dict(asked)), options, texts)
-        opened: Table = PartsTable(label, parts, asked)
-    elif isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        opened = FrameTable(table)
+    """``asked`` has each column with the argument that names it. ``types`` is ``dtypes``.
+
+    The columns of Parquet and Arrow files are not read yet.
+    """
+    types, settings = types or {}, checked_options(storage_options)
+    opened: Table
+    if isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        opened, length = FrameTable(table), len(table)
     elif hasattr(table, "__arrow_c_stream__"):
-        opened = _arrow_table(table)
-    elif hasattr(table, "read"):
-        raise TypeError(
-            "table is an open file, but TableSource opens files itself. Give its path, or read it "
-            "with pandas and pass the DataFrame."
-        )
+        whole = _arrow_table(table)
+        opened, length = MemoryTable("the table", whole.column_names, whole.column), len(whole)
     else:
-        raise TypeError(f"{_TABLES}, not a {type(table).__name__}")
+        label, parts = find_parts(_patterns(table), list(dict(asked)), settings)
+        if stream and (other := next((p for p in parts if p.format != PARQUET), None)):
+            raise DataError(
+                f"stream=True is for Parquet files, but {other.path!r} is not one. Leave stream "
+                "out, or save the table as Parquet. If it is meant to be Parquet, it is damaged."
+            )
+        if parts[0].format == TEXT:
+            files = [CsvFile(repr(p.path), _text(p, options), dict(asked), options) for p in parts]
+            texts = [name for name, given in types.items() if is_for_text(given)]
+            opened = CsvTable(label, files, list(dict(asked)), options, texts)
+            return opened if row_filter is None else FilteredText(opened, row_filter, types)
+        opened = PartsTable(label, parts)
+    if stream and isinstance(opened, MemoryTable):
+        raise ValueError(f"stream=True is for Parquet files, but {opened.label} is in memory")
     if options != CsvOptions():
         raise ValueError(f"header, delimiter, decimal and encoding are for CSV, not {opened.label}")
+    for name, argument in asked:  # before the filter, which may take long
+        opened.place(name, argument)
+    if row_filter is not None and isinstance(opened, PartsTable):
+        opened.choose(kept_groups(opened, row_filter, types))
+    elif row_filter is not None and isinstance(opened, MemoryTable):
+        opened.keep(row_filter, length)
     return opened
 
 
-def _checked_paths(table: Any) -> Sequence[Any]:
-    paths = table if isinstance(table, (list, tuple)) else [table]
-    if not paths:
+def _patterns(table: Any) -> list[Pattern]:
+    is_list = isinstance(table, (list, tuple))
+    if is_list and not table:
         raise ValueError("table is an empty list: name at least one file")
-    for path in paths:
-        if not isinstance(path, (str, os.PathLike)):
-            raise TypeError(f"{_TABLES}, not a list that holds a {type(path).__name__}")
-    return paths
+    for path in (paths := table if is_list else [table]):
+        if not (isinstance(path, (str, os.PathLike)) or hasattr(path, "read")):
+            raise TypeError(
+                f"{_TABLES}, not a {'list that holds a ' * is_list}{type(path).__name__}"
+            )
+    return list(map(pattern_of, paths))
 
 
-def _arrow_table(table: Any) -> Table:
+def _arrow_table(table: Any) -> Any:
     try:
-        whole = pa.table(table)
+        return pa.table(table)
     except pa.ArrowException as error:
         raise DataError(
             f"pyarrow cannot take this {type(table).__name__} as a table ({error}). Select the "
             "columns that you need, and cast any whose type Arrow lacks, such as Int128."
         ) from error
-    return ArrowTable("the table", whole.column_names, lambda place: [Piece(whole.column(place))])
 
 
-def _text(path: str, options: CsvOptions) -> str:
+def _text(part: Part, options: CsvOptions) -> str:
+    path = part.path
     try:
-        with open(path, "rb") as file:
+        with _opened(part) as file:
             text = _unpacked(file, file.peek(32), path)
-            size = os.fstat(file.fileno()).st_size if text is file else 0
+            size = part.file.stamp.size if text is file and part.file else 0
             data = _up_to_the_limit(text) if size <= MOST_TEXT_BYTES else b""
     except PermissionError:
         raise
@@ -119,6 +145,12 @@ def _text(path: str, options: CsvOptions) -> str:
     if data.startswith(_LFS_POINTER):
         raise DataError(f"{path!r} is only a pointer to its data. Fetch that with git lfs pull.")
     return decoded_text(data, options.encoding, repr(path))
+
+
+def _opened(part: Part) -> io.BufferedReader:
+    if not part.is_remote:
+        return open(part.path, "rb")
+    return io.BufferedReader(ByteFile(part.file, repr(part.path)), _REMOTE_PIECE_BYTES)
 
 
 def _up_to_the_limit(text: Any) -> bytes:

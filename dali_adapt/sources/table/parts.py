@@ -1,68 +1,101 @@
-"""Reading the wanted columns of Parquet and Arrow files, without holding them twice."""
+"""Parquet and Arrow files as one table, which is read a row group at a time."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.ipc
-import pyarrow.parquet
 
-from ...errors import DataError
-from ...rows.ranges import edges_of
-from ..tabular import plain_name
-from .arrow import ArrowTable
+from ...errors import DataError, warn
+from ...rows.ranges import edges_of, range_of
+from ...runtime.threads import in_threads
+from ..tabular import CellError, Cells, Kind, plain_name
+from .arrow import ArrowTable, column_of
+from .arrow_cells import taken
+from .base import Wanted
 from .files import PARQUET, Part
 from .joining import Piece
+from .members import Member, find_member
+from .parquet import Footers, ParquetFile
+from .stored import ArrowFile, StoredFile
 
-_BUFFER_BYTES = 1 << 18  # for each column
-_VALUES_AT_ONCE = 1 << 17
-_LISTS_AT_ONCE = 1 << 10  # decoding them takes several times their size
+_REMOTE_READS_AT_ONCE = 8
+
+
+class Group(NamedTuple):
+    """A row group, or an Arrow file."""
+
+    part: int
+    number: int
+    kept: bytes | None = None  # a bit for each row, unless the filter keeps them all
+
+    def stored_rows(self) -> np.ndarray | None:
+        if self.kept is None:
+            return None
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.kept, np.uint8)).view(bool))
 
 
 class PartsTable(ArrowTable):
-    """Its columns are those of all its files, matched by name, and then those that folders name."""
+    """Its columns are those of all its files, matched by name, and then those that folders name.
 
-    def __init__(self, label: str, parts: Sequence[Part], asked: Sequence[tuple[str, str]]) -> None:
-        """``asked`` has a column and the argument that names it, for each time it will be read."""
-        self._parts = parts
-        self.format = parts[0].format
+    Opening it reads only the files' schemas. Its rows are those of its ``groups``.
+    """
+
+    def __init__(self, label: str, parts: Sequence[Part]) -> None:
+        self.is_remote = any(part.is_remote for part in parts)
+        self.files = list(self.each(partial(_opened, footers=Footers()), parts))
         names: list[str] = []
-        matched: dict[tuple[str, ...], dict[int, int]] = {}
-        stored = [tuple(_names(part)) for part in parts]
-        in_folders = [tuple(part.partitions) for part in parts]
-        for own in dict.fromkeys(stored + in_folders):
-            matched[own] = _matched(own, names)
-        super().__init__(label, names, self._handed_over)
-        self._uses = Counter(self.place(*one) for one in asked)
-        self._pieces: dict[int, list[Piece]] = {place: [] for place in self._uses}
-        lengths = []
-        for part, own, keys in zip(parts, stored, in_folders, strict=True):
-            at, in_folder = matched[own], matched[keys]
-            wanted = sorted(at[place] for place in self._uses if place in at)
-            length, columns = _read(part, wanted) if asked else (0, {})
-            for place, pieces in self._pieces.items():
-                if place in at:  # the file's own values come before its folder's name
-                    pieces.append(Piece(columns[at[place]], repr(part.path)))
-                elif place in in_folder:
-                    text = pa.scalar(part.partitions[keys[in_folder[place]]], pa.large_string())
-                    pieces.append(Piece(pa.repeat(text, length), repr(part.path), is_untyped=True))
-                else:
-                    pieces.append(Piece(pa.nulls(length), repr(part.path), is_absent=True))
-            lengths.append(length)
-        self._edges = edges_of(lengths)
+        stored = [tuple(file.schema.names) for file in self.files]
+        folders = [part.partitions for part in parts]
+        matched = {
+            own: _matched(own, names) for own in dict.fromkeys([*stored, *map(tuple, folders)])
+        }
+        super().__init__(label, names)
+        self._in_files = [matched[own] for own in stored]
+        self._in_folders = [
+            {place: list(own.values())[at] for place, at in matched[tuple(own)].items()}
+            for own in folders
+        ]
+        self.groups = [
+            Group(part, number)
+            for part, file in enumerate(self.files)
+            for number in range(file.group_count)
+        ]
+        self._edges: np.ndarray | None = None
+        self._uses: Counter[int] = Counter()
+        self._loaded: dict[int, list[Piece]] = {}
+
+    def each(self, work: Any, items: Sequence[Any]) -> Iterator[Any]:
+        """``map``, with several requests under way where the files are remote."""
+        if self.is_remote and len(items) > 1:
+            return in_threads(work, items, _REMOTE_READS_AT_ONCE)
+        return map(work, items)
+
+    def choose(self, groups: list[Group]) -> None:
+        self.groups, self._edges = groups, None
+
+    @property
+    def edges(self) -> np.ndarray:
+        """Where each group's rows start."""
+        if self._edges is None:
+            self._edges = edges_of(list(map(self.length_of, self.groups)))
+        return self._edges
+
+    def length_of(self, group: Group) -> int:
+        if group.kept is None:
+            return self.files[group.part].length(group.number)
+        return int.from_bytes(group.kept, "little").bit_count()
 
     def place(self, name: str, argument: str) -> int:
         try:
             return super().place(name, argument)
         except DataError as error:
-            for level in PurePath(self._parts[0].path).parent.parts:
+            for level in PurePath(self.files[0].part.path).parent.parts:
                 key, is_pair, _ = level.partition("=")
                 if is_pair and plain_name(key) == plain_name(name) and key not in self.names:
                     raise DataError(
@@ -72,15 +105,131 @@ class PartsTable(ArrowTable):
             raise
 
     def where(self, row: int) -> str:
-        if len(self._parts) == 1:
-            return super().where(row)
-        index = int(np.searchsorted(self._edges, row, "right")) - 1
-        return f"row {row - self._edges[index]} of {self._parts[index].path!r}"
+        group = self.groups[index := int(range_of(self.edges, np.array(row)))]
+        file, kept, within = self.files[group.part], group.stored_rows(), row - self.edges[index]
+        before = sum(map(file.length, range(group.number)))
+        stored = before + (within if kept is None else kept[within])
+        return f"row {stored}" + f" of {file.label}" * (len(self.files) > 1)
 
-    def _handed_over(self, place: int) -> list[Piece]:
+    def member(self, part: int, place: int) -> Member | None:
+        """Where a file stores a column, if it does."""
+        column, name = self.address(place)
+        if (own := self._in_files[part].get(column)) is None:
+            return None
+        path = find_member(self.files[part].schema.field(own).type, name)
+        return None if path is None else Member(own, path)
+
+    def empty(self, part: int, place: int) -> Piece:
+        """No rows, of the type that a file gives the column."""
+        file = self.files[part]
+        if (member := self.member(part, place)) is None:
+            return self._unstored(part, place, 0)
+        return Piece(file.empty(member), file.label)
+
+    def batches(
+        self, group: Group, places: Sequence[int], rows: np.ndarray | None = None
+    ) -> Iterator[list[Piece]]:
+        """The group's rows, or these ascending ones of them, with a piece for each place."""
+        file, kept = self.files[group.part], group.stored_rows()
+        members = [self.member(group.part, place) for place in places]
+        stored = [member for member in members if member is not None]
+        if not stored:
+            count = self.length_of(group) if rows is None else len(rows)
+            yield [self._unstored(group.part, place, count) for place in places]
+            return
+        if kept is not None:
+            rows = kept if rows is None else kept[rows]
+        start, stop = 0, None if rows is None else int(rows[-1]) + 1
+        for arrays in file.batches(group.number, stored, stop):
+            count = length = len(arrays[0])
+            if rows is not None:
+                first, after = np.searchsorted(rows, [start, start + length]).tolist()
+                if 0 < (count := after - first) < length:
+                    arrays = [taken(array, rows[first:after] - start) for array in arrays]
+            start, found = start + length, iter(arrays)
+            if count:
+                yield [
+                    Piece(next(found), file.label)
+                    if member
+                    else self._unstored(group.part, place, count)
+                    for place, member in zip(places, members, strict=True)
+                ]
+
+    def _unstored(self, part: int, place: int, count: int) -> Piece:
+        origin, folders = self.files[part].label, self._in_folders[part]
+        if place not in folders:
+            return Piece(pa.nulls(count), origin, is_absent=True)
+        return Piece(pa.repeat(pa.scalar(folders[place], pa.large_string()), count), origin, True)
+
+    def folder_value(self, part: int, place: int) -> str | None:
+        return self._in_folders[part].get(place)
+
+    def is_in_folders(self, place: int) -> bool:
+        """Whether only the names of folders give the column."""
+        return place < len(self.names) and not any(place in own for own in self._in_files)
+
+    def folder_cells(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
+        """A cell for each file. All of them settle the type, whichever the filter keeps."""
+        pieces = [self._unstored(part, place, 1) for part in range(len(self.files))]
+        try:
+            return column_of(pieces, wanted, fill)
+        except CellError as error:
+            name = self.names[place]
+            raise error.of_column(name).located(
+                self.column_label(name), lambda part: f"the path {self.files[part].label}"
+            ) from None
+
+    def warn_if_lacking(self, place: int, kind: Kind, fill: Any) -> None:
+        parts = range(len(self.files))
+        having = [p for p in parts if place in self._in_folders[p] or self.member(p, place)]
+        if fill is None and kind.dtype.kind in "fO" and len(having) < len(parts):
+            with_rows = {group.part for group in self.groups if self.length_of(group)}
+            if lacking := with_rows.difference(having):
+                name = self.name_at(place)
+                warn(
+                    f"{self.files[having[0]].label} has a column {name!r}, but "
+                    f"{self.files[min(lacking)].label} has none, so its rows have missing values "
+                    f"there. Say what those become with fill={{{name!r}: ...}}, or name only the "
+                    "files that belong to the table."
+                )
+
+    def load(self, places: Sequence[int]) -> None:
+        """Read these columns. A place comes once for each time that it will be asked for."""
+        self._uses = Counter(places)
+        self._loaded = {place: [] for place in places}
+        if not places:
+            return
+        read = self.each(lambda group: list(self.batches(group, list(self._loaded))), self.groups)
+        by_part: list[list[list[Piece]]] = [[] for _ in self.files]
+        for group, batches in zip(self.groups, read, strict=True):
+            by_part[group.part] += batches
+        for part, batches in enumerate(by_part):
+            for at, (place, pieces) in enumerate(self._loaded.items()):
+                pieces += [batch[at] for batch in batches] or [self.empty(part, place)]
+
+    def _types_at(self, place: int) -> list[Any]:
+        pairs = zip(self.files, self._in_files, strict=True)
+        return [file.schema.field(own[place]).type for file, own in pairs if place in own]
+
+    def _read(self, place: int, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
+        pieces = self._pieces(place)
+        if self.is_in_folders(place):
+            kind, cells = self.folder_cells(place, wanted, fill)
+            parts = np.array([group.part for group in self.groups], np.int64)
+            cells = cells.take(parts.repeat(np.diff(self.edges)))
+        else:
+            kind, cells = column_of(pieces, wanted, fill)
+        self.warn_if_lacking(place, kind, fill)
+        return kind, cells
+
+    def _pieces(self, place: int) -> list[Piece]:
         """A column is let go at its last use."""
         self._uses[place] -= 1
-        return list(self._pieces[place]) if self._uses[place] else self._pieces.pop(place)
+        return list(self._loaded[place]) if self._uses[place] else self._loaded.pop(place)
+
+
+def _opened(part: Part, footers: Footers) -> StoredFile:
+    return ParquetFile(part, footers) if part.format == PARQUET else ArrowFile(part)
 
 
 def _matched(own: Sequence[str], names: list[str]) -> dict[int, int]:
@@ -99,94 +248,3 @@ def _matched(own: Sequence[str], names: list[str]) -> dict[int, int]:
     found.update(enumerate(left, len(names)))
     names += left.values()
     return found
-
-
-@contextlib.contextmanager
-def _opened(part: Part) -> Iterator[Any]:
-    """pyarrow gets no path, which it might take for a URL, and no mapping, which might shrink."""
-    try:
-        with pa.OSFile(part.path) as file:
-            yield file
-    except (PermissionError, MemoryError):
-        raise
-    except pa.ArrowNotImplementedError as error:
-        raise DataError(
-            f"Cannot read {part.path!r} ({error}). Upgrade pyarrow, or write the file without that."
-        ) from error
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise DataError(
-            f"Cannot read {part.path!r} ({error}). It is damaged or cut short. Try a fresh copy."
-        ) from error
-
-
-def _names(part: Part) -> list[str]:
-    with _opened(part) as file:
-        is_parquet = part.format == PARQUET
-        schema = _parquet(file).schema_arrow if is_parquet else _arrow(file, []).schema
-        return list(schema.names)
-
-
-def _read(part: Part, places: list[int]) -> tuple[int, dict[int, Any]]:
-    """The number of rows, and the columns at these ascending places."""
-    with _opened(part) as file:
-        if part.format == PARQUET:
-            return _parquet_columns(_parquet(file), places)
-        reader = _arrow(file, places or [0])
-        table = reader if isinstance(reader, pa.Table) else reader.read_all()
-        table.validate(full=True)  # nothing else looks at this format's offsets
-        return table.num_rows, dict(zip(places, table.columns, strict=False))
-
-
-def _arrow(file: Any, places: list[int]) -> Any:
-    """A reader of those columns, or of all."""
-    start, options = file.read(4), pyarrow.ipc.IpcReadOptions(included_fields=places)
-    file.seek(0)
-    if start == b"FEA1":  # Feather's first version, which is not Arrow IPC
-        return importlib.import_module("pyarrow.feather").read_table(file, places or None)
-    opener = pyarrow.ipc.open_file if start == b"ARRO" else pyarrow.ipc.open_stream
-    return opener(file, options=options)
-
-
-def _parquet(file: Any) -> Any:
-    # As nanoseconds, Spark's INT96 times would wrap around in 2262.
-    options = {"pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
-    return pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, **options)
-
-
-def _parquet_columns(file: Any, places: list[int]) -> tuple[int, dict[int, Any]]:
-    """In batches, since decoding a whole row group at once can take four times its size."""
-    schema = file.schema_arrow
-    fields = {place: schema.field(place) for place in places}
-    kinds = [getattr(field.type, "storage_type", field.type) for field in fields.values()]
-    rows = _LISTS_AT_ONCE if any(map(pa.types.is_nested, kinds)) else _VALUES_AT_ONCE
-    names = list(dict.fromkeys(field.name for field in fields.values()))
-    chunks: dict[int, list[Any]] = {place: [] for place in places}
-    twins = {p: schema.get_all_field_indices(field.name).index(p) for p, field in fields.items()}
-    for group in range(file.num_row_groups if places else 0):
-        # A batch of lists may not span two dictionaries, and so not two row groups.
-        for batch in file.iter_batches(rows, [group], names, use_threads=False):
-            find = batch.schema.get_all_field_indices
-            for place, field in fields.items():
-                chunks[place].append(batch.column(find(field.name)[twins[place]]))
-    columns = {
-        place: _annotated(pa.chunked_array(chunks[place], field.type), file.schema, field.name)
-        for place, field in fields.items()
-    }
-    return file.metadata.num_rows, columns
-
-
-def _annotated(column: Any, schema: Any, name: str) -> Any:
-    """pyarrow gives the bare bytes of intervals, and in some versions those of UUIDs."""
-    if not pa.types.is_fixed_size_binary(column.type):
-        return column
-    leaves = [leaf for leaf in schema if leaf.path == name]
-    if any(leaf.logical_type.type == "UUID" for leaf in leaves):
-        return pa.uuid().wrap_array(column)
-    if not any(leaf.converted_type == "INTERVAL" for leaf in leaves):
-        return column
-    stored = b"".join(column.fill_null(bytes(12)).to_pylist())
-    months, days, milliseconds = np.frombuffer(stored, "<u4").reshape(-1, 3).astype(np.int64).T
-    if months.any():  # they have no one length
-        return pa.nulls(len(column), pa.month_day_nano_interval())
-    missing = column.is_null().to_numpy(zero_copy_only=False)
-    return pa.array(days * 86_400_000 + milliseconds, pa.duration("ms"), mask=missing)

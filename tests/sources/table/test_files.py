@@ -190,15 +190,15 @@ def test_one_files_decimal_mark_is_not_anothers(tmp_path):
 
 
 @pytest.mark.parametrize("form", [str, Path, lambda url: [url]])
-def test_a_url_is_no_path(form):
-    with pytest.raises(ValueError, match=r"URL \(nothing://.*only local files") as caught:
+def test_a_url_that_no_client_knows(form):
+    with pytest.raises(ValueError, match=r"nothing:/") as caught:
         read(form("nothing://user:secret@folder/a.parquet?key=secret"))
     assert "secret" not in str(caught.value)
 
 
 def test_what_is_no_path(tmp_path):
-    with pytest.raises(TypeError, match="open file"):
-        read(io.BytesIO(b"x\n1\n"))
+    with pytest.raises(TypeError, match="open as text"):
+        read(io.StringIO("x\n1\n"))
     with pytest.raises(TypeError, match="a list that holds a dict"):
         read([{"x": 1}])
     with pytest.raises(ValueError, match="empty list"):

@@ -238,11 +238,12 @@ def test_what_cannot_be_read_raises_a_public_error(values, options, words):
         TableSource(table, "y" if "segment_by" in options else "x", **options)
 
 
-def test_a_struct_is_read_after_flatten():
+def test_a_struct_is_read_by_its_members():
     table = pa.table({"image": [{"bytes": b"a"}]})
-    with pytest.raises(DataError, match=r'flatten\(\).*"column.member"'):
+    with pytest.raises(DataError, match='members, as "column.member"'):
         TableSource(table, "image")
-    assert TableSource(table.flatten(), "image.bytes")[:] == [b"a"]
+    for form in (table, table.flatten()):
+        assert TableSource(form, "image.bytes")[:] == [b"a"]
 
 
 def test_big_endian_and_sparse_columns_of_a_data_frame():

@@ -1,0 +1,244 @@
+"""One Parquet file: what its footer says, and decoding the wanted columns of a row group."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from .byte_file import ByteFile
+from .files import Part
+from .filtering import RowFilter
+from .members import Member, leaf_count, leaves_of, member_of
+from .stored import StoredFile
+
+_MAGIC, _TRAILER_BYTES = b"PAR1", 8
+_MOST_PARSED_FOOTER_BYTES, _FEWEST_PARSED_FOOTERS = 8 << 20, 4  # parsed, they take 6 times that
+# Of a larger row group, only so much is held at a time. A request is worth more than a read().
+_MOST_LOCAL_BYTES, _MOST_REMOTE_BYTES, _FEWEST_BUFFER_BYTES = 8 << 20, 128 << 20, 64 << 10
+# Decoding a whole row group at once can take four times its size.
+_COLUMN_BYTES_AT_ONCE, _BYTES_AT_ONCE = 1 << 20, 64 << 20
+_SAMPLED_BYTES = 128
+_BYTES_OF_A_PAGE = 1 << 20
+# As nanoseconds, Spark's INT96 times would wrap around in 2262.
+_OPTIONS = {
+    "pre_buffer": False,
+    "coerce_int96_timestamp_unit": "us",
+    "page_checksum_verification": True,
+}
+
+
+class Extent(NamedTuple):
+    """What the footer says of one member in one row group."""
+
+    plain_bytes: int  # before compression, but with a dictionary's values counted once
+    values: int  # an empty or missing list counts as one
+
+
+class Footers:
+    """The parsed footers of a table's files, of which only the latest are kept."""
+
+    def __init__(self) -> None:
+        self._parsed: dict[bytes, Any] = {}
+        self._bytes = 0
+
+    def parsed(self, packed: bytes) -> Any:
+        """It takes no lock, which a fork could leave held. At worst one is parsed twice."""
+        if (metadata := self._parsed.get(packed)) is None:
+            metadata = pyarrow.parquet.read_metadata(pa.BufferReader(zlib.decompress(packed)))
+            if (
+                self._bytes > _MOST_PARSED_FOOTER_BYTES
+                and len(self._parsed) >= _FEWEST_PARSED_FOOTERS
+            ):
+                self._parsed, self._bytes = {}, 0
+            self._parsed[packed] = metadata
+            self._bytes += metadata.serialized_size
+        return metadata
+
+
+class ParquetFile(StoredFile):
+    """pyarrow gets no path, which it might take for a URL, and no mapping, which might shrink."""
+
+    def __init__(self, part: Part, footers: Footers) -> None:
+        super().__init__(part)
+        self._footers = footers
+        with self.reading("the footer of "):
+            footer = self._fetched_footer()
+            self.digest = hashlib.blake2b(footer, digest_size=16).digest()
+            self._packed = zlib.compress(footer, 1)
+            metadata = footers.parsed(self._packed)
+            opened = pyarrow.parquet.ParquetFile(
+                pa.BufferReader(b""), metadata=metadata, **_OPTIONS
+            )
+            self.schema = opened.schema_arrow
+            groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+            self.lengths = [group.num_rows for group in groups]
+            self.group_count = len(groups)
+            counts = (leaf_count(field.type) for field in self.schema)
+            self._first_leaves = list(itertools.accumulate(counts, initial=0))
+            widths = {self._first_leaves[-1], *(group.num_columns for group in groups)}
+            if min(self.lengths, default=0) < 0 or widths != {metadata.num_columns}:
+                raise OSError("its row groups do not fit its schema")
+
+    def _fetched_footer(self) -> bytes:
+        """As a Parquet file of its own."""
+        file, end = ByteFile(self.part.file, self.label), self.part.file.stamp.size - _TRAILER_BYTES
+        file.seek(max(0, end))
+        trailer = file.read()
+        size = int.from_bytes(trailer[:4], "little")
+        if trailer[4:] != _MAGIC or not 0 < size <= end - len(_MAGIC):
+            raise OSError("it does not end as a Parquet file does")
+        file.seek(end - size)
+        return _MAGIC + file.read(size) + trailer
+
+    @property
+    def _metadata(self) -> Any:
+        return self._footers.parsed(self._packed)
+
+    def length(self, group: int) -> int:
+        return self.lengths[group]
+
+    def _leaves(self, member: Member) -> list[int]:
+        own = leaves_of(self.schema.field(member.column).type, member.path, member.named)
+        return [self._first_leaves[member.column] + leaf for leaf in own]
+
+    def extents(self, member: Member) -> list[Extent]:
+        """One for each row group."""
+        metadata, leaves, found = self._metadata, self._leaves(member), []
+        with self.reading("the footer of "):
+            for group in map(metadata.row_group, range(len(self.lengths))):
+                each = [
+                    (c.total_uncompressed_size, c.num_values) for c in map(group.column, leaves)
+                ]
+                found.append(Extent(*map(sum, zip(*each, strict=True))))
+        return found
+
+    def null_count(self, group: int, member: Member) -> int:
+        """Or 0 where the writer did not count."""
+        statistics = self._metadata.row_group(group).column(self._leaves(member)[0]).statistics
+        return (statistics.null_count or 0) if statistics is not None else 0
+
+    def largest_integer(self, group: int, member: Member) -> int:
+        """In magnitude, or 0 where the footer does not say."""
+        statistics = self._metadata.row_group(group).column(self._leaves(member)[0]).statistics
+        if statistics is None or not statistics.has_min_max or statistics.physical_type != "INT64":
+            return 0
+        return int(max(abs(statistics.min_raw), abs(statistics.max_raw)))
+
+    def sampled_bytes(self, group: int, members: Sequence[Member]) -> list[memoryview]:
+        """The last bytes of each member. With the footer, they tell it from other data."""
+        leaves = sorted({leaf for member in members for leaf in self._leaves(member)})
+        ranges = _ranges(list(map(self._metadata.row_group(group).column, leaves)))
+        ends = [(max(start, stop - _SAMPLED_BYTES, 0), max(stop, 0)) for start, stop in ranges]
+        return ByteFile(self.part.file, self.label).ranges(sorted(ends))
+
+    def possible_groups(
+        self, row_filter: RowFilter, schema: Any, constants: Mapping[str, Any]
+    ) -> list[int]:
+        """Those that the statistics do not rule out. ``schema`` has the filter's columns, and
+        ``constants`` a scalar for each that is the same in all rows."""
+        from pyarrow import dataset  # slow to import
+
+        stored = [field.type for field in schema if field.name not in constants]
+        if any(map(_has_floats, stored)) and not row_filter.drops_nan:
+            return list(range(len(self.lengths)))
+        facts = (
+            pc.field(name) == value if value.is_valid else pc.field(name).is_null()
+            for name, value in constants.items()
+        )
+        footer = pa.BufferReader(zlib.decompress(self._packed))
+        with contextlib.suppress(pa.ArrowException):  # the rows themselves will tell
+            fragment = dataset.ParquetFileFormat().make_fragment(
+                footer, partition_expression=reduce(lambda a, b: a & b, facts, pc.scalar(True))
+            )
+            return [one.id for one in fragment.subset(row_filter.expression, schema).row_groups]
+        return list(range(len(self.lengths)))
+
+    def empty(self, member: Member) -> Any:
+        return self._annotated(super().empty(member), member)
+
+    def batches(
+        self, group: int, members: Sequence[Member], stop: int | None = None
+    ) -> Iterator[list[Any]]:
+        leaves = sorted({leaf for member in members for leaf in self._leaves(member)})
+        columns = {place: at for at, place in enumerate(sorted({one.column for one in members}))}
+        routes = [(columns[one.column], one.names_in(self.schema), one) for one in members]
+        names = ", ".join(repr(self.schema.field(place).name) for place in list(columns)[:3])
+        more = f" and {len(columns) - 3:,} more" if len(columns) > 3 else ""
+        with self.reading(f"{names}{more} in row group {group} of "):
+            left = self.lengths[group]
+            for batch in self._decoded(group, leaves, stop) if left else ():
+                left -= len(batch)
+                if left < 0:
+                    break
+                arrays = batch.columns
+                yield [
+                    self._annotated(member_of(arrays[at], path), one) for at, path, one in routes
+                ]
+                if left and stop is not None and self.lengths[group] - left >= stop:
+                    return
+            if left:
+                raise OSError(f"it does not have the {self.lengths[group]:,} rows that it should")
+
+    def _decoded(self, group: int, leaves: list[int], stop: int | None) -> Any:
+        metadata, size = self._metadata, self.part.file.stamp.size
+        chunks = list(map(metadata.row_group(group).column, leaves))
+        ranges = _ranges(chunks)
+        if not all(0 <= start <= end <= size for start, end in ranges):
+            raise OSError("its footer points beyond its end")
+        most = _MOST_REMOTE_BYTES if self.part.is_remote else _MOST_LOCAL_BYTES
+        stored, length = sum(end - start for start, end in ranges), self.lengths[group]
+        if stop is not None and 2 * stop < length:
+            most = min(most, max(_BYTES_OF_A_PAGE, stored * stop // length))
+        fits = stored <= most
+        file = pyarrow.parquet.ParquetFile(
+            pa.PythonFile(ByteFile(self.part.file, self.label, ranges if fits else ()), "r"),
+            metadata=metadata,
+            buffer_size=0 if fits else max(_FEWEST_BUFFER_BYTES, most // len(leaves)),
+            **_OPTIONS,
+        )
+        sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values, 1) for chunk in chunks]
+        share = min(1, _COLUMN_BYTES_AT_ONCE / max(sizes), _BYTES_AT_ONCE / sum(sizes))
+        rows = max(1, min(int(length * share), stop or length))
+        # By number, since names may come twice or hold dots.
+        return file.reader.iter_batches(rows, [group], leaves, use_threads=False)
+
+    def _annotated(self, column: Any, member: Member) -> Any:
+        """pyarrow gives the bare bytes of intervals, and in some versions those of UUIDs."""
+        if not pa.types.is_fixed_size_binary(column.type):
+            return column
+        leaf = self._metadata.schema.column(self._leaves(member)[0])
+        if leaf.logical_type.type == "UUID":
+            return pa.uuid().wrap_array(column)
+        return _durations(column) if leaf.converted_type == "INTERVAL" else column
+
+
+def _ranges(chunks: Sequence[Any]) -> list[tuple[int, int]]:
+    """Some writers give 0 for the offset of a page that is not there."""
+    starts = (
+        min(c.data_page_offset, c.dictionary_page_offset or c.data_page_offset) for c in chunks
+    )
+    return sorted((at, at + c.total_compressed_size) for at, c in zip(starts, chunks, strict=True))
+
+
+def _has_floats(kind: Any) -> bool:
+    members = (kind.field(place).type for place in range(kind.num_fields))
+    return pa.types.is_floating(kind) or any(map(_has_floats, members))
+
+
+def _durations(column: Any) -> Any:
+    stored = b"".join(column.fill_null(bytes(12)).to_pylist())
+    months, days, milliseconds = np.frombuffer(stored, "<u4").reshape(-1, 3).astype(np.int64).T
+    if months.any():  # they have no one length
+        return pa.nulls(len(column), pa.month_day_nano_interval())
+    missing = column.is_null().to_numpy(zero_copy_only=False)
+    return pa.array(days * 86_400_000 + milliseconds, pa.duration("ms"), mask=missing)

@@ -1,0 +1,254 @@
+"""Columns that stay in their Parquet files. A chunk is a row group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+from pyarrow import types
+
+from ...errors import DataError, StorageError
+from ...rows.dense import OBJECT_OVERHEAD_BYTES, DenseRows, object_bytes
+from ...rows.dtypes import OBJECT, RowType
+from ...rows.ragged import RaggedRows, joined_shapes
+from ...rows.ranges import range_of
+from ...rows.slab import Rows, as_ragged
+from ...runtime.allowance import reserve
+from ...storage.base import Watched
+from ..chunks import Chunking
+from ..column import Column, value_bytes
+from ..readers.numbers import NumberColumn
+from ..tabular import CellError, Cells, ColumnRule, Kind
+from .arrow import column_of
+from .base import Wanted
+from .joining import Piece
+from .parquet import ParquetFile
+from .parts import PartsTable
+from .sizes import decoded_bytes
+from .witnesses import Witness
+
+RAGGED = RowType(OBJECT, (), ragged=True)
+_ROWS_SAMPLED_FOR_SIZE = 64
+_TILE_BYTES, _FEWEST_TILE_ROWS = 256 << 10, 256  # of a stack, which stay in the processor's cache
+_SCRATCH_BYTES = 16 << 20
+
+
+class Converter:
+    """Turns the pieces of one column into rows, as a table in memory would have them."""
+
+    def __init__(
+        self, table: PartsTable, name: str, wanted: Wanted, fill: Any, witnesses: list[Witness]
+    ) -> None:
+        self._table, self.name, self._wanted, self.fill = table, name, wanted, fill
+        self.place, self.label = table.place(name, "fields"), table.column_label(name)
+        self._witnesses = [piece for _, piece in witnesses]
+        self._witness_rows = [row for row, piece in witnesses if len(piece.column)]
+        self._by_part: Cells | None = None
+        if table.is_in_folders(self.place):
+            self.kind, self._by_part = table.folder_cells(self.place, wanted, fill)
+        else:
+            self.kind, _ = self._cells(list(self._witnesses), self._witness_rows)
+        self.rule = ColumnRule(name, self.label, self.kind, fill)
+        self.row_type = cast(RowType, self.rule.row_type if self.rule.has_one_shape else RAGGED)
+        self._own_type = self._unchanged_type = None
+        if len(witnesses) == 1:
+            self._own_type = own = self._witnesses[0].column.type
+            is_number = types.is_integer(own) or (types.is_floating(own) and fill is None)
+            if is_number and self.rule.dtype == self.kind.dtype == own.to_pandas_dtype():
+                self._unchanged_type = None if isinstance(wanted, str) else own
+
+    def rows(self, piece: Piece, part: int, numbers: np.ndarray) -> Rows:
+        """``numbers`` are the piece's rows in the table."""
+        column = piece.column
+        if column.type == self._unchanged_type and not column.null_count:
+            return DenseRows(column.to_numpy())
+        if self._by_part is not None:
+            cells = self._by_part.take(np.full(len(numbers), part))
+        elif column.type == self._own_type:
+            cells = self._alike(*self._cells([piece], numbers), numbers)
+        else:
+            count = len(self._witness_rows)
+            together = np.concatenate([self._witness_rows, numbers]).astype(np.int64)
+            cells = self._alike(*self._cells([*self._witnesses, piece], together), numbers)
+            cells = cells.take(np.arange(count, len(together))) if count else cells
+        return self.rule.deliver(cells, lambda place: self._table.where(int(numbers[place])))
+
+    def identity(self) -> Iterator[bytes]:
+        yield ascii((self._table.name_at(self.place), self.rule.dtype.str, self.fill)).encode()
+        yield ascii(self._wanted if isinstance(self._wanted, str) else "").encode()
+        if self._by_part is not None:
+            yield from value_bytes(self._by_part.values)
+
+    def _cells(self, pieces: list[Piece], numbers: Any) -> tuple[Kind, Cells]:
+        try:
+            return column_of(pieces, self._wanted, self.fill)
+        except CellError as error:
+            raise error.of_column(self.name).located(
+                self.label, lambda place: self._table.where(int(numbers[place]))
+            ) from None
+
+    def _alike(self, kind: Kind, cells: Cells, numbers: np.ndarray) -> Cells:
+        if kind.dtype != self.kind.dtype:
+            raise DataError(
+                f"Cannot read {self.label} from {self._table.where(int(numbers[0]))} on: it holds "
+                f"{kind.dtype} there, and {self.kind.dtype} elsewhere. Give its type in dtypes."
+            )
+        return cells
+
+
+class GroupColumn(Column):
+    """What one column and a stack of them have in common."""
+
+    worth_caching = True
+    scratch_bytes = _SCRATCH_BYTES
+
+    def __init__(
+        self, table: PartsTable, converters: Sequence[Converter], label: str, row_type: RowType
+    ) -> None:
+        super().__init__(label, row_type, int(table.edges[-1]))
+        self._table, self._converters = table, converters
+        self._places = [converter.place for converter in converters]
+        if self.length:
+            self.chunking = Chunking(table.edges, np.diff(table.edges))
+
+    def converted(self, rows: np.ndarray) -> Iterator[tuple[slice, list[Rows]]]:
+        """Some of these ascending rows at a time: their places, and each column's values."""
+        if not len(rows):
+            return
+        table, edges = self._table, self._table.edges
+        first, last = range_of(edges, rows[[0, -1]]).tolist()
+        cuts = np.searchsorted(rows, edges[first : last + 2])
+        for index in np.flatnonzero(np.diff(cuts)).tolist():
+            (start, stop), (low, high) = cuts[index : index + 2], edges[first + index :][:2]
+            group = table.groups[first + index]
+            within = None if stop - start == high - low else rows[start:stop] - low
+            for pieces in table.batches(group, self._places, within):
+                places = slice(start, start := start + len(pieces[0].column))
+                pairs = zip(self._converters, pieces, strict=True)
+                yield places, [one.rows(piece, group.part, rows[places]) for one, piece in pairs]
+
+    def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
+        files = self._table.files
+        if rows is None or len(files) == 1:
+            return [file.part.file for file in files]
+        if not len(rows):
+            return []
+        edges = self._part_edges
+        first, last = range_of(edges, np.array([rows.min(), rows.max()])).tolist()
+        parts = [first] if first == last else np.flatnonzero(np.bincount(range_of(edges, rows)))
+        return [files[part].part.file for part in parts]
+
+    @cached_property
+    def _part_edges(self) -> np.ndarray:
+        parts = [group.part for group in self._table.groups]
+        return self._table.edges[np.searchsorted(parts, np.arange(len(self._table.files) + 1))]
+
+    def described(self) -> list[str]:
+        place = "remote " * self._table.is_remote
+        return [
+            f"streamed from {len(self._table.groups):,} {place}Parquet row group(s) of up to "
+            f"{self.chunking.tallest:,} rows, which pyarrow decodes"
+        ]
+
+    def stored_at(self, row: int) -> str:
+        return self._table.where(row)
+
+    def identity(self) -> Iterator[bytes]:
+        """The footers hold the sizes and the extremes of every group, so none is decoded."""
+        table = self._table
+        for converter in self._converters:
+            yield from converter.identity()
+        for group in dict.fromkeys(table.groups[:1] + table.groups[-1:]):
+            members = filter(None, (table.member(group.part, place) for place in self._places))
+            file = cast(ParquetFile, table.files[group.part])
+            yield from map(bytes, file.sampled_bytes(group.number, list(members)))
+
+
+class StreamedColumn(GroupColumn):
+    def __init__(self, table: PartsTable, converter: Converter) -> None:
+        super().__init__(table, [converter], converter.label, converter.row_type)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        for places, (found,) in self.converted(rows):
+            out[places] = values = (
+                as_ragged(found).gather() if self.row_type.ragged else found.gather()
+            )
+            if values.dtype.hasobject:
+                reserve(_text_bytes(values))
+
+    def read_ragged(self, rows: np.ndarray) -> RaggedRows:
+        pieces = []
+        for _, (found,) in self.converted(rows):
+            pieces.append(as_ragged(found).compacted())
+            reserve(pieces[-1].nbytes)
+        if not pieces:
+            return RaggedRows.of(np.empty((0, 0), self._converters[0].rule.dtype))
+        values = np.concatenate([piece.values for piece in pieces])
+        return RaggedRows.end_to_end(values, joined_shapes([piece.shapes for piece in pieces]))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """By the footers, or by the first rows if those are larger, as under a dictionary."""
+        if not self.row_type.dtype.hasobject or not self.length:
+            return self.row_type.nbytes
+        size = decoded_bytes(self._table, self._places[0]) // self.length + OBJECT_OVERHEAD_BYTES
+        rows = np.arange(min(_ROWS_SAMPLED_FOR_SIZE, self.chunking.rows_per_chunk[0]))
+        try:
+            found = [one.gather() for _, (one,) in self.converted(rows)]
+        except StorageError:
+            raise  # or the order would depend on the network
+        except DataError:
+            return size  # reported with the batch that holds the row
+        sampled = sum(object_bytes(one) if one.dtype.hasobject else one.nbytes for one in found)
+        return max(size, sampled // len(rows))
+
+
+def _text_bytes(values: np.ndarray) -> int:
+    return sum(len(text) for text in values.tolist() if text is not None) + (
+        len(values) * OBJECT_OVERHEAD_BYTES
+    )
+
+
+class StreamedStack(GroupColumn):
+    """Columns that are decoded together, and kept stacked."""
+
+    def __init__(
+        self,
+        table: PartsTable,
+        layers: Sequence[Converter | NumberColumn],
+        label: str,
+        row_type: RowType,
+    ) -> None:
+        super().__init__(
+            table, [one for one in layers if isinstance(one, Converter)], label, row_type
+        )
+        self._layers = layers
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        step = max(_FEWEST_TILE_ROWS, _TILE_BYTES // max(1, self.row_type.nbytes))
+        for places, found in self.converted(rows):
+            stored, stack = iter(found), out[places]
+            arrays = [
+                self._dense(layer, next(stored), rows[places])
+                if isinstance(layer, Converter)
+                else layer.numbers(rows[places])
+                for layer in self._layers
+            ]
+            for start in range(0, len(stack), step):
+                tile = stack[start : start + step]
+                for place, array in enumerate(arrays):
+                    tile[..., place] = array[start : start + step]
+
+    def _dense(self, layer: Converter, found: Rows, numbers: np.ndarray) -> np.ndarray:
+        shape = self.row_type.shape[:-1]
+        if isinstance(found, DenseRows) and found.base.shape[1:] == shape:
+            return np.asarray(found.gather())
+        shapes = [row.shape for row in as_ragged(found).gather()]
+        place = next(place for place, own in enumerate(shapes) if own != shape)
+        raise DataError(
+            f"{layer.label} cannot be stacked: it has shape {shapes[place]} in "
+            f"{self._table.where(int(numbers[place]))}, and {shape} in its first row. A stack "
+            "takes numbers of one shape; list the others apart."
+        )

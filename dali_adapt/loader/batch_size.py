@@ -15,6 +15,7 @@ from ..engines.settings import Settings
 from ..errors import describe_bytes
 from ..rows.dtypes import RowType
 from ..runtime.machine import container_memory, machine_memory
+from ..sources.column import require_readable_rows
 from ..sources.readers.base import Reader
 from ..transforms import Labels, Pad
 from ..transforms.base import SampleTransform, SlabTransform
@@ -32,6 +33,8 @@ _PLAIN_CALLS = (SlabTransform.__call__, SampleTransform.__call__)
 def check_batch_fits(
     reader: Reader, chains: Sequence[TransformChain], settings: Settings, choice: BackendChoice
 ) -> None:
+    for kind, label in zip(reader.types, reader.labels, strict=True):
+        require_readable_rows(_bytes(kind) if kind else 0, label)
     rows = most_rows(settings, reader.length) if reader.length else 0
     known = [(kind, chain) for kind, chain in zip(reader.types, chains, strict=True) if kind]
     stored = rows * sum(_bytes(kind) for kind, _ in known)

@@ -14,7 +14,9 @@ from ..backends.placement import (
     assumed_type,
     executors_of,
     make_plan,
+    starts_on_the_gpu,
 )
+from ..cache.entry import entry_path
 from ..cache.filling import known_bytes, suits_the_device
 from ..cache.reader import stored_part
 from ..engines.budget import Budget
@@ -26,6 +28,7 @@ from ..order.sharding import current_shard
 from ..rows.dtypes import RowType
 from ..runtime.formatting import counted, printable
 from ..sources.readers.base import Reader
+from ..sources.sparse import is_sparse_field
 from ..transforms import Dali
 from ..transforms.chain import TransformChain
 from .batch_size import most_rows
@@ -65,8 +68,9 @@ def executors(snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoi
     """Who runs the transforms of a source's fields ahead of the loop."""
     found: list[str] = []
     if (reader := snapshot.reader) is not None:
-        for chain, kind in zip(checked_chains(reader, settings), reader.types, strict=True):
-            stages = _stages(chain, kind, reader.has_clips, settings, choice)
+        for index, chain in enumerate(checked_chains(reader, settings)):
+            kind, sparse = reader.types[index], is_sparse_field(reader, index)
+            stages = _stages(chain, kind, reader.has_clips, settings, choice, sparse)
             found += executors_of(chain.in_reader, stages)
     return list(dict.fromkeys(found))
 
@@ -98,7 +102,9 @@ def _fields(snapshot: DatasetSnapshot, settings: Settings, choice: BackendChoice
         yield from (f"  {route}" for route in routes[:_MOST_ROUTES])
         if len(routes) > _MOST_ROUTES:
             yield f"  and in {len(routes) - _MOST_ROUTES:,} more ways"
-        yield from _steps(chain, kind, reader.has_clips, settings, choice)
+        yield from _steps(
+            chain, kind, reader.has_clips, settings, choice, is_sparse_field(reader, index)
+        )
     if len(reader.fields) > _MOST_FIELDS:
         yield f"and {len(reader.fields) - _MOST_FIELDS:,} more fields"
     if settings.collate_fn:
@@ -120,8 +126,9 @@ def _steps(
     clips: bool,
     settings: Settings,
     choice: BackendChoice,
+    sparse: bool = False,
 ) -> Iterator[str]:
-    stages = _stages(chain, kind, clips, settings, choice)
+    stages = _stages(chain, kind, clips, settings, choice, sparse)
     for step, executor in zip(chain.in_reader, executors_of(chain.in_reader, stages), strict=True):
         yield f"  {step!r}: {executor}"
     if any(stage.work == "images" and stage.fallback for stage in stages):
@@ -137,10 +144,12 @@ def _stages(
     clips: bool,
     settings: Settings,
     choice: BackendChoice,
+    sparse: bool = False,
 ) -> Sequence[Stage]:
     """The plan that the backend will make for such rows."""
     kind = kind or assumed_type(chain)
     there = caches_on_device(settings, choice) and suits_the_device(chain, kind, clips)
+    there = starts_on_the_gpu(chain, choice.placement) if sparse else there
     return make_plan(choice.placement, chain, kind, there).stages
 
 
@@ -211,4 +220,6 @@ def _memory(snapshot: DatasetSnapshot, settings: Settings) -> str:
         known = known_bytes(stored_part(snapshot.reader)) if snapshot.reader else 0
         size = f", at least {describe_bytes(known)}" if known else ""
         text += f". Rows are read once into a cache on the {settings.cache}{size}"
+    if settings.cache_key:
+        text += f". It lasts, in {str(entry_path(settings.cache_dir, settings.cache_key))!r}"
     return text

@@ -17,7 +17,7 @@ def declared(path, shape):
 
 def test_a_row_and_a_batch_that_are_too_large(tmp_path):
     with pytest.raises(DataError, match=r"One row .* 17 GiB, and the limit is 16 GiB.*axis="):
-        HDF5Source(declared(tmp_path / "a.h5", (2, 17 << 30)), "x")
+        load(HDF5Source(declared(tmp_path / "a.h5", (2, 17 << 30)), "x"))
     source = HDF5Source(declared(tmp_path / "b.h5", (1 << 20, 1 << 30)), "x")
     with pytest.raises(ValueError, match=r"100,000 rows takes 97.66 TiB.*Lower batch_size"):
         load(source, 100_000)

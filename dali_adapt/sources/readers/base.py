@@ -41,6 +41,9 @@ class ReadContext:
             self._files.setdefault(file, column.label)
         return pick_from(self.windows, column, rows, self.allocate)
 
+    def watch(self, file: Watched, label: str) -> None:
+        self._files.setdefault(file, label)
+
     def __enter__(self) -> ReadContext:
         return self
 
@@ -120,6 +123,10 @@ class Reader(ABC):
     def identity(self) -> Iterator[bytes]:
         """What tells this data from other data, wherever it is. Saved states hold a digest."""
         yield b"%d" % self.length
+
+    def origin(self) -> Iterator[bytes]:
+        """Where its rows come from, if the files of its columns do not tell. For ``cache_key``."""
+        return iter(())
 
     def number_as_released(self) -> list[Callable[[], None]]:
         """Have the source number its rows as an earlier release did, where that differs. The

@@ -78,6 +78,10 @@ class Database(ABC):
         """The name of each that may be read, and whether it is a view."""
         return []
 
+    def version(self) -> object:
+        """What tells it from another database, and if it can be known, from its earlier self."""
+        return self.label
+
     def released_key(self, connection: Any, query: Query, name: str) -> list[str]:
         """The default key that the first release found for the table that was named so."""
         return query.default_key(connection)

@@ -140,6 +140,11 @@ class KeyedReader(NamedReader):
         yield ascii(sorted(self._columns)).encode()
         yield from self._keys.identity()
 
+    def origin(self) -> Iterator[bytes]:
+        asked = [self._query.saved().get(name) for name in ("_sql", "_params")]
+        fills = [rule._fill for _, rule in self._columns.values()]
+        yield ascii([*asked, *map(str, fills), self._database.version()]).encode()
+
     def is_current(self) -> bool:
         return not self.is_superseded
 

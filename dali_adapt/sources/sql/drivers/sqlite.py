@@ -63,6 +63,10 @@ class SQLiteDatabase(Database):
         self.label = repr(self._file.path)
         self._lock_wait = LockWait(self.label, partial(written, self._file.path))
 
+    def version(self) -> object:
+        files = (written(os.path.realpath(self._file.path) + end) for end in ("", "-wal"))
+        return [tuple(file) for file in files if file.size]
+
     def tables(self, connection: Any) -> list[tuple[str, bool]]:
         return list(connection.execute(_TABLES))
 

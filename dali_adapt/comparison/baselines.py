@@ -27,7 +27,7 @@ from ..sources.readers.zipped_fields import ZippedFields
 from ..sources.wrappers import reader_of
 from ..transforms import CodePoints, Labels, Normalize, Pad
 from ..transforms.base import SampleTransform
-from ..transforms.binding import BatchChains, StepsByKey, needs_dali
+from ..transforms.binding import BatchChains, StepsByKey, needs_dali, through_functions
 from ..transforms.chain import Step, TransformChain, gives_lengths
 from .datasets import Batches, ways_to_read
 
@@ -94,7 +94,8 @@ class Baselines:
             )
             options.update(batch_size=None, sampler=self._batch_sampler())
             loader = DataLoader(batches, collate_fn=halves.first, **options)
-        return Baseline(loader, halves.second, settings.batch_size)
+        last = settings.batch_transform or _as_it_is
+        return Baseline(loader, lambda batch: last(halves.second(batch)), settings.batch_size)
 
     @property
     def _is_stream(self) -> bool:
@@ -156,7 +157,9 @@ class _Halves:
 
     def _applied_to_fields(self, batch: Any, first: bool) -> Any:
         values, chains, joined = self._chains.split(batch, self._is_single)
-        for index, chain in enumerate(chains):
+        if first:
+            through_functions(values, chains, _call)
+        for index, chain in enumerate(chain.last for chain in chains):
             some = slice(self._split(chain)) if first else slice(self._split(chain), None)
             values[index] = value = chain.call_steps(some, values[index], _call, _as_it_is)
             if not first and any(map(gives_lengths, chain.steps)):

@@ -54,6 +54,9 @@ def explanation(
         f"Device: {choice.device}",
         f"Memory: {_memory(snapshot, settings)}",
     ]
+    if (last := settings.batch_transform) is not None:
+        name = getattr(last, "__name__", type(last).__name__)
+        lines.append(f"Last step: batch_transform {name}, on the loop's thread")
     if choice.device.type == "cuda":
         lines.append(f"GPU memory: {_device_memory(snapshot, settings, choice)}")
     if problem := loading_problem():
@@ -195,7 +198,7 @@ def _device_memory(snapshot: DatasetSnapshot, settings: Settings, choice: Backen
         if kind is not None and kind.is_text and not chain.in_reader:
             continue
         varies = chain.pad or chain.decodes or any(isinstance(s, Dali) for s in chain.in_reader)
-        if kind is None or kind.dtype.hasobject or varies:
+        if kind is None or kind.dtype.hasobject or varies or chain.functions:
             return unknown
         stages = _stages(chain, kind, reader.has_clips, settings, choice)
         in_order = not settings.shuffle and settings.user_sampler is None

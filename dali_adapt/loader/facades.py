@@ -69,7 +69,8 @@ class BatchSamplerFacade:
 
 def check_rebuilding(settings: Settings, module: str) -> None:
     """For when a module reads ``collate_fn``, as all do that build a DataLoader from a loader."""
-    lost = " and ".join(name for name in ("transform", "shard") if getattr(settings, name))
+    names = ("transform", "batch_transform", "shard")
+    lost = " and ".join(name for name in names if getattr(settings, name))
     if not lost:
         return
     problem = (
@@ -78,6 +79,6 @@ def check_rebuilding(settings: Settings, module: str) -> None:
         "With Accelerate, use dali_adapt.integrations.accelerate.prepare."
     )
     package = module.partition(".")[0]
-    if package == "accelerate" or (package in _REBUILDERS and settings.transform):
+    if package == "accelerate" or (package in _REBUILDERS and lost != "shard"):
         raise TypeError(f"{package} is about to build a DataLoader. {problem}")
     warn(f"collate_fn was read. {problem}")

@@ -20,7 +20,7 @@ from ..rows.slab import Rows, as_rows
 from ..runtime.buffers import Allocate
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from ..storage.base import Watched
-from ..storage.pacing import any_remote
+from ..storage.pacing import LARGE_ROW_BYTES, any_remote
 from .boxes import BoxAccess, Boxes
 from .chunks import Chunking
 
@@ -36,9 +36,7 @@ class Column(ABC):
     takes_any_order = False  # whether ``read`` does as well with rows as they come, repeats too
     is_sparse = False  # whether ``read_checked`` gives SparseRows
     scratch_bytes = 0  # what one thread needs beside its output while it reads
-    # Of a column whose rows are another's chunks:
     is_read_on_demand = False  # whether a row is left unread until a sample needs it
-    is_shared_by_samples = False  # whether a row has room for several samples
 
     def __init__(self, label: str, row_type: RowType, length: int) -> None:
         self.label = label
@@ -61,6 +59,12 @@ class Column(ABC):
     @abstractmethod
     def described(self) -> list[str]:
         """How it is stored and read, and why, for ``explain()``."""
+
+    @property
+    def is_read_in_blocks(self) -> bool:
+        """Whether reading one sample brings others along, which had better be used soon."""
+        is_fetched = self.is_remote and self.row_bytes < LARGE_ROW_BYTES
+        return is_fetched or self.chunking.tallest > 1
 
     @property
     def chunks_in_words(self) -> str:

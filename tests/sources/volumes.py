@@ -27,7 +27,7 @@ def stored_as(layout, folder, values):
     if layout in _OPTIONS:
         return write(path, x=values, options=_OPTIONS[layout]), {}
     if layout.startswith("transposed"):
-        options = _OPTIONS["gzip"] if "gzip" in layout else {}
+        options = {"chunks": (2, 8, 3, 7), "compression": 1} if "gzip" in layout else {}
         return write(path, x=np.moveaxis(values, 0, 2), options=options), {"axis": 2}
     with h5py.File(path, "w") as file:
         if layout == "scattered rows":

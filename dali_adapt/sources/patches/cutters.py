@@ -30,7 +30,7 @@ _WHOLE_ROW_BYTES_AT_ONCE = 16 << 20
 
 class Tiles(NamedTuple):
     column: TileColumn
-    chunk: tuple[int, ...]  # along the last axes of the field
+    chunk: tuple[int, ...]  # its last entries are for the last axes of the field
 
 
 class Cutter(ABC):
@@ -81,12 +81,16 @@ class ColumnCutter(Cutter):
     """Reads only what lies under the boxes. With ``segments``, the column has a row for each."""
 
     def __init__(
-        self, column: Column, access: BoxAccess, size: Size, segments: np.ndarray | None
+        self,
+        column: Column,
+        access: BoxAccess,
+        size: Size,
+        frames: int,
+        segments: np.ndarray | None,
     ) -> None:
         super().__init__()
         self.column, self._access, self._segments = column, access, segments
-        own = size[max(0, len(size) - access.shapes.shape[1]) :]  # a clip has an axis more
-        self._tiles, self._owners = tile_columns(column, access, own)
+        self._tiles, self._owners = tile_columns(column, access, size, frames)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -119,7 +123,7 @@ class ColumnCutter(Cutter):
         return ((tiles, tiles.in_rows(own.rows)) for tiles, own in self._by_tiles(boxes) if tiles)
 
     def tiles(self) -> list[Tiles]:
-        return [Tiles(one, one.row_type.shape[1:]) for one in self._tiles]
+        return [Tiles(one, one.row_type.shape) for one in self._tiles]
 
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         return rows if self._segments is None else range_of(self._segments, rows)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...errors import DataError
+from ...errors import DataError, StorageError
 from ...order.shuffle import EpochSeed
 from ...rows.dense import DenseRows
 from ...rows.dtypes import OBJECT, RowType
@@ -20,6 +20,7 @@ from ..chunks import Chunking
 from ..column import Column, value_bytes
 from ..readers.base import ChooseBlocks, ReadContext, Reader
 from ..readers.views import ReaderView
+from ..readers.zipped import ZippedReader
 from .cutters import ColumnCutter, RowCutter, StoredRows
 from .grid import Grid, Size
 from .shapes import chosen_cutters, row_shapes
@@ -147,8 +148,8 @@ class PatchReader(ReaderView):
         # Where a box lies changes with the epoch, so only its row is known.
         enough = _FEWEST_ROWS_MIXED * column.most_in_a_row
         fitting = choose([column], enough)
-        together = column.most_in_a_row == 1 or (fitting and fitting.tallest >= enough)
-        return keys if together else rows
+        is_most_of_a_row = 2 * column.fewest_in_a_box >= column.most_in_a_row
+        return keys if is_most_of_a_row or (fitting and fitting.tallest >= enough) else rows
 
     def segment_edges(self) -> np.ndarray:
         return self.grid.first_samples(self.parts[0].segment_edges())
@@ -163,6 +164,8 @@ class PatchReader(ReaderView):
         for sample in np.linspace(0, self.length - 1, count, dtype=np.int64):
             try:
                 patches = self.read(sample[None], list(self._cutters))
+            except StorageError:
+                raise
             except DataError:
                 continue  # reported with the batch that holds it
             for patch in patches:
@@ -199,10 +202,11 @@ def _boxes(places: np.ndarray, shape: np.ndarray) -> Boxes:
 def _without(reader: Reader, columns: set[Column]) -> Reader:
     other = copy.copy(reader)
     other.columns = [column for column in reader.columns if column not in columns]
-    if isinstance(other, ReaderView):
+    if isinstance(other, (ReaderView, ZippedReader)):
         other.parts = [_without(part, columns) for part in other.parts]
     return other
 
 
 def has_patches(reader: Reader) -> bool:
-    return isinstance(reader, PatchReader) or any(map(has_patches, getattr(reader, "parts", ())))
+    parts = reader.parts if isinstance(reader, ReaderView) else ()
+    return isinstance(reader, PatchReader) or any(map(has_patches, parts))

@@ -13,6 +13,7 @@ from ..clips import _ClipReader
 from ..readers.base import ReadContext, Reader
 from ..readers.columns import ColumnReader
 from ..readers.views import ReaderView
+from ..readers.zipped import ZippedReader
 from .cutters import ColumnCutter, Cutter, RowCutter, StoredRows, Tiles, shapes_with_equal_axes
 from .grid import Size
 
@@ -23,33 +24,40 @@ class Cutters:
     def __init__(self) -> None:
         self._made: dict[Any, ColumnCutter | None] = {}
 
-    def of(self, reader: Reader, index: int, size: Size) -> Cutter:
+    def of(self, reader: Reader, index: int, size: Size, frames: int = 1) -> Cutter:
+        """``frames`` is the length of the clips that the reader's rows end up in."""
+        label = reader.labels[index]
         if isinstance(reader, ColumnReader):
             entry = reader.fields.entries[index]
             if isinstance(entry, str):
-                return self._of_name(reader, entry, size) or RowCutter(reader, index)
-            layers = [
-                cutter for name in entry if (cutter := self._of_name(reader, name, size[:-1]))
-            ]
-            if len(layers) == len(entry):
-                return StackCutter(layers, reader.labels[index])
+                return self._of_name(reader, entry, size, frames) or RowCutter(reader, index)
+            layers = [self._of_name(reader, name, size[:-1], frames) for name in entry]
+            if all(layers):
+                return StackCutter(list(filter(None, layers)), label)
+        elif isinstance(reader, ZippedReader):
+            number, own = reader._owners[index]
+            return self.of(reader.parts[number], own, size, frames)
         elif isinstance(reader, _ClipReader):
-            return ClipCutter(reader, index, self.of(reader.parts[0], index, size))
+            frames *= int(np.size(reader._offsets[index]))
+            return ClipCutter(reader, index, self.of(reader.parts[0], index, size, frames))
         elif isinstance(reader, ReaderView) and type(reader).stored_rows is ReaderView.stored_rows:
-            owners = zip(reader.parts, reader._own, strict=True)
             parts = {
-                n: self.of(p, own[index], size) for n, (p, own) in enumerate(owners) if p.length
+                number: self.of(part, reader._own[number][index], size, frames)
+                for number, part in enumerate(reader.parts)
+                if part.length
             }
-            return RoutingCutter(reader, parts, reader.labels[index])
+            return RoutingCutter(reader, parts, label)
         return RowCutter(reader, index)
 
-    def _of_name(self, reader: ColumnReader, name: str, size: Size) -> ColumnCutter | None:
+    def _of_name(
+        self, reader: ColumnReader, name: str, size: Size, frames: int
+    ) -> ColumnCutter | None:
         column, _, _, member, per_segment = reader._located[name]
-        if (column, size) not in self._made:
+        if (key := (column, size)) not in self._made:
             access = None if member else column.box_access()
             segments = reader.edges if per_segment else None
-            self._made[column, size] = access and ColumnCutter(column, access, size, segments)
-        return self._made[column, size]
+            self._made[key] = access and ColumnCutter(column, access, size, frames, segments)
+        return self._made[key]
 
 
 class RoutingCutter(Cutter):

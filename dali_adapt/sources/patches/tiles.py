@@ -36,19 +36,27 @@ class TileColumn(Column):
         chunk: tuple[int, ...],
         shifts: np.ndarray,
         size: Size,
+        frames: int,
     ) -> None:
+        """Boxes of ``size`` are cut from clips of so many ``frames``, or from single rows."""
         self.whole, self.chunk = whole, np.array(chunk)
         self._access, self._first_rows, self._shifts = access, access.edges[runs], shifts
         self._shapes = np.column_stack([np.diff(access.edges)[runs], access.shapes[runs]])
         self._counts = -(-(self._shapes + shifts) // self.chunk)
         self._edges = edges_of(self._counts.prod(axis=1))
         super().__init__(whole.label, RowType(access.dtype, chunk), int(self._edges[-1]))
-        self.most_in_a_row = int(self._counts[:, 1:].prod(axis=1).max())
-        extents = self._shapes[0]
-        lengths = [1, *[None] * (len(chunk) - 1 - len(size)), *size]
-        box = np.array([n or extent for n, extent in zip(lengths, extents, strict=True)])
-        self.is_shared_by_samples = bool((self.chunk > box).any())
-        self.waste = float((np.minimum(extents, box + self.chunk - 1) / box).prod())
+        largest = self._shapes[self._counts[:, 1:].prod(axis=1).argmax()]
+        row = np.array([frames, *largest[1:]])
+        lengths = (*[None] * len(chunk), *size)[-len(chunk) :]
+        box = np.array([n or extent for n, extent in zip(lengths, row, strict=True)])
+        self.most_in_a_row = int((-(-row // self.chunk)).prod())
+        self.fewest_in_a_box = int((-(-box // self.chunk)).prod())
+        self.waste = float((np.minimum(largest, box + self.chunk - 1) / box).prod())
+        self._is_shared = bool((self.chunk > [1, *box[1:]]).any())
+
+    @property
+    def is_read_in_blocks(self) -> bool:
+        return self._is_shared
 
     @property
     def chunks_in_words(self) -> str:
@@ -122,7 +130,7 @@ class TileColumn(Column):
 
 
 def tile_columns(
-    whole: Column, access: BoxAccess, size: Size
+    whole: Column, access: BoxAccess, size: Size, frames: int
 ) -> tuple[list[TileColumn], np.ndarray]:
     """One for each shape of chunk, and the number of each run's, or -1 where it has none."""
     found: dict[tuple[int, ...], list[tuple[int, np.ndarray]]] = {}
@@ -135,5 +143,5 @@ def tile_columns(
     for chunk, entries in found.items():
         runs, shifts = map(np.array, zip(*entries, strict=True))
         owners[runs] = len(columns)
-        columns.append(TileColumn(whole, access, runs, chunk, shifts, size))
+        columns.append(TileColumn(whole, access, runs, chunk, shifts, size, frames))
     return columns, owners

@@ -16,7 +16,8 @@ from .remote import RemoteFile, RemoteStamp, Request
 from .store import Store
 from .urls import public_name, scheme_of, split_query
 
-_CHANGES = {Cause.CHANGED: "has been replaced", Cause.MISSING: "has been removed"}
+# Some stores answer for a missing object as for another version.
+_CHANGES = {Cause.CHANGED: "has been replaced or removed", Cause.MISSING: "has been removed"}
 
 
 class RemoteObject(RemoteFile):

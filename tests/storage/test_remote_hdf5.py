@@ -147,7 +147,7 @@ def test_failing_requests_change_neither_rows_nor_order(http, serve, impatient, 
 @pytest.mark.parametrize("layout", ["contiguous", "gzip rows"])
 def test_four_ranks_fetch_little_more_than_the_data(http, serve, as_rank, tmp_path, layout):
     chunks = {"chunks": (1, 128, 32), "compression": 1} if layout == "gzip rows" else {}
-    url, rows = serve(x=np.tile(X[:1000], (1, 8, 1)), **chunks), []
+    url, rows = serve(x=np.random.default_rng(0).random((1000, 128, 32), np.float32), **chunks), []
     for rank in range(4):
         as_rank(rank, 4)
         source = HDF5Source(url, ["x", "y"])

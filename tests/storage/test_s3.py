@@ -5,6 +5,7 @@ import contextlib
 import json
 import pickle
 import re
+import runpy
 import traceback
 from collections import Counter
 
@@ -16,7 +17,7 @@ from dali_adapt import DataError, HDF5Source
 from dali_adapt.storage import clients
 
 from ..cli.command import inspected, run_its_code
-from ..frameworks.launch import python, torchrun
+from ..frameworks.launch import torchrun
 from ..helpers import ROOT, assert_same, epoch, load, write
 
 X = np.random.default_rng(0).random((3000, 256), np.float32)
@@ -122,13 +123,13 @@ def test_an_object_that_changes_in_mid_epoch(s3, url, name, tmp_path, change):
     saved, other = pickle.dumps(source), write(tmp_path / "other.h5", x=-X, y=Y)
     with (
         load(source, 64, True, memory_limit="1MB") as loader,
-        fails_without([KEY, SECRET], DataError, f"{name}' has been {change}"),
+        fails_without([KEY, SECRET], DataError, f"{name}' has been.* {change}"),
     ):
         for number, (x, y) in enumerate(loader):
             assert_same(x.numpy(), X[y])
             if number == 1:
                 s3.put(name, other) if change == "replaced" else s3.remove(name)
-    with pytest.raises(DataError, match=f"has been {change}"):
+    with pytest.raises(DataError, match=f"has been.* {change}"):
         len(pickle.loads(saved))
     s3.put(name, other)
     source.refresh()
@@ -151,8 +152,9 @@ def test_the_example_resumes_on_another_number_of_ranks(s3, tmp_path, monkeypatc
         monkeypatch.setenv(variable, value)
     script, folder = ROOT / "examples/object_storage.py", tmp_path / "run"
     data = ("--data", "s3://bucket/example", "--memory-limit", "1MB")
-    python(script, *data, "--write", 1200, cwd=tmp_path)
-    before = trained_rows(torchrun(script, folder, *data, "--stop-after", 5, ranks=2))
-    after = trained_rows(torchrun(script, folder, *data, ranks=3))
-    assert before.total() == 2 * 5 * 48
+    monkeypatch.syspath_prepend(script.parent)
+    runpy.run_path(str(script))["write"](data[1], 1200)
+    before = trained_rows(torchrun(script, folder, *data, "--stop-after", 5, ranks=1))
+    after = trained_rows(torchrun(script, folder, *data, ranks=2))
+    assert before.total() == 5 * 48
     assert before + after == Counter((epoch, row) for epoch in range(2) for row in range(1200))

@@ -23,6 +23,7 @@ from ..runtime.threads import ThreadPool
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.scan import rows_in_use
 from ..sources.windows import LEAST_SLACK, Window
+from ..storage.pacing import fetching_threads
 from .build import chosen_threads
 
 # From a field's index, its rows and their numbers, to something that slices into batches.
@@ -44,8 +45,12 @@ class StepReader:
         slack = max(LEAST_SLACK, _MOST_KEPT_SHARE * limit / max(1, limit - budget.slab_bytes))
         self._resident = (Window(budget.resident.copy, slack),) if budget.resident else ()
         self._slab_bytes = min(_SLAB_BYTES, max(budget.slab_bytes, limit // 8) // 2)
-        decodes = budget.resident or budget.windowed
-        self._threads = ThreadPool(chosen_threads(reader, settings) if decodes else 0)
+        kept = [*budget.resident, *budget.windowed]
+        threads = chosen_threads(reader, settings) if kept else 0
+        remote = [column.scratch_bytes for column in kept if column.is_remote]
+        self._threads = ThreadPool(fetching_threads(limit, max(remote)) if remote else threads)
+        # Some rows are another rank's, but a shuffle needs some from nearly every request.
+        self._fills_for_any_rank = bool(remote) and settings.shuffle
         weakref.finalize(self, self._threads.close).atexit = False
         self._epoch: Epoch | None = None
         self._taken = 0  # the steps that the schedule has given
@@ -71,7 +76,7 @@ class StepReader:
         spans = epoch.spans(size, self._settings.drop_last)
         self._schedule = OwnSchedule(epoch.ordered(budget.order), spans, size, make)
         self._epoch, self._taken, self._ready = epoch, 0, {}
-        if epoch.shard.world_size == 1:  # else some of the rows are another rank's
+        if epoch.shard.world_size == 1 or self._fills_for_any_rank:
             for window in self._resident:
                 window.fill_when_idle(self._threads)
 

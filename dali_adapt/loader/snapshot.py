@@ -134,8 +134,9 @@ def _warn_of_stacks(reader: Reader, settings: Settings) -> None:
         warn_of_unequal_segments(stack)
         if settings.cache and stack.has_clips:
             warn(
-                "The cache keeps each clip of a StackDataset's parts whole, and random ones are "
-                "drawn only once. Use Clips(StackDataset(...)), whose rows it keeps once each."
+                "The cache keeps each clip or patch of a StackDataset's parts whole, and random "
+                "ones are drawn only once. Use Clips(StackDataset(...)) or "
+                "Patches(StackDataset(...)), whose rows it keeps once each."
             )
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, Te
 from dali_adapt import ArraySource, Clips, DataError, HDF5Source, LoaderWarning, TableSource
 from dali_adapt import transforms as T
 from dali_adapt.comparison.baselines import Baselines
+from dali_adapt.sources.segments import Segments
 
 from ..helpers import Numbers, epoch, load, require, write
 
@@ -211,6 +212,39 @@ def test_clips_keep_to_the_segments_of_whichever_part_has_them(files, cache, fie
     assert sorted(actions[:, 0] - 1) == [n for n in N if n % 100 < 97]
     np.testing.assert_array_equal(batch["frames"], X[actions[:, :2] - 1])
     assert clips.column("n").shape == (len(clips), 3)
+
+
+@few_blocks
+@pytest.mark.parametrize("options", [WINDOWS, {"cache": "host", "shuffle": True}], ids=len)
+def test_whole_segments_stand_beside_a_label_for_each_and_are_made_of_stacks(files, options):
+    episodes = Segments(StackDataset(files.h5(), files.csv(segment_by="episode")), last=30)
+    dataset = StackDataset(rows=episodes, episode=ArraySource(np.arange(6)))
+    batches = list(load(dataset, 4, transform={"by4": T.Pad(31)}, **options))
+    assert sorted(torch.cat([batch["episode"] for batch in batches])) == list(range(6))
+    for batch in batches:
+        rows = 100 * batch["episode"].numpy()[:, None] + np.arange(70, 100)
+        np.testing.assert_array_equal(batch["rows"][0][:, :30], X[rows])
+        np.testing.assert_array_equal(batch["rows"][1], rows)
+
+
+def test_a_function_gets_fields_of_two_parts_and_the_last_step_gets_the_nested_batch(files):
+    dataset = StackDataset(files.h5(["n", "x"]), files.csv("label"))
+    steps = {("x", "label"): T.PerSample(lambda x, label: (x * label, label))}
+    loader = load(dataset, 100, True, transform=steps, batch_transform=lambda batch: batch[0])
+    n, scaled = epoch(loader)
+    np.testing.assert_allclose(scaled, X[n] * (n % 3)[:, None], rtol=1e-6)
+
+
+def test_a_lasting_cache_tells_one_stack_from_another(files, tmp_path):
+    def loader(labels):
+        dataset = StackDataset(files.h5(), files.csv(labels))
+        return load(dataset, 100, cache="disk", cache_dir=tmp_path, cache_key="both")
+
+    for _ in range(2):
+        x, n = epoch(loader("n"))
+        assert np.array_equal(x, X) and np.array_equal(n, N)
+    with pytest.raises(DataError, match="both"):
+        list(loader("label"))
 
 
 def test_segments_clash_only_where_they_matter(files):

@@ -35,6 +35,7 @@ class ZippedReader(Reader):
             self.list_fields |= {index} if own in part.list_fields else set()
         self.key_limit = max(part.key_limit for part in parts)
         self.has_clips = any(part.has_clips for part in parts)
+        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
         self.reads_ahead = all(part.reads_ahead for part in parts)
         limits = [part.most_read_seconds for part in parts if part.most_read_seconds]
         self.most_read_seconds = min(limits, default=None)

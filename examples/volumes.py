@@ -86,9 +86,8 @@ def main(folder: Path, options: argparse.Namespace) -> None:
         step = train(model, loader, lambda b: cross_entropy(model(b[0]), b[1]), learning_rate=0.02)
         truth = scans[SCANS][1].bool()
         found = segment(model, Subset(scans, [SCANS]), truth.shape, transform)
-        print(
-            f"Dice score on a new scan: {2 * (found & truth).sum() / (found.sum() + truth.sum()):.2f}"
-        )
+        dice = 2 * (found & truth).sum() / (found.sum() + truth.sum())
+        print(f"Dice score on a new scan: {dice:.2f}")
         before = PatchDataset(path, per_scan)
         race(loader, worker_choices(before, batch_size=8, shuffle=True), step, options.seconds)
 

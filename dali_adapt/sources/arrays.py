@@ -6,8 +6,10 @@ import contextlib
 import mmap
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,7 +26,7 @@ from .boxes import BoxAccess, Boxes
 from .chunks import Chunking, spans
 from .column import Column, MemoryColumn
 from .readers.base import Reader
-from .readers.columns import whole_columns
+from .readers.columns import ColumnReader, whole_columns
 from .sparse import SciPyMatrix, SparseColumn
 
 _THREAD_SAFE_LIBRARIES = ("h5py", "torch", "zarr")
@@ -50,6 +52,8 @@ class ArraySource(BuiltInSource):
     Arrays are used in place, not copied.
     """
 
+    _as_released = True  # for pickles of the first release, which did not see xarray's chunks
+
     def __init__(self, arrays: Any) -> None:
         fields: FieldsArgument
         if isinstance(arrays, Mapping):
@@ -63,11 +67,26 @@ class ArraySource(BuiltInSource):
         super().__init__(fields)
         self._arrays = dict(zip(self._fields().names(), values, strict=True))
         self._memmaps: dict[str, tuple[Any, ...]] = {}  # of an unpickled source, yet to be mapped
+        self._as_released = False
         self._own_reader()
 
     def _new_reader(self) -> Reader:
         self._arrays = self._arrays | {n: np.memmap(*given) for n, given in self._memmaps.items()}
-        return array_reader(self._fields(), self._arrays)
+        reader = array_reader(self._fields(), self._arrays, self._as_released)
+        if any(
+            isinstance(one, SlicedColumn) and _xarray_height(one.array) for one in reader.columns
+        ):
+            renumber = partial(
+                ArraySource._take_as_released, weakref.proxy(self), not self._as_released
+            )
+            reader.number_as_released = renumber  # type: ignore[method-assign]
+        return reader
+
+    def _take_as_released(self, as_released: bool) -> list[Callable[[], Any]]:
+        """See Reader.number_as_released."""
+        cast(ColumnReader, self._own_reader()).is_superseded = True
+        self._as_released = as_released
+        return [partial(self._take_as_released, not as_released)]
 
     def __getstate__(self) -> dict[str, Any]:
         """A memmap goes by its arguments, since NumPy would copy all of its data."""
@@ -89,13 +108,15 @@ def _file_behind(array: Any) -> LocalFile | None:
     return LocalFile(os.fspath(path), live=True) if path and os.path.exists(path) else None
 
 
-def array_reader(fields: Fields, arrays: Mapping[str, Any]) -> Reader:
-    columns = {name: _column(array, f"array {name!r}") for name, array in arrays.items()}
+def array_reader(fields: Fields, arrays: Mapping[str, Any], as_released: bool = False) -> Reader:
+    columns = {
+        name: _column(array, f"array {name!r}", as_released) for name, array in arrays.items()
+    }
     lists = {name for name, array in arrays.items() if isinstance(array, (list, tuple))}
     return whole_columns(fields, columns).with_lists(lists)
 
 
-def _column(array: Any, label: str) -> Column:
+def _column(array: Any, label: str, as_released: bool) -> Column:
     if hasattr(array, "tocsr") and hasattr(array, "format"):
         return SparseColumn([SciPyMatrix(array, label)])
     refuse_sparse(array, label)
@@ -110,15 +131,15 @@ def _column(array: Any, label: str) -> Column:
     on_cpu = isinstance(array, torch.Tensor) and array.device.type == "cpu"
     if on_cpu or isinstance(array, (list, tuple, np.ndarray)) or hasattr(array, "iloc"):
         return MemoryColumn(stored_array(array, label), label, _file_behind(array))
-    return SlicedColumn(array, label)
+    return SlicedColumn(array, label, as_released)
 
 
 class SlicedColumn(Column):
     """An array that is only ever asked for slices. Its ``chunks``, if any, are read whole."""
 
-    def __init__(self, array: Any, label: str) -> None:
+    def __init__(self, array: Any, label: str, as_released: bool = False) -> None:
         length, *shape = map(int, array.shape)
-        self._array = array
+        self.array = array
         self._library = type(array).__module__.split(".")[0]
         self._thread_safe = self._library in _THREAD_SAFE_LIBRARIES
         if isinstance(array, torch.Tensor):
@@ -133,7 +154,8 @@ class SlicedColumn(Column):
         if stored == OBJECT and length and not isinstance(array[0:1].flat[0], (str, bytes)):
             raise DataError(f"{label} holds objects other than text. Pass them as a list.")
         super().__init__(label, RowType(delivered_type(stored, label), tuple(shape)), length)
-        chunks = getattr(array, "chunks", None)
+        self._xarray_height = 0 if as_released else _xarray_height(array)
+        chunks = (self._xarray_height,) if self._xarray_height else getattr(array, "chunks", None)
         if isinstance(chunks, tuple) and chunks and isinstance(chunks[0], int):
             self.chunking = Chunking.even(length, max(1, min(chunks[0], length)))
             self.worth_caching = self.chunking.tallest > 1
@@ -143,10 +165,16 @@ class SlicedColumn(Column):
         alone = (
             "" if self._thread_safe else ", one thread at a time since it may not be safe for more"
         )
-        return [f"sliced from a {type(self._array).__name__}{chunks}{alone}"]
+        return [f"sliced from a {type(self.array).__name__}{chunks}{alone}"]
+
+    def identity(self) -> Iterator[bytes]:
+        if self._xarray_height:  # the first release shuffled such an array in another way
+            yield b"in chunks"
+        yield from super().identity()
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        for start, stop in spans(rows, self.chunking.tallest, self.row_type.nbytes):
+        height = self.chunking.tallest
+        for start, stop in spans(rows, height, self.row_type.nbytes, bridges_gaps=height == 1):
             first, last = int(rows[start]), int(rows[stop - 1])
             span = self._sliced(slice(first, last + 1), (), self.row_type.shape)
             self._deliver(span[rows[start:stop] - first], out[start:stop], rows[start:stop])
@@ -155,7 +183,7 @@ class SlicedColumn(Column):
         dtype, shape, _ = self.row_type
         if self._library not in _LIBRARIES_THAT_SLICE_ANY_AXIS or dtype.hasobject:
             return None
-        chunk = _stored_chunk(self._array)
+        chunk = _stored_chunk(self.array)
         return BoxAccess.of_one_run((self.length, *shape), dtype, self._read_boxes, chunk)
 
     def _read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
@@ -165,7 +193,7 @@ class SlicedColumn(Column):
 
     def _sliced(self, rows: slice, within: Sequence[slice], shape: tuple[int, ...]) -> np.ndarray:
         with contextlib.nullcontext() if self._thread_safe else _slicing_lock:
-            values = stored_array(self._array[(rows, *within) if within else rows], self.label)
+            values = stored_array(self.array[(rows, *within) if within else rows], self.label)
         if values.shape != (rows.stop - rows.start, *shape):
             raise DataError(
                 f"Rows {rows.start} to {rows.stop - 1} of {self.label} came back with shape "
@@ -184,10 +212,21 @@ class SlicedColumn(Column):
             )
 
 
+def _xarray_chunk(array: Any) -> tuple[int, ...]:
+    """That of its file, unless it has been loaded, which no public name tells."""
+    if not type(array).__module__.startswith("xarray.") or getattr(array, "_in_memory", True):
+        return ()
+    by_name = array.encoding.get("preferred_chunks") or {}
+    return tuple(by_name[n] for n in array.dims) if set(array.dims) <= set(by_name) else ()
+
+
+def _xarray_height(array: Any) -> int:
+    """The rows in a chunk of its file, where those are several, or else 0."""
+    height, *_ = *_xarray_chunk(array), 0
+    return height if isinstance(height, int) and height > 1 else 0
+
+
 def _stored_chunk(array: Any) -> tuple[int, ...] | None:
-    """xarray keeps that of its file by the names of the axes."""
-    chunk = getattr(array, "chunks", None)
-    if by_name := getattr(array, "encoding", {}).get("preferred_chunks"):
-        chunk = tuple(by_name.get(name) for name in array.dims)
+    chunk = _xarray_chunk(array) or getattr(array, "chunks", None)
     is_regular = isinstance(chunk, tuple) and all(isinstance(n, int) and n > 0 for n in chunk)
     return chunk if is_regular and len(chunk or ()) == len(array.shape) else None

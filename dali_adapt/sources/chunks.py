@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..rows.ranges import consecutive, range_of, run_edges
+from ..rows.ranges import consecutive, range_of, run_edges, runs_of
 from ..storage.readahead import neighbours
 
 _SPAN_BYTES = 4 << 20
@@ -61,10 +61,17 @@ def aligned(chunkings: Sequence[Chunking]) -> tuple[np.ndarray, np.ndarray]:
     return edges, np.array(sharing)
 
 
-def spans(rows: np.ndarray, rows_per_chunk: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """Cut ascending rows into ranges that are each worth one slice, and never within a chunk."""
+def spans(
+    rows: np.ndarray, rows_per_chunk: int, row_bytes: int, bridges_gaps: bool = True
+) -> Iterator[tuple[int, int]]:
+    """Cut ascending rows into ranges that are each worth one slice, and never within a chunk.
+
+    Unless it ``bridges_gaps``, no range holds a chunk that is not needed.
+    """
     chunk_bytes = rows_per_chunk * max(row_bytes, 1)
     starts = rows // rows_per_chunk * chunk_bytes
-    return neighbours(
-        starts, starts + chunk_bytes, max(1, _SPAN_BYTES // chunk_bytes) * chunk_bytes
-    )
+    most = max(1, _SPAN_BYTES // chunk_bytes) * chunk_bytes
+    if bridges_gaps:
+        return neighbours(starts, starts + chunk_bytes, most)
+    is_apart = (np.diff(starts) > chunk_bytes) | (np.diff(starts // most) > 0)
+    return runs_of(np.cumsum(np.append(False, is_apart))[: len(rows)])

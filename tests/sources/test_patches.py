@@ -412,3 +412,13 @@ def test_corners_are_for_a_grid():
         Patches(ArraySource(X), SIZE, per_row=2).corners([0])
     with pytest.raises(TypeError, match="Patches takes a Source"):
         Patches(X, SIZE)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "plain chunks", "gzip", "transposed"])
+def test_patches_and_regions_of_a_remote_file(tmp_path, layout):
+    path, options = stored_as(layout, tmp_path, X)
+    with open(path, "rb") as file:
+        source = HDF5Source(file, "x", region={"x": np.s_[1:, 2:]}, **options)
+        assert_same(source[[4, 0]].numpy(), X[[4, 0], 1:, 2:])
+        patches = torch.cat(list(load(Patches(source, SIZE), 16))).numpy()
+    assert_same(patches, grid(X[:, 1:, 2:], SIZE))

@@ -66,12 +66,16 @@ class RegionRows(StoredRows):
         self._is_a_box = not member and all(
             isinstance(pick, range) and pick.step == 1 for pick in region.picks
         )
-        self.route, self.reason, self.why = whole.route, whole.reason, whole.why
+        self.route, self.why = whole.route, whole.why
         self.layout = f"{whole.layout}, of which only the region is read"
         self.files, self.compressed = whole.files, whole.compressed
         self.rows_per_chunk, self.worth_caching = whole.rows_per_chunk, whole.worth_caching
         self.scratch_bytes = self.rows_per_chunk * self._covered_bytes
         self.scratch_bytes += 2 * info.dtype.itemsize * math.prod(whole.chunk_shape or [0])
+
+    @property
+    def path(self) -> str:
+        return self._whole.path
 
     @property
     def tiling(self) -> Tiling | None:

@@ -135,6 +135,15 @@ def test_views_samplers_and_caches(serve, tmp_path):
     assert_same(np.sort(y, axis=None), Y)
 
 
+@pytest.mark.parametrize("chunks", [None, (1, 16, 16, 16)], ids=["contiguous", "gzip"])
+def test_only_what_lies_under_a_region_is_fetched(http, serve, chunks):
+    volumes = np.random.default_rng(0).random((2, 128, 64, 64), np.float32)
+    url = serve(x=volumes, **({"chunks": chunks, "compression": 1} if chunks else {}))
+    source = HDF5Source(url, "x", region={"x": np.s_[17:30, 3:40]})
+    assert_same(source[:].numpy(), volumes[:, 17:30, 3:40])
+    assert http.bytes_sent < volumes.nbytes / 5
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "gzip tiles"])
 def test_failing_requests_change_neither_rows_nor_order(http, serve, impatient, layout):
     url = serve(**LAYOUTS[layout])

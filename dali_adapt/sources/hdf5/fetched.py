@@ -21,7 +21,7 @@ class FetchedRows(MappedRows):
     worth_caching = True
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        addresses, restore = storage_order(self._addresses(rows))
+        addresses, restore = storage_order(self.addresses(rows))
         if restore is None and out.flags.c_contiguous and out.dtype == self.info.dtype:
             _fetch(self.info, addresses, self.info.row_bytes, out)
         else:
@@ -29,7 +29,7 @@ class FetchedRows(MappedRows):
 
     def pick(self, rows: np.ndarray, dtype: np.dtype[Any] | None = None) -> DenseRows:
         info = self.info
-        addresses, restore = storage_order(self._addresses(rows))
+        addresses, restore = storage_order(self.addresses(rows))
         stored = np.empty((len(addresses), *info.row_shape), info.dtype if dtype is None else dtype)
         with timed(READ):
             _fetch(info, addresses, info.row_bytes, stored)

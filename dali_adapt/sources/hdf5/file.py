@@ -6,7 +6,7 @@ import contextlib
 import os
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import h5py
@@ -16,9 +16,12 @@ from ...errors import DataError, StorageError, missing_file
 from ...runtime.process import on_fork
 from ...storage.base import ByteSource, format_of
 from ...storage.files import LocalFile
+from ...storage.readahead import storage_is_cold
 from ...storage.remote import RemoteFile
 from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE, Pattern, StorageOptions, locate, reopened
 from .remote_metadata import Mishaps, open_remote
+
+Ranges = Callable[[], tuple[np.ndarray, np.ndarray]]  # starts and stops, in any order
 
 LINKS_OF_REMOTE_FILES = (
     "External links of a remote file are not followed. Name the linked file as path=, or download "
@@ -75,6 +78,19 @@ class HDF5File:
             return self.bytes.map(label)
         except OSError:
             return None
+
+    def mapped_at(self, ranges: Ranges, label: str) -> np.ndarray | None:
+        """As ``mapped``, for a read of these ranges alone. Of a remote file, only they are there."""
+        if self.remote is not None:
+            with contextlib.suppress(OSError):  # no room for so many addresses
+                return self.remote.sparse_copy(*ranges(), label)
+        elif (mapping := self.mapped(label)) is not None:
+            if storage_is_cold():
+                starts, stops = ranges()
+                order = np.argsort(starts)
+                self.bytes.will_need(starts[order], stops[order], label, None)
+            return mapping
+        return None
 
     def drop_handle(self) -> None:
         """Unlock the file. h5py closes it once the reads under way have ended."""

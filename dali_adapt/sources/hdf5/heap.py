@@ -20,8 +20,6 @@ from ...rows.dtypes import objects
 from ...rows.ragged import RaggedRows
 from ...runtime.allowance import allowance, reserve
 from ...runtime.buffers import fresh_pages
-from ...storage.readahead import storage_is_cold
-from ...storage.remote import RemoteFile
 from .dataset import Route, StoredRows
 from .via_h5py import H5pyRows
 
@@ -90,16 +88,8 @@ class HeapRows(StoredRows):
         if (too_long := sizes > info.file.stamp.size).any():
             raise self._damaged(rows, int(too_long.argmax()))
         reserve(int(sizes.sum()) + self._is_text * OBJECT_OVERHEAD_BYTES * len(sizes))
-        if info.file.remote:
-            file = self._fetched(info.file.remote, references["collection"].ravel(), sizes)
-        elif (mapped := info.file.mapped(info.label)) is None:
+        if (file := self._file_with(references["collection"].ravel(), sizes)) is None:
             return None, lengths
-        else:
-            file = mapped
-        if not info.file.remote and storage_is_cold():
-            starts = np.sort(references["collection"].ravel().clip(0, len(file))) + self._base
-            reach = max(SMALLEST_COLLECTION_BYTES, int(sizes.mean()))
-            info.file.bytes.will_need(starts, starts + reach, info.label, None)
         heap, per_row, starts = file[self._base :], math.prod(info.row_shape), np.empty_like(sizes)
         slots = (rows.astype(np.int64)[:, None] * per_row + np.arange(per_row)).ravel()
         refused = locate_objects(heap, references, slots, item_bytes, self._known, starts)
@@ -108,19 +98,22 @@ class HeapRows(StoredRows):
         values = join_runs(heap, starts, sizes, gap=self._is_text).view(self._item)
         return values if self._item.isnative else values.astype(self._item.name), lengths
 
-    def _fetched(
-        self, remote: RemoteFile, collections: np.ndarray, sizes: np.ndarray
-    ) -> np.ndarray:
-        """Whole collections, since only a walk from the start of one finds a value in it."""
-        label, used = self.info.label, sizes > 0
-        starts, owners = np.unique(collections[used], return_inverse=True)
-        starts = starts.clip(0, remote.stamp.size - self._base - _HEADER_BYTES) + self._base
-        least = np.bincount(owners, sizes[used] + _HEADER_BYTES, len(starts)).astype(np.int64)
-        stops = starts + np.maximum(least + _HEADER_BYTES, SMALLEST_COLLECTION_BYTES)
-        copy = remote.sparse_copy(starts, stops, label)
-        headers = copy[starts[:, None] + np.arange(_HEADER_BYTES)].view(_HEADER)[:, 0]
-        is_sound = (headers["sign"] == b"GCOL") & (headers["size"] <= len(copy) - starts)
-        return remote.sparse_copy(stops, starts + headers["size"] * is_sound, label, copy)
+    def _file_with(self, collections: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+        """With whole collections, since only a walk from the start of one finds a value in it."""
+        file, label = self.info.file, self.info.label
+
+        def least() -> tuple[np.ndarray, np.ndarray]:
+            starts, owners = np.unique(collections[sizes > 0], return_inverse=True)
+            starts = starts.clip(0, file.stamp.size - self._base - _HEADER_BYTES) + self._base
+            used = np.bincount(owners, sizes[sizes > 0] + _HEADER_BYTES, len(starts)).astype(int)
+            return starts, starts + np.maximum(used + _HEADER_BYTES, SMALLEST_COLLECTION_BYTES)
+
+        if (found := file.mapped_at(least, label)) is None or file.remote is None:
+            return found
+        starts, stops = least()
+        headers = found[starts[:, None] + np.arange(_HEADER_BYTES)].view(_HEADER)[:, 0]
+        is_sound = (headers["sign"] == b"GCOL") & (headers["size"] <= len(found) - starts)
+        return file.remote.sparse_copy(stops, starts + headers["size"] * is_sound, label, found)
 
     @cached_property
     def _known(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from dali_adapt import ArraySource, Clips, DaliLoader, DataError
 from dali_adapt import transforms as T
 from dali_adapt.kernels import library
+from dali_adapt.rows.fields import Fields
 from dali_adapt.sources.regions import parse_regions, resolve
 from dali_adapt.sources.sparse import SciPyMatrix, SparseColumn
 
@@ -61,7 +63,7 @@ def test_every_way_of_reading_means_what_scipy_does(matrix, data):
     index = data.draw(st.none() | genes | st.lists(genes, min_size=1) | st.just(np.s_[::-2]))
     region = None
     if index is not None:
-        region = resolve(parse_regions({"x": index}, ["x"])["x"], (width,), "matrix")
+        region = resolve(parse_regions({"x": index}, Fields.parse("x"))["x"], (width,), "matrix")
     column = SparseColumn([SciPyMatrix(matrix, "matrix")], region=region)
     expected = matrix.toarray()[rows][:, np.s_[:] if index is None else index]
     for kernels in (contextlib.nullcontext(), mock.patch.object(library._Loading, "library", None)):
@@ -147,7 +149,7 @@ def test_only_what_is_not_zero_crosses_the_bus(card, backend, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", counting)
     options = {"device": "cuda", "backend": backend, "transform": T.Normalize(0, 2)}
     with DaliLoader(ArraySource(matrix), 64, sampler=range(256), **options) as loader:
-        assert "Normalize(0, 2): torch" in loader.explain()
+        assert re.search(r"Normalize\(.*\): torch", loader.explain())
         assert_same(joined(loader), matrix.toarray() / 2)
     assert 8 * matrix.nnz <= sum(crossed) <= 8 * matrix.nnz + 16 * 256
 

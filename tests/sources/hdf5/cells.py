@@ -14,17 +14,23 @@ def counts(rows, genes, density=0.1, dtype=np.float32, seed=0):
     return require("scipy.sparse").csr_matrix(dense.astype(dtype))
 
 
+def plain_strings():
+    """anndata 0.12 cannot write the strings that pandas 3 makes by default."""
+    return require("pandas").option_context("future.infer_string", False)
+
+
 def categorical(values, **options):
-    return require("pandas").Categorical(values, **options)
+    with plain_strings():
+        return require("pandas").Categorical(values, **options)
 
 
 def write_h5ad(path, matrix, obs=None, genes=None, compression=None, **parts):
     anndata, pandas = require("anndata"), require("pandas")
     rows, width = matrix.shape
-    cells = pandas.DataFrame(obs or {}, pandas.Index([f"c{n}" for n in range(rows)], object))
-    names = pandas.Index(genes or [f"g{n}" for n in range(width)], object)
-    with anndata.settings.override(allow_write_nullable_strings=True):
-        data = anndata.AnnData(matrix, cells, pandas.DataFrame(index=names), **parts)
+    with plain_strings(), anndata.settings.override(allow_write_nullable_strings=True):
+        cells = pandas.DataFrame(obs or {}, [f"c{n}" for n in range(rows)])
+        names = pandas.DataFrame(index=genes or [f"g{n}" for n in range(width)])
+        data = anndata.AnnData(matrix, cells, names, **parts)
         data.write_h5ad(path, compression=compression)
     return path
 

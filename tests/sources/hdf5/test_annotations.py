@@ -34,7 +34,7 @@ def test_each_kind_of_column_is_what_a_table_makes_of_it(tmp_path):
         "treated": categorical([True, False, True, True, False]),
         "reads": nullable([1, 2, 3, 4, 5], "Int32"),
         "doublet": nullable([True, False, False, True, True], "boolean"),
-        "note": nullable(["a", None, "", "d", "e"], "string"),
+        "note": nullable(["a", None, "", "d", "e"], "string[python]"),
     }
     path = write_h5ad(tmp_path / "a.h5ad", counts(5, 3), obs, compression="gzip")
     table = TableSource(require("anndata").read_h5ad(path).obs, list(obs))

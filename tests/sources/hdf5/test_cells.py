@@ -14,7 +14,7 @@ from dali_adapt.sources.hdf5.chunked import ChunkedRows
 from dali_adapt.sources.hdf5.file import HDF5File
 
 from ...helpers import CORPUS, assert_same, epoch, joined, load, require, traced_memory, write
-from .cells import counts, write_10x, write_csr, write_h5ad
+from .cells import counts, plain_strings, write_10x, write_csr, write_h5ad
 
 FIELDS = ["X", "#row"]
 
@@ -182,9 +182,10 @@ def test_a_csc_matrix_is_told_its_conversion(tmp_path):
     path = write_h5ad(tmp_path / "a.h5ad", counts(9, 9).tocsc())
     with pytest.raises(DataError, match=r"'/X' of .*a\.h5ad' is in CSC form.*X\.tocsr\(\)"):
         HDF5Source(path, "X")
-    data = require("anndata").read_h5ad(path)
-    data.X = data.X.tocsr()
-    data.write_h5ad(path)
+    with plain_strings():
+        data = require("anndata").read_h5ad(path)
+        data.X = data.X.tocsr()
+        data.write_h5ad(path)
     assert_same(HDF5Source(path, "X")[:].numpy(), counts(9, 9).toarray())
 
 

@@ -20,7 +20,9 @@ ENCODE_AGAIN = "ffmpeg -i old -fps_mode passthrough new.mp4"
 
 _TEXT_AS_PICTURES = ("tty", "bin")
 _SEGMENT, _CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x18538067, 0x1F43B675, 0xA0, (0xA1, 0xA3)
+_TRACKS, _TRACK, _TRACK_NUMBER = 0x1654AE6B, 0xAE, 0xD7
 _TS_SYNC, _TS_PACKET_BYTES = b"G", 188
+_FLV_TAGS = (8, 9, 18)  # sound, picture and metadata
 
 
 class Unreadable(Exception):
@@ -74,10 +76,35 @@ def check_whole(path: str, format_name: str, packets: int, listed: int = 0) -> N
         if kind in ("mov", "avi"):
             _require_bytes(_end_of_boxes(file, size, is_riff=kind == "avi"), size)
         elif kind == "mpegts" and file.read(1) == _TS_SYNC:
-            _require_bytes(size + -size % _TS_PACKET_BYTES, size)
+            _check_transport_packets(file, size)
+        elif kind == "flv":
+            _check_tags(file, size)
         by_track = Counter(_blocks(file, size)).values() if kind == "matroska" else [packets]
     if packets < listed or packets not in (0, *by_track):
         raise Unreadable(f"is damaged: some of its frames cannot be found. {NEW_COPY}")
+
+
+def _damaged_at(place: int) -> Unreadable:
+    return Unreadable(f"is damaged or cut short at byte {place:,}. {NEW_COPY}")
+
+
+def _check_transport_packets(file: BinaryIO, size: int) -> None:
+    _require_bytes(size + -size % _TS_PACKET_BYTES, size)
+    for place in range(file.seek(0), size, step := _TS_PACKET_BYTES << 12):
+        if rest := file.read(step)[::_TS_PACKET_BYTES].lstrip(_TS_SYNC):
+            raise _damaged_at(min(place + step, size) - len(rest) * _TS_PACKET_BYTES)
+
+
+def _check_tags(file: BinaryIO, size: int) -> None:
+    """Of an FLV file, which follow its header."""
+    place = int.from_bytes(file.read(9)[5:], "big") + 4
+    while place < size:
+        file.seek(place)
+        head = file.read(4)
+        if head[0] not in _FLV_TAGS:
+            raise _damaged_at(place)
+        place += 11 + int.from_bytes(head[1:], "big") + 4
+    _require_bytes(place - 4, size)  # some writers leave out the size after the last
 
 
 def _require_bytes(declared: int, size: int) -> None:
@@ -90,6 +117,7 @@ def _require_bytes(declared: int, size: int) -> None:
 def _end_of_boxes(file: BinaryIO, size: int, is_riff: bool) -> int:
     """Where the last box that holds frames or their tables ends. Cameras append other data."""
     place = end = 0
+    has_fragments = False
     while place + 8 <= size:
         file.seek(place)
         head = file.read(16)
@@ -98,8 +126,11 @@ def _end_of_boxes(file: BinaryIO, size: int, is_riff: bool) -> int:
         else:
             name, length = head[4:8], int.from_bytes(head[:4], "big")
             length = int.from_bytes(head[8:], "big") if length == 1 else length
+        if has_fragments and (not name.isalnum() or (length < 8 and name != b"mdat")):
+            raise _damaged_at(place)  # no table lists the fragments after it
         if length < 8 or length == 0xFFFFFFFF + 8:  # written to a pipe, with no size
             break
+        has_fragments |= name == b"moof"
         place += length
         end = place if name in (b"RIFF", b"mdat", b"moov", b"moof") else end
     return end
@@ -107,24 +138,29 @@ def _end_of_boxes(file: BinaryIO, size: int, is_riff: bool) -> int:
 
 def _blocks(file: BinaryIO, size: int) -> Iterator[int]:
     """The track of each block of a Matroska file."""
-    place, end = 0, size
+    place, end, tracks = 0, size, set()
     while place < end:
         file.seek(place)
         name, name_bytes = _variable_integer(file)
         length, length_bytes = _variable_integer(file)
         if not (name_bytes and length_bytes):
-            raise Unreadable(f"is damaged or cut short at byte {place:,}. {NEW_COPY}")
+            raise _damaged_at(place)
         place, marker = place + name_bytes + length_bytes, 1 << 7 * length_bytes
         if (length := length - marker) == marker - 1:  # written live, with no size
             continue
         if place + length > end:
             _require_bytes(place + length if end == size else 0, size)
-            raise Unreadable(f"is damaged at byte {place:,}. {NEW_COPY}")
+            raise _damaged_at(place)
         if name in _BLOCKS:
-            yield _variable_integer(file)[0]
+            track, track_bytes = _variable_integer(file)
+            if tracks and track - (1 << 7 * track_bytes) not in tracks:
+                raise _damaged_at(place)
+            yield track
+        elif name == _TRACK_NUMBER:
+            tracks.add(int.from_bytes(file.read(length), "big"))
         elif name == _SEGMENT:
             end = place + length
-        if name not in (_SEGMENT, _CLUSTER, _BLOCK_GROUP):
+        if name not in (_SEGMENT, _TRACKS, _TRACK, _CLUSTER, _BLOCK_GROUP):
             place += length
 
 

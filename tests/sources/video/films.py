@@ -62,6 +62,28 @@ def remuxed(path, *originals, skip=0):
     return path
 
 
+def packed(path):
+    """As DivX stores B-frames, in HMDB51 for one: with the frame before, and then a placeholder."""
+    av, placeholder = require("av"), b"\0\0\1\xb6\x50\x4f"
+    plain = film(path.with_stem("plain"), codec="mpeg4", bf="1", b="2M", sc_threshold="1000000000")
+    with av.open(str(plain)) as given, av.open(str(path), "w") as container:
+        stream = container.add_stream_from_template(given.streams.video[0])
+        stored = []
+        for packet in (packet for packet in given.demux(video=0) if packet.size):
+            data = bytes(packet).replace(b"\xb2Lavc", b"\xb2DivX503b1393p")
+            if data[data.index(b"\0\0\1\xb6") + 4] >> 6 == 2:  # a B-frame
+                stored[-1][0] += data
+                data = placeholder
+            stored.append([data, packet.is_keyframe])
+        for number, (data, is_keyframe) in enumerate(stored):
+            packet = av.Packet(data)
+            packet.pts = packet.dts = number
+            packet.time_base, packet.is_keyframe = given.streams.video[0].time_base, is_keyframe
+            packet.stream = stream
+            container.mux(packet)
+    return path
+
+
 def decoded(*paths):
     """All frames, channel-first, and their times."""
     frames, times = [], []

@@ -10,7 +10,7 @@ import pytest
 from dali_adapt import DataError, VideoSource
 
 from ...helpers import assert_same, load, require
-from .films import add_silence, decoded, film, overwrite, packets, pictures, remuxed
+from .films import add_silence, decoded, film, overwrite, packed, packets, pictures, remuxed
 
 MUXERS = {
     "plain.mp4": {},
@@ -20,13 +20,14 @@ MUXERS = {
     "live.mkv": {"live": "1"},
     "plain.avi": {},
     "plain.ts": {},
+    "plain.flv": {},
 }
 
 
 @pytest.mark.parametrize("name", MUXERS)
 def test_a_video_that_is_cut_short_is_refused_when_it_is_opened(name, tmp_path):
     places = packets(path := film(tmp_path / name, muxer=MUXERS[name]))
-    between_frames = [] if name.endswith(".ts") else [places[33][0]]
+    between_frames = [] if name.endswith((".ts", ".flv")) else [places[33][0]]
     for size in (places[37][0] + 9, *between_frames, places[1][0] - 50):
         os.truncate(path, size)
         with pytest.raises(DataError, match=rf"field 'frames'.*{name}.*cut short"):
@@ -56,12 +57,19 @@ def test_damage_costs_only_frames_of_its_own_gop(tmp_path, codec, number, part):
 
 
 def test_a_frame_that_decodes_to_nothing_does_not_renumber_the_others(tmp_path):
-    """Its packets are so small that only decoding all of them tells which are frames."""
-    noisy = pictures(43) // 2 + np.random.default_rng(0).integers(0, 60, (43, 48, 64, 3), np.uint8)
-    path = film(tmp_path / "a.mp4", noisy, "mpeg4", sc_threshold="1000000000")
-    place, size, _ = packets(path)[10]
+    """Only decoding all of such a file tells which packets are frames."""
+    place, size, _ = packets(path := packed(tmp_path / "a.avi"))[11]
     overwrite(path, place, bytes(size))
-    with pytest.raises(DataError, match=r"a\.mp4' is damaged: a frame near frame 10"):
+    with pytest.raises(DataError, match=r"a\.avi' is damaged: a frame near frame"):
+        VideoSource(path)
+
+
+@pytest.mark.parametrize("name", ["plain.mkv", "plain.ts", "plain.flv", "fragments.mp4"])
+def test_a_damaged_header_does_not_drop_a_frame(tmp_path, name):
+    place = packets(path := film(tmp_path / name, muxer=MUXERS[name]))[-1][0]
+    place = path.read_bytes().rindex(b"moof") - 4 if name == "fragments.mp4" else place
+    overwrite(path, place, b"\x85" if name == "plain.mkv" else bytes(8))  # there, another track
+    with pytest.raises(DataError, match=rf"{name}' is damaged"):
         VideoSource(path)
 
 
@@ -84,7 +92,7 @@ def test_damage_to_a_frame_that_an_edit_list_hides_is_found(tmp_path):
         VideoSource(path)[2]
 
 
-@pytest.mark.parametrize("name", ["a.mkv", "a.ts", "a.avi"])
+@pytest.mark.parametrize("name", ["a.mkv", "a.ts", "a.avi", "a.flv"])
 def test_a_lost_stretch_does_not_renumber_the_frames_after_it(tmp_path, name):
     places = packets(path := film(tmp_path / name, x264="bframes=0:scenecut=0"))
     overwrite(path, places[14][0] - 8, bytes(places[17][0] - places[14][0]))

@@ -14,7 +14,7 @@ from dali_adapt import Clips, DataError, TableSource, VideoSource
 from dali_adapt import transforms as T
 
 from ...helpers import assert_same, epoch, load, require
-from .films import B_FRAMES, decoded, film, pictures, remuxed
+from .films import B_FRAMES, decoded, film, packed, pictures, remuxed
 
 OPEN_GOP = f"{B_FRAMES}:open-gop=1"
 UNEVEN = np.cumsum(np.random.default_rng(0).integers(1, 9, 43)).tolist()
@@ -24,28 +24,6 @@ X265 = {"x265-params": "log-level=none:keyint=10:pools=none:frame-threads=1", "p
 def cut(path, packets, **options):
     """As ``ffmpeg -ss ... -c copy`` leaves it, or a recording that began in mid-stream."""
     return remuxed(path, film(path.with_stem("whole"), **options), skip=packets)
-
-
-def packed(path):
-    """As DivX stores B-frames, in HMDB51 for one: with the frame before, and then a placeholder."""
-    av, placeholder = require("av"), b"\0\0\1\xb6\x50\x4f"
-    plain = film(path.with_stem("plain"), codec="mpeg4", bf="1", b="2M", sc_threshold="1000000000")
-    with av.open(str(plain)) as given, av.open(str(path), "w") as container:
-        stream = container.add_stream_from_template(given.streams.video[0])
-        stored = []
-        for packet in (packet for packet in given.demux(video=0) if packet.size):
-            data = bytes(packet).replace(b"\xb2Lavc", b"\xb2DivX503b1393p")
-            if data[data.index(b"\0\0\1\xb6") + 4] >> 6 == 2:  # a B-frame
-                stored[-1][0] += data
-                data = placeholder
-            stored.append([data, packet.is_keyframe])
-        for number, (data, is_keyframe) in enumerate(stored):
-            packet = av.Packet(data)
-            packet.pts = packet.dts = number
-            packet.time_base, packet.is_keyframe = given.streams.video[0].time_base, is_keyframe
-            packet.stream = stream
-            container.mux(packet)
-    return path
 
 
 KINDS = {

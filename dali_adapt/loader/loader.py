@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ..backends.choice import BackendChoice, check_backend, check_device
+from ..cache.entry import checked_key
 from ..cache.filling import known_bytes
 from ..cache.reader import stored_part
 from ..engines.base import Engine, EpochStream
@@ -56,6 +57,8 @@ class DaliLoader(Resumable):
     Args:
         transform: A dict from a field (position, key or name) to a transform or a list of them.
             A bare transform or list goes to the first field.
+        batch_transform: A function from the whole batch, on the device, to what the loop gets. It
+            runs last, on the loop's thread.
         device: Where batches are. Auto is the current CUDA device, else the CPU.
         backend: ``"dali"`` or ``"torch"``. Auto is DALI where it can serve the device.
         seed: Fixes the order. Unset, it is drawn from ``generator`` or torch's global generator.
@@ -63,6 +66,8 @@ class DaliLoader(Resumable):
             ``seed_everything``, or 0.
         cache: Read rows once, and keep them on the ``"device"``, the ``"host"`` or a ``"disk"``.
         cache_dir: The folder for a cache on disk.
+        cache_key: A name that makes a cache on disk last. A machine's ranks and later runs share
+            it: one fills it, and the others wait. One that is of other data raises DataError.
         memory_limit: The bound on the loader's host buffers: bytes, or a string such as "500MB".
         device_memory_limit: The bound on GPU memory for work done ahead of the loop, with its
             intermediates and without ``cache``. It rises to three batches where it must.
@@ -106,11 +111,13 @@ class DaliLoader(Resumable):
         pin_memory_device: str = "",
         in_order: bool = True,
         transform: Any = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         device: str | int | torch.device = "auto",
         backend: Literal["auto", "dali", "torch"] = "auto",
         seed: int | None = None,
         cache: Literal["device", "host", "disk"] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_key: str | None = None,
         memory_limit: int | str = "2GiB",
         device_memory_limit: int | str = "256MiB",
         shard: bool | tuple[int, int] | None = None,
@@ -146,11 +153,13 @@ class DaliLoader(Resumable):
             pin_memory_device=pin_memory_device,
             in_order=bool(in_order),
             transform=steps,
+            batch_transform=arguments.checked_batch_transform(batch_transform),
             backend=backend_name,
             device=check_device(device, backend_name),
             seeded=seed is not None or bool(shard),
             cache=arguments.checked_choice("cache", cache, (None, "device", "host", "disk")),
             cache_dir=arguments.checked_cache_dir(cache_dir, cache),
+            cache_key=checked_key(cache_key, cache),
             memory_limit=arguments.byte_count("memory_limit", memory_limit),
             device_memory_limit=arguments.byte_count("device_memory_limit", device_memory_limit),
             shard=arguments.checked_shard(shard),
@@ -224,7 +233,9 @@ class DaliLoader(Resumable):
 
     def __iter__(self) -> BatchIterator:
         self._cycles += lightning.is_cycling(sys._getframe(1))
-        self._iterators.add(batches := BatchIterator(self._begin_epoch, self.__len__, self._meter))
+        last = self._settings.batch_transform
+        batches = BatchIterator(self._begin_epoch, self.__len__, self._meter, last)
+        self._iterators.add(batches)
         return batches
 
     def set_epoch(self, epoch: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from unittest import mock
 
 import h5py
@@ -9,9 +10,12 @@ import numpy as np
 import pytest
 from torch.utils.data import ConcatDataset
 
+from benchmarks.range_server import RangeServer
 from dali_adapt import DataError, HDF5Source, LoaderWarning
 from dali_adapt.sources.hdf5.chunked import ChunkedRows
 from dali_adapt.sources.hdf5.file import HDF5File
+from dali_adapt.sources.patches.source import Patches
+from dali_adapt.sources.segments import Segments
 
 from ...helpers import CORPUS, assert_same, epoch, joined, load, require, traced_memory, write
 from .cells import counts, plain_strings, write_10x, write_csr, write_h5ad
@@ -176,6 +180,28 @@ def test_a_small_region_does_not_hold_all_that_it_reads(large, monkeypatch):
         x = joined(loader)
         assert peak() < 4 * matrix.nnz
     assert_same(x, matrix[:, [3, 1]].toarray())
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_file_on_a_server(tmp_path, compression):
+    require("aiohttp")
+    matrix, kinds = counts(3000, 400), np.array(["B", "T", "NK"] * 1000)
+    write_h5ad(tmp_path / "a.h5ad", matrix, {"kind": categorical(kinds)}, compression=compression)
+    with RangeServer(tmp_path) as server:
+        source = HDF5Source(f"{server.url}/a.h5ad", [*FIELDS, "obs/kind"])
+        for limit in ("2GiB", "500kB"):
+            with warnings.catch_warnings(), load(source, 64, True, memory_limit=limit) as loader:
+                warnings.filterwarnings("ignore", "The shuffle mixes only")
+                x, rows, labels = epoch(loader)
+            assert_same(x, matrix[rows].toarray())
+            assert labels == kinds[rows].tolist() and sorted(rows) == list(range(3000))
+
+
+def test_patches_and_whole_segments_of_a_matrix(tmp_path):
+    matrix = counts(12, 40, 0.5)
+    source = HDF5Source([write_h5ad(tmp_path / "a.h5ad", matrix)] * 2, "X")
+    assert_same(joined(load(Patches(source, [10]), 5))[:48], matrix.toarray().reshape(48, 10))
+    assert_same(joined(load(Segments(source), 1))[1], matrix.toarray())
 
 
 def test_a_csc_matrix_is_told_its_conversion(tmp_path):

@@ -33,6 +33,7 @@ from ..storage.mapping import FileMapping
 from .columns import CachedColumn, CachedDense, CachedPickles, CachedRagged, Filled
 from .fingerprint import DIFFERENCES, Fingerprint
 from .media import Disk
+from .sparse import CachedSparse
 
 VERSION = 1
 SUFFIX = ".dali-cache"
@@ -41,9 +42,10 @@ _KINDS: dict[str, type[CachedDense] | type[CachedRagged]] = {
     "dense": CachedDense,
     "ragged": CachedRagged,
     "pickles": CachedPickles,
+    "sparse": CachedSparse,
 }
 _MOST_KEY_BYTES = 200
-_POLL_SECONDS, _SECONDS_WITHOUT_A_BAR = 0.02, 2
+_POLL_SECONDS, _SECONDS_BETWEEN_NEWS = 0.02, 5
 
 
 def checked_key(key: Any, cache: str | None) -> str | None:
@@ -135,8 +137,9 @@ class Entry(Disk):
 
         _locks.add(lock)
         words = "Waiting for another process to fill the cache: {elapsed}"
+        options = {"delay": _SECONDS_BETWEEN_NEWS, "mininterval": _SECONDS_BETWEEN_NEWS}
         with lock:
-            with progress_bar(bar_format=words, delay=_SECONDS_WITHOUT_A_BAR, miniters=0) as bar:
+            with progress_bar(bar_format=words, miniters=0, **options) as bar:
                 while not (self._rows.exists() or is_taken()):
                     time.sleep(_POLL_SECONDS)
                     bar.update(0)

@@ -15,13 +15,16 @@ from ..rows.dtypes import OBJECT, RowType, as_array
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import listed_on
 from ..rows.slab import Rows, as_ragged
+from ..rows.sparse import SparseRows
 from ..runtime.formatting import progress_bar
 from ..runtime.streams import on_side_stream
 from ..sources.readers.base import Reader
+from ..sources.sparse import is_sparse_field
 from ..transforms import CodePoints
 from ..transforms.chain import TransformChain
 from .columns import CachedColumn, CachedDense, CachedObjects, CachedPickles, CachedRagged
 from .media import Disk, Medium
+from .sparse import CachedSparse
 
 _ROWS_TO_JUDGE_BY = 256
 _SECONDS_WITHOUT_A_BAR = 0.5
@@ -29,7 +32,8 @@ _SECONDS_WITHOUT_A_BAR = 0.5
 
 def known_bytes(reader: Reader) -> int:
     """Of the fields whose size can be told without reading."""
-    kinds = [kind for kind in reader.types if kind and not kind.dtype.hasobject]
+    dense = (kind for at, kind in enumerate(reader.types) if not is_sparse_field(reader, at))
+    kinds = [kind for kind in dense if kind and not kind.dtype.hasobject]
     return reader.length * sum(kind.nbytes for kind in kinds)
 
 
@@ -100,6 +104,8 @@ class FieldFiller:
         if chain.pad and (piece.row_type.ragged or (piece.row_type.shape and not self._has_clips)):
             with chain.naming_the_field():
                 (piece := as_ragged(piece).packed()).trailing_shape()
+        if isinstance(self.column, CachedSparse) and not self.column.takes(piece):
+            self._store_again(CachedDense(self.column.medium, chain.label), lambda some: some)
         if self.column is None:
             self.column = self._column_for(piece, suits_the_device(chain, kind, self._has_clips))
         elif isinstance(self.column, CachedDense) and piece.row_type != self.column.row_type:
@@ -143,6 +149,8 @@ class FieldFiller:
 
     def _column_for(self, piece: Rows, on_device: bool) -> CachedColumn:
         chain, medium = self._chain, self._medium if on_device else self._off_device
+        if isinstance(piece, SparseRows) and piece.row_type.shape == piece.shape:
+            return CachedSparse(self._off_device, chain.label)
         if isinstance(piece, RaggedRows):
             return CachedRagged(medium, chain.label, padded=bool(chain.pad or chain.encoder))
         if piece.row_type.is_text:

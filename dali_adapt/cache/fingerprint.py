@@ -18,9 +18,11 @@ from ..order.state import digest
 from ..rows.dtypes import as_array, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
+from ..rows.sparse import SparseRows
 from ..sources.column import Column, MemoryColumn
 from ..sources.readers.base import Reader
 from ..sources.readers.stacks import Layer
+from ..sources.sparse import SparseColumn
 from ..storage.files import Stamp
 from ..transforms import Labels
 from ..transforms.chain import TransformChain
@@ -32,7 +34,7 @@ DIFFERENCES = {
     "rows": "from another number of rows",
     "fields": "with other fields, or fields of other types",
     "form": "for another CodePoints, Labels or Pad, or with another way of collating",
-    "origin": "from other files or another query, or the data has been written to since",
+    "origin": "from other files, another part of them or another query, or these have changed",
     "values": "from rows with other values, or from another choice of rows",
     "samples": "from other samples, or the Dataset draws random numbers for them",
 }
@@ -78,8 +80,7 @@ def of_form(chains: Sequence[TransformChain], has_clips: bool) -> Fingerprint:
 
     def form(chain: TransformChain) -> list[Any]:
         encoder = chain.encoder
-        unknown = getattr(encoder, "unknown", None)
-        classes = [encoder.classes, unknown] if isinstance(encoder, Labels) else None
+        classes = [encoder.classes, encoder.unknown] if isinstance(encoder, Labels) else None
         return [bool(encoder), classes, bool(chain.pad), bool(chain.pad) and has_clips]
 
     return {"form": _digest_of(list(map(form, chains)))}
@@ -92,16 +93,14 @@ def _leaves(reader: Reader) -> Iterator[Reader]:
 
 def _origin(leaf: Reader) -> Iterator[bytes]:
     """A file's folder and inode are left out, so that it may be moved."""
+    yield ascii(leaf.asked).encode()
     yield from leaf.origin()
     files = {file: column.label for column in leaf.columns for file in column.files()}
     for file, label in files.items():
         file.check(label)
-    stamps = (file.stamp for file in files)
-    versions = {
-        (os.path.basename(s.path), s.size, s.written_at if isinstance(s, Stamp) else s.version)
-        for s in stamps
-    }
-    yield from sorted(ascii(version).encode() for version in versions)
+    for stamp in (file.stamp for file in files):
+        version = stamp.written_at if isinstance(stamp, Stamp) else stamp.version
+        yield ascii((os.path.basename(stamp.path), stamp.size, version)).encode()
 
 
 def _values(reader: Reader, leaves: list[Reader]) -> Iterator[bytes]:
@@ -111,7 +110,7 @@ def _values(reader: Reader, leaves: list[Reader]) -> Iterator[bytes]:
             for rows in leaf.read(sampled_rows(leaf.length), leaf.all_fields):
                 yield from _spelt(rows.gather())
         for column in leaf.columns:
-            if isinstance(column, (MemoryColumn, Layer)) and not column.files():
+            if isinstance(column, (MemoryColumn, Layer, SparseColumn)) and not column.files():
                 yield from _whole(column)  # no file vouches for it, and it is quick to read
 
 
@@ -119,7 +118,10 @@ def _whole(column: Column) -> Iterator[bytes]:
     step = max(1, _PIECE_BYTES // max(8, column.row_bytes))
     for start in range(0, column.length, step):
         rows: Rows = column.pick(np.arange(start, min(start + step, column.length)), np.empty)
-        if isinstance(rows, RaggedRows):
+        if isinstance(rows, SparseRows):
+            entries = rows.entries.compacted()
+            yield from _spelt([entries.values["column"], entries.values["value"], entries.shapes])
+        elif isinstance(rows, RaggedRows):
             rows = rows.compacted()
             yield from _spelt([rows.values, rows.shapes])
         elif rows.row_type.is_text:

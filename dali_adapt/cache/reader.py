@@ -15,6 +15,7 @@ from ..rows.fields import Fields
 from ..rows.ranges import compact_type, listed_on
 from ..rows.slab import Rows
 from ..runtime.streams import on_side_stream
+from ..sources.patches.reader import has_patches
 from ..sources.readers.base import ReadContext, Reader
 from ..sources.readers.views import ReaderView, map_stored
 from ..transforms.chain import TransformChain
@@ -22,6 +23,7 @@ from . import fingerprint
 from .columns import CachedColumn, Filled
 from .filling import FieldFiller, fill, known_bytes
 from .media import Host, Medium
+from .patches import over_cached_rows
 
 Pieces = Iterable[tuple[np.ndarray, list[Rows]]]  # row numbers, and each field of those rows
 
@@ -48,6 +50,7 @@ class CachedReader(ReaderView):
         super().__init__([reader])
         self.chains = [chain.after_encoding() for chain in chains]
         stored = stored_part(reader)
+        medium = Host() if medium.device and has_patches(reader) else medium  # they are cut there
 
         def identify() -> fingerprint.Fingerprint:
             own = stored.identify() if isinstance(stored, RowNumbers) else None
@@ -69,6 +72,9 @@ class CachedReader(ReaderView):
             return RowNumbers(part.fields, part.length, ends[-2])
 
         self._frames = map_stored(reader, numbered)
+        self._patches = None
+        if has_patches(reader):
+            self._patches = over_cached_rows(reader, stored.fields, self._cached, places)
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
         fetched = self.fetch_slab(replace(context, rows_on=partial(listed_on, rows)))
@@ -77,6 +83,8 @@ class CachedReader(ReaderView):
     def fetch_slab(self, context: ReadContext) -> list[Rows]:
         known: dict[Any, Any] = {}
         self._filled.watch(context)
+        if self._patches is not None:
+            return self._patches.fetch(context.rows_on(None), self.all_fields, context)
         return [
             column.pick(partial(self._numbers, context, known, index), context.allocate)
             for index, column in enumerate(self._cached)

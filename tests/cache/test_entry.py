@@ -19,11 +19,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
+from benchmarks.range_server import RangeServer
 from dali_adapt import ArraySource, Clips, DataError, HDF5Source, SQLSource, TableSource
 from dali_adapt import transforms as T
 from dali_adapt.cache import media
+from dali_adapt.sources.patches.source import Patches
 
 from ..helpers import Numbers, eventually, ids, load, require, write
 from .test_cache import TRANSFORMS, WORDS, assert_equal_batches
@@ -274,7 +276,7 @@ def test_other_or_changed_hdf5_data_is_refused(keyed, tmp_path):
 
     list(keyed(source()))
     refused(keyed(source("y")), "other fields")
-    refused(keyed(source(group="test")), "other values")
+    refused(keyed(source(group="test")), "another part")
     refused(keyed(Subset(source(), range(199))), "number of rows")
     refused(keyed(Subset(source(), [0, 2, 1, *range(3, 200)])), "another choice of rows")
     (tmp_path / "moved").mkdir()
@@ -284,8 +286,51 @@ def test_other_or_changed_hdf5_data_is_refused(keyed, tmp_path):
     list(keyed(source(), cache_key="old"))
     with h5py.File(path, "r+") as file:
         file["train/x"][1] = 7  # in a row that is not sampled
-    with pytest.raises(DataError, match="written to since"):
+    with pytest.raises(DataError, match="these have changed"):
         list(keyed(source(), cache_key="old"))
+
+
+def test_files_in_another_order_or_another_region_are_refused(keyed, tmp_path):
+    """The rows that are sampled are all zeros."""
+    values = np.zeros((7, 10, 2))
+    values[1, 0, 0] = 1
+    paths = [write(tmp_path / f"{number}.h5", x=x) for number, x in enumerate(values)]
+    list(keyed(HDF5Source(paths, "x", region={"x": np.s_[:1]})))
+    refused(keyed(HDF5Source(paths, "x", region={"x": np.s_[1:]})), "another part")
+    paths[1], paths[2] = paths[2], paths[1]
+    refused(keyed(HDF5Source(paths, "x", region={"x": np.s_[:1]})), "other files")
+
+
+def test_a_sparse_matrix_stays_sparse_and_one_changed_entry_is_refused(keyed):
+    matrix = require("scipy.sparse").eye(500, format="csr")
+    for _ in range(2):
+        assert torch.equal(torch.cat(list(keyed(ArraySource(matrix), 50))), torch.eye(500).double())
+    assert sum(path.stat().st_size for path in files_in(keyed.entry)) < 500 * 50
+    matrix.data[1] = 2
+    refused(keyed(ArraySource(matrix)), "other values")
+
+
+def test_an_entry_of_a_url_holds_no_secret_and_follows_the_objects_version(keyed, tmp_path):
+    def loader(signature):
+        server.query = f"signature={signature}"
+        return keyed(HDF5Source(f"{server.url}/a.h5?{server.query}", "x"), 100)
+
+    require("aiohttp")
+    path = write(tmp_path / "a.h5", x=np.arange(200))
+    with RangeServer(tmp_path) as server:
+        assert ids(loader("hunter2")) == ids(loader("hunter3")) == list(range(200))
+        stored = b"".join(os.fsencode(one) + one.read_bytes() for one in files_in(keyed.entry))
+        assert b"hunter" not in stored and b"127.0.0.1" not in stored
+        write(path, x=np.arange(200) * (np.arange(200) != 1))
+        os.utime(path, (0, 0))
+        refused(loader("hunter2"), "these have changed")
+
+
+def test_a_stack_and_its_patches(keyed):
+    volumes = np.arange(6 * 64).reshape(6, 8, 8)
+    stack = StackDataset(x=ArraySource(volumes), y=ArraySource(np.arange(6)))
+    for dataset in (stack, Patches(stack, (4, 4)), stack):
+        torch.testing.assert_close(list(keyed(dataset)), list(load(dataset, 4)))
 
 
 @pytest.mark.parametrize("column", ["number", "text", "list"])
@@ -302,7 +347,7 @@ def test_one_changed_cell_of_a_table_in_memory_is_refused(keyed, column):
 def test_other_steps_before_the_cache_are_refused(keyed):
     source = ArraySource(np.array(["a", "b"] * 4))
     assert ids(keyed(source, transform=T.Labels(["a", "b"]))) == [0, 1] * 4
-    for steps in (T.Labels(["b", "a"]), T.CodePoints(), None):
+    for steps in (T.Labels(["b", "a"]), T.Labels(["a", "b"], unknown=5), T.CodePoints(), None):
         refused(keyed(source, transform=steps), "another CodePoints, Labels or Pad")
 
 
@@ -318,7 +363,7 @@ def test_a_changed_sqlite_file_or_query_is_refused(keyed, tmp_path):
         assert ids(keyed(source())) == ids(keyed(source())) == list(range(100))
         refused(keyed(source(2)), "another query")
         database.execute("UPDATE t SET x = 7 WHERE id = 1")
-        refused(keyed(source()), "written to since")
+        refused(keyed(source()), "these have changed")
 
 
 def test_an_entry_of_a_server_holds_no_secret(keyed, cluster):

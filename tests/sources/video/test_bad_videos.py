@@ -58,8 +58,7 @@ def test_damage_costs_only_frames_of_its_own_gop(tmp_path, codec, number, part):
 
 def test_a_frame_that_decodes_to_nothing_does_not_renumber_the_others(tmp_path):
     """Only decoding all of such a file tells which packets are frames."""
-    place, size, _ = packets(path := packed(tmp_path / "a.avi"))[11]
-    overwrite(path, place, bytes(size))
+    overwrite(path := packed(tmp_path / "a.avi"), packets(path)[23][0], b"no start")
     with pytest.raises(DataError, match=r"a\.avi' is damaged: a frame near frame"):
         VideoSource(path)
 

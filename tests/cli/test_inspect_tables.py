@@ -85,7 +85,7 @@ def test_a_folder_of_csv_files_and_a_url(tmp_path, capsys):
     with pytest.raises(DataError, match=r"is a folder.*\*\.csv"):
         inspected(capsys, tmp_path)
     assert loaded(inspected(capsys, tmp_path / "*.csv")) == [[0.5, 0.25], [1, 0]]
-    with pytest.raises(ValueError, match="only local files"):
+    with pytest.raises(ValueError, match="Protocol not known"):
         inspected(capsys, "nothing://folder/a.parquet")
 
 

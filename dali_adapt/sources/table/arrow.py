@@ -64,6 +64,16 @@ class ArrowTable(Table):
         column, member = self.address(place)
         return self.names[column] + ("" if member is None else f".{member}")
 
+    def members_to_list(self, place: int) -> list[str]:
+        """The names of a struct's members, unless it stands for a file's bytes."""
+        name = self.names[place]
+        structs = [
+            k for k in self._types_at(place) if types.is_struct(k) and not find_member(k, None)
+        ]
+        found = (one for kind in structs for one in member_names(name, kind))
+        is_ambiguous = self.names.count(name) > 1
+        return [] if is_ambiguous else [n for n in dict.fromkeys(found) if n not in self.names]
+
     def mentioned(self, row_filter: RowFilter) -> dict[str, int]:
         """The columns and members that a filter may name, with their places."""
         names = [name for name in self.names if row_filter.mentions(name)]

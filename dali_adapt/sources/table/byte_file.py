@@ -16,16 +16,18 @@ _MOST_BYTES_IN_A_RANGE = 1 << 30  # the system's read() stops short of 2 GiB
 
 
 class ByteFile(io.RawIOBase):
-    """For one thread. The ranges in ``ahead`` are fetched at once, so that neighbours merge."""
+    """For one thread at a time."""
 
-    def __init__(
-        self, source: ByteSource, label: str, ahead: Sequence[tuple[int, int]] = ()
-    ) -> None:
+    def __init__(self, source: ByteSource, label: str) -> None:
         self._source, self._label = source, label
         self._size: int = source.stamp.size
         self._position = 0
-        self._starts = [start for start, _ in ahead]
-        self._fetched = self.ranges(ahead)
+        self.fetch([])
+
+    def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Read these ascending ranges at once, and keep them in the place of any others."""
+        self._starts = [start for start, _ in ranges]
+        self._fetched = self.ranges(ranges)
 
     def ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         if not ranges:
@@ -44,6 +46,9 @@ class ByteFile(io.RawIOBase):
             raise OSError("it points to before its own start")
         self._position = position
         return position
+
+    def tell(self) -> int:
+        return self._position
 
     def read_buffer(self, size: int) -> Any:
         """pyarrow takes this with no copy."""

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
+from pyarrow.types import is_fixed_size_binary
 
 from .byte_file import ByteFile
 from .files import Part
@@ -28,6 +29,7 @@ _MOST_LOCAL_BYTES, _MOST_REMOTE_BYTES, _FEWEST_BUFFER_BYTES = 8 << 20, 128 << 20
 # Decoding a whole row group at once can take four times its size.
 _COLUMN_BYTES_AT_ONCE, _BYTES_AT_ONCE = 1 << 20, 64 << 20
 _SAMPLED_BYTES = 128
+_FEWEST_GROUPS_TO_KEEP_READERS = 8  # a reader then takes less memory than its footer
 _BYTES_OF_A_PAGE = 1 << 20
 # As nanoseconds, Spark's INT96 times would wrap around in 2262.
 _OPTIONS = {
@@ -44,25 +46,40 @@ class Extent(NamedTuple):
     values: int  # an empty or missing list counts as one
 
 
+class _Selection(NamedTuple):
+    """How some members are read."""
+
+    leaves: list[int]
+    # For each, its column among those that are read, its path, and itself if it needs more work.
+    routes: list[tuple[int, list[str], Member | None]]
+    names: str  # for messages
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    idle_readers: dict[Any, list[tuple[ByteFile, Any]]]  # by ByteSource
+
+
 class Footers:
     """The parsed footers of a table's files, of which only the latest are kept."""
 
     def __init__(self) -> None:
-        self._parsed: dict[bytes, Any] = {}
+        self._parsed: dict[bytes, _Footer] = {}
         self._bytes = 0
+        self.selections: dict[Any, dict[tuple[Member, ...], _Selection]] = {}  # by schema
 
-    def parsed(self, packed: bytes) -> Any:
+    def parsed(self, packed: bytes) -> _Footer:
         """It takes no lock, which a fork could leave held. At worst one is parsed twice."""
-        if (metadata := self._parsed.get(packed)) is None:
+        if (footer := self._parsed.get(packed)) is None:
             metadata = pyarrow.parquet.read_metadata(pa.BufferReader(zlib.decompress(packed)))
             if (
                 self._bytes > _MOST_PARSED_FOOTER_BYTES
                 and len(self._parsed) >= _FEWEST_PARSED_FOOTERS
             ):
                 self._parsed, self._bytes = {}, 0
-            self._parsed[packed] = metadata
+            footer = self._parsed[packed] = _Footer(metadata, {})
             self._bytes += metadata.serialized_size
-        return metadata
+        return footer
 
 
 class ParquetFile(StoredFile):
@@ -75,11 +92,12 @@ class ParquetFile(StoredFile):
             footer = self._fetched_footer()
             self.digest = hashlib.blake2b(footer, digest_size=16).digest()
             self._packed = zlib.compress(footer, 1)
-            metadata = footers.parsed(self._packed)
+            metadata = footers.parsed(self._packed).metadata
             opened = pyarrow.parquet.ParquetFile(
                 pa.BufferReader(b""), metadata=metadata, **_OPTIONS
             )
             self.schema = opened.schema_arrow
+            self._selections = footers.selections.setdefault(self.schema, {})
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
             self.lengths = [group.num_rows for group in groups]
             self.group_count = len(groups)
@@ -102,7 +120,7 @@ class ParquetFile(StoredFile):
 
     @property
     def _metadata(self) -> Any:
-        return self._footers.parsed(self._packed)
+        return self._footers.parsed(self._packed).metadata
 
     def length(self, group: int) -> int:
         return self.lengths[group]
@@ -169,57 +187,84 @@ class ParquetFile(StoredFile):
     def batches(
         self, group: int, members: Sequence[Member], stop: int | None = None
     ) -> Iterator[list[Any]]:
-        leaves = sorted({leaf for member in members for leaf in self._leaves(member)})
-        columns = {place: at for at, place in enumerate(sorted({one.column for one in members}))}
-        routes = [(columns[one.column], one.names_in(self.schema), one) for one in members]
-        names = ", ".join(repr(self.schema.field(place).name) for place in list(columns)[:3])
-        more = f" and {len(columns) - 3:,} more" if len(columns) > 3 else ""
-        with self.reading(f"{names}{more} in row group {group} of "):
-            left = self.lengths[group]
-            for batch in self._decoded(group, leaves, stop) if left else ():
+        leaves, routes, names = self._selection(tuple(members))
+        with self.reading(f"{names} in row group {group} of "):
+            left = length = self.lengths[group]
+            for batch in self._decoded(group, leaves, stop) if length else ():
                 left -= len(batch)
                 if left < 0:
                     break
                 arrays = batch.columns
                 yield [
-                    self._annotated(member_of(arrays[at], path), one) for at, path, one in routes
+                    arrays[at] if one is None else self._annotated(member_of(arrays[at], path), one)
+                    for at, path, one in routes
                 ]
-                if left and stop is not None and self.lengths[group] - left >= stop:
+                if left and stop is not None and length - left >= stop:
                     return
             if left:
-                raise OSError(f"it does not have the {self.lengths[group]:,} rows that it should")
+                raise OSError(f"it does not have the {length:,} rows that it should")
 
-    def _decoded(self, group: int, leaves: list[int], stop: int | None) -> Any:
-        metadata, size = self._metadata, self.part.file.stamp.size
-        chunks = list(map(metadata.row_group(group).column, leaves))
+    def _selection(self, members: tuple[Member, ...]) -> _Selection:
+        if (found := self._selections.get(members)) is None:
+            leaves = sorted({leaf for member in members for leaf in self._leaves(member)})
+            columns = sorted({member.column for member in members})
+            places = {column: at for at, column in enumerate(columns)}
+            routes = []
+            for member in members:
+                is_plain = not (member.path or is_fixed_size_binary(member.type_in(self.schema)))
+                names = member.names_in(self.schema)
+                routes.append((places[member.column], names, None if is_plain else member))
+            listed = ", ".join(repr(self.schema.field(column).name) for column in columns[:3])
+            more = f" and {len(columns) - 3:,} more" if len(columns) > 3 else ""
+            found = self._selections[members] = _Selection(leaves, routes, listed + more)
+        return found
+
+    def _decoded(self, group: int, leaves: list[int], stop: int | None) -> Iterator[Any]:
+        footer, length = self._footers.parsed(self._packed), self.lengths[group]
+        chunks = list(map(footer.metadata.row_group(group).column, leaves))
         ranges = _ranges(chunks)
-        if not all(0 <= start <= end <= size for start, end in ranges):
+        if not all(0 <= start <= end <= self.part.file.stamp.size for start, end in ranges):
             raise OSError("its footer points beyond its end")
-        most = _MOST_REMOTE_BYTES if self.part.is_remote else _MOST_LOCAL_BYTES
-        stored, length = sum(end - start for start, end in ranges), self.lengths[group]
-        if stop is not None and 2 * stop < length:
-            most = min(most, max(_BYTES_OF_A_PAGE, stored * stop // length))
-        fits = stored <= most
-        file = pyarrow.parquet.ParquetFile(
-            pa.PythonFile(ByteFile(self.part.file, self.label, ranges if fits else ()), "r"),
-            metadata=metadata,
-            buffer_size=0 if fits else max(_FEWEST_BUFFER_BYTES, most // len(leaves)),
-            **_OPTIONS,
-        )
         sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values, 1) for chunk in chunks]
         share = min(1, _COLUMN_BYTES_AT_ONCE / max(sizes), _BYTES_AT_ONCE / sum(sizes))
         rows = max(1, min(int(length * share), stop or length))
+        stored = sum(end - start for start, end in ranges)
+        most = _MOST_REMOTE_BYTES if self.part.is_remote else _MOST_LOCAL_BYTES
+        if stop is not None and 2 * stop < length:
+            most = min(most, max(_BYTES_OF_A_PAGE, stored * stop // length))
+        if stored > most:
+            buffer_size = max(_FEWEST_BUFFER_BYTES, most // len(leaves))
+            reader = _reader(ByteFile(self.part.file, self.label), footer.metadata, buffer_size)
+            yield from reader.iter_batches(rows, [group], leaves, use_threads=False)
+            return
+        try:  # opening a reader takes as long as decoding a small column
+            file, reader = self._idle(footer).pop()
+        except IndexError:
+            reader = _reader(file := ByteFile(self.part.file, self.label), footer.metadata, 0)
+        file.fetch(_joined(ranges))
         # By number, since names may come twice or hold dots.
-        return file.reader.iter_batches(rows, [group], leaves, use_threads=False)
+        yield from reader.iter_batches(rows, [group], leaves, use_threads=False)
+        file.fetch([])
+        if self.group_count >= _FEWEST_GROUPS_TO_KEEP_READERS:
+            self._idle(footer).append((file, reader))
+
+    def _idle(self, footer: _Footer) -> list[tuple[ByteFile, Any]]:
+        """Two files may have the same footer, and other data."""
+        return footer.idle_readers.setdefault(self.part.file, [])
 
     def _annotated(self, column: Any, member: Member) -> Any:
         """pyarrow gives the bare bytes of intervals, and in some versions those of UUIDs."""
-        if not pa.types.is_fixed_size_binary(column.type):
+        if not is_fixed_size_binary(column.type):
             return column
         leaf = self._metadata.schema.column(self._leaves(member)[0])
         if leaf.logical_type.type == "UUID":
             return pa.uuid().wrap_array(column)
         return _durations(column) if leaf.converted_type == "INTERVAL" else column
+
+
+def _reader(file: ByteFile, metadata: Any, buffer_size: int) -> Any:
+    options = {"metadata": metadata, "buffer_size": buffer_size, **_OPTIONS}
+    return pyarrow.parquet.ParquetFile(pa.PythonFile(file, "r"), **options).reader
 
 
 def _ranges(chunks: Sequence[Any]) -> list[tuple[int, int]]:
@@ -228,6 +273,17 @@ def _ranges(chunks: Sequence[Any]) -> list[tuple[int, int]]:
         min(c.data_page_offset, c.dictionary_page_offset or c.data_page_offset) for c in chunks
     )
     return sorted((at, at + c.total_compressed_size) for at, c in zip(starts, chunks, strict=True))
+
+
+def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Columns mostly lie end to end."""
+    joined = ranges[:1]
+    for start, stop in ranges[1:]:
+        if start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 def _has_floats(kind: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -66,6 +66,9 @@ class PartsTable(ArrowTable):
             for part, file in enumerate(self.files)
             for number in range(file.group_count)
         ]
+        firsts: dict[Any, int] = {}
+        self._first_alike = [firsts.setdefault(f.schema, at) for at, f in enumerate(self.files)]
+        self._found: dict[Hashable, tuple[list[Member | None], tuple[Member, ...]]] = {}
         self._edges: np.ndarray | None = None
         self._uses: Counter[int] = Counter()
         self._loaded: dict[int, list[Piece]] = {}
@@ -131,8 +134,7 @@ class PartsTable(ArrowTable):
     ) -> Iterator[list[Piece]]:
         """The group's rows, or these ascending ones of them, with a piece for each place."""
         file, kept = self.files[group.part], group.stored_rows()
-        members = [self.member(group.part, place) for place in places]
-        stored = [member for member in members if member is not None]
+        members, stored = self._members_of(group.part, tuple(places))
         if not stored:
             count = self.length_of(group) if rows is None else len(rows)
             yield [self._unstored(group.part, place, count) for place in places]
@@ -154,6 +156,15 @@ class PartsTable(ArrowTable):
                     else self._unstored(group.part, place, count)
                     for place, member in zip(places, members, strict=True)
                 ]
+
+    def _members_of(
+        self, part: int, places: tuple[int, ...]
+    ) -> tuple[list[Member | None], tuple[Member, ...]]:
+        """For each place, and those that are stored. Files of one schema share the answer."""
+        if (found := self._found.get(key := (self._first_alike[part], places))) is None:
+            members = [self.member(part, place) for place in places]
+            found = self._found[key] = members, tuple(filter(None, members))
+        return found
 
     def _unstored(self, part: int, place: int, count: int) -> Piece:
         origin, folders = self.files[part].label, self._in_folders[part]

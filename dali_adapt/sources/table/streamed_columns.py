@@ -31,7 +31,7 @@ from .witnesses import Witness
 
 RAGGED = RowType(OBJECT, (), ragged=True)
 _ROWS_SAMPLED_FOR_SIZE = 64
-_TILE_BYTES, _FEWEST_TILE_ROWS = 256 << 10, 256  # of a stack, which stay in the processor's cache
+_TILE_BYTES, _FEWEST_TILE_ROWS = 2 << 20, 1024  # of a stack, which stay in the processor's cache
 _SCRATCH_BYTES = 16 << 20
 
 
@@ -98,6 +98,24 @@ class Converter:
         return cells
 
 
+class GroupChunking(Chunking):
+    """Each run is one chunk, so groups are looked up among the rows, and not row by row."""
+
+    def touched(self, rows: np.ndarray) -> list[tuple[int, int, int]]:
+        """Each group that has some of these ascending rows, with their start and stop in them."""
+        if not len(rows):
+            return []
+        first, last = range_of(self.edges, rows[[0, -1]]).tolist()
+        cuts = np.searchsorted(rows, self.edges[first : last + 2])
+        at = np.flatnonzero(cuts[1:] > cuts[:-1])
+        return list(
+            zip((first + at).tolist(), cuts[at].tolist(), cuts[at + 1].tolist(), strict=True)
+        )
+
+    def rows_decoded_for(self, rows: np.ndarray) -> int:
+        return sum(int(self.rows_per_chunk[group]) for group, _, _ in self.touched(rows))
+
+
 class GroupColumn(Column):
     """What one column and a stack of them have in common."""
 
@@ -110,20 +128,19 @@ class GroupColumn(Column):
         super().__init__(label, row_type, int(table.edges[-1]))
         self._table, self._converters = table, converters
         self._places = [converter.place for converter in converters]
+        self._groups = GroupChunking(table.edges, np.diff(table.edges))
         if self.length:
-            self.chunking = Chunking(table.edges, np.diff(table.edges))
+            self.chunking = self._groups
 
     def converted(self, rows: np.ndarray) -> Iterator[tuple[slice, list[Rows]]]:
         """Some of these ascending rows at a time: their places, and each column's values."""
-        if not len(rows):
-            return
-        table, edges = self._table, self._table.edges
-        first, last = range_of(edges, rows[[0, -1]]).tolist()
-        cuts = np.searchsorted(rows, edges[first : last + 2])
-        for index in np.flatnonzero(np.diff(cuts)).tolist():
-            (start, stop), (low, high) = cuts[index : index + 2], edges[first + index :][:2]
-            group = table.groups[first + index]
-            within = None if stop - start == high - low else rows[start:stop] - low
+        table = self._table
+        for index, start, stop in self._groups.touched(rows):
+            group, is_whole = (
+                table.groups[index],
+                stop - start == self._groups.rows_per_chunk[index],
+            )
+            within = None if is_whole else rows[start:stop] - table.edges[index]
             for pieces in table.batches(group, self._places, within):
                 places = slice(start, start := start + len(pieces[0].column))
                 pairs = zip(self._converters, pieces, strict=True)
@@ -237,9 +254,14 @@ class StreamedStack(GroupColumn):
                 for layer in self._layers
             ]
             for start in range(0, len(stack), step):
-                tile = stack[start : start + step]
-                for place, array in enumerate(arrays):
-                    tile[..., place] = array[start : start + step]
+                # Turning a tile round takes half as long as writing each column to its place.
+                tile = np.concatenate(
+                    [one[start : start + step] for one in arrays], dtype=out.dtype
+                )
+                turned = np.moveaxis(
+                    tile.reshape(len(arrays), len(tile) // len(arrays), *out.shape[1:-1]), 0, -1
+                )
+                stack[start : start + step] = turned
 
     def _dense(self, layer: Converter, found: Rows, numbers: np.ndarray) -> np.ndarray:
         shape = self.row_type.shape[:-1]

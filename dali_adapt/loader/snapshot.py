@@ -8,27 +8,44 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, TensorDataset
 
 from ..backends.choice import BackendChoice
 from ..engines.base import Engine
 from ..engines.budget import Budget, all_for_slabs, divide_memory
 from ..engines.settings import Settings
+from ..errors import warn
 from ..order.samplers import gives_fixed_rows
 from ..order.shuffle import Order
 from ..order.state import describe_order, digest
 from ..sources.base import Source
 from ..sources.readers.base import Reader
-from ..sources.wrappers import reader_of
+from ..sources.readers.zipped import warn_of_unequal_segments, zipped_in
+from ..sources.readers.zipped_fields import ZippedFields
+from ..sources.wrappers import leaves_of, reader_of
+from ..transforms.base import Transform
 from .build import dataset_engine, source_engine
+from .slow_roads import LOSSES, wasted_source
+
+_GOES_ON = "This loader goes on with"
+_ANEW = "At the end of an epoch, make a new loader and call set_epoch in place of load_state_dict."
 
 
 class DatasetSnapshot:
-    def __init__(self, dataset: Any, settings: Settings) -> None:
+    """``as_released`` gives a StackDataset the order and the identity of an ordinary Dataset, which
+    the first release took it for."""
+
+    def __init__(self, dataset: Any, settings: Settings, as_released: bool = False) -> None:
         self._dataset = dataset
         self._settings = settings
         self.is_stream = isinstance(dataset, IterableDataset)
-        self.reader = _batch_reader(dataset, settings)
+        self.is_as_released = as_released and has_stack(dataset)
+        reader = _batch_reader(dataset, settings)
+        # Why a StackDataset of sources is read sample by sample after all.
+        self.obstacle = reader and _obstacle(reader, dataset, settings, self.is_as_released)
+        self.reader = None if self.obstacle else reader
+        if self.reader is not None:
+            _warn_of_stacks(self.reader, settings)
         self.has_own_order = settings.user_sampler is None and not self.is_stream
         self.keeps_position = not self.is_stream and (settings.in_order or bool(self.reader))
         self._cached_length = self.length if settings.cache else None
@@ -51,12 +68,15 @@ class DatasetSnapshot:
 
     def start(self, choice: BackendChoice) -> Engine:
         if self.reader is None:
+            matters = self._settings.collates and not self._settings.cache
+            if matters and (waste := self.obstacle or wasted_source(self._dataset, True)):
+                warn(waste)
             return dataset_engine(self._dataset, self._settings, choice)
         return source_engine(self.reader, self.budget, self._settings, choice)
 
     def identity(self) -> tuple[int | None, str]:
         """The number of rows, and a digest."""
-        if self.reader is not None:
+        if self.reader is not None and not self.is_as_released:
             return self.length, self._reader_digest
         sized = not self.is_stream and hasattr(type(self._dataset), "__len__")
         return self.length if sized else None, digest(_subset_indices(self._dataset))
@@ -91,34 +111,84 @@ class DatasetSnapshot:
         assert self.reader is not None
         settings = self._settings
         divide = all_for_slabs if settings.cache else divide_memory
-        return divide(self.reader, settings.memory_limit, settings.shuffle)
+        budget = divide(self.reader, settings.memory_limit, settings.shuffle)
+        if self.is_as_released and settings.shuffle and budget.order.blocks is not None:
+            budget.order = Order(self.length, True, None, -(-self.length // budget.window_rows))
+            warn(
+                f"{_GOES_ON} the uniform shuffle that an earlier release gave a StackDataset, so "
+                f"it decodes each chunk many times. {_ANEW}"
+            )
+        return budget
 
 
 def is_of_sources(dataset: Any) -> bool:
-    return all(isinstance(leaf, Source) for leaf in _leaves(dataset))
+    return all(isinstance(leaf, Source) for leaf in leaves_of(dataset))
 
 
-def _leaves(dataset: Any) -> list[Any]:
-    return [one for one in _nested(dataset) if not isinstance(one, (Subset, ConcatDataset))]
+def has_stack(dataset: Any) -> bool:
+    return any(isinstance(one, StackDataset) for one in _nested(dataset))
+
+
+def _warn_of_stacks(reader: Reader, settings: Settings) -> None:
+    for stack in zipped_in(reader):
+        warn_of_unequal_segments(stack)
+        if settings.cache and stack.has_clips:
+            warn(
+                "The cache keeps each clip of a StackDataset's parts whole, and random ones are "
+                "drawn only once. Use Clips(StackDataset(...)), whose rows it keeps once each."
+            )
+
+
+def keys_of_whole_parts(reader: Reader, settings: Settings) -> list[Any]:
+    """Those of ``transform`` that give a callable a StackDataset's part as a list or a dict."""
+    if not isinstance(fields := reader.fields, ZippedFields) or settings.collate_fn:
+        return []
+    return [
+        key
+        for key, steps in settings.transform.items()
+        if fields.names_a_container(key) and steps and not isinstance(steps[0], Transform)
+    ]
+
+
+def _obstacle(reader: Reader, dataset: Any, settings: Settings, as_released: bool) -> str | None:
+    if has_stack(dataset) and (keys := keys_of_whole_parts(reader, settings)):
+        return (
+            f"transform[{keys[0]!r}] gives a callable a whole part of the StackDataset, so that is "
+            f"read one row at a time. {LOSSES} Name a field, or use batch_transform."
+        )
+    # Random clips were drawn once, and with in_order=False the place was not kept.
+    if as_released and (reader.has_clips or not settings.in_order):
+        return f"{_GOES_ON} reading a StackDataset row by row, as an earlier release did. {_ANEW}"
+    return None
 
 
 def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
     """None where only a DataLoader's way of reading gives a DataLoader's result."""
+    reader = _reader_for(dataset, settings)
+    is_stack = reader and has_stack(dataset)  # and not Clips of one, whose reader is shared
+    if reader and is_stack and settings.collate_fn and isinstance(reader.fields, ZippedFields):
+        reader.fields = reader.fields.of_samples()
+    return reader
+
+
+def _reader_for(dataset: Any, settings: Settings) -> Reader | None:
     if not settings.collates:
         return None
     if is_of_sources(dataset):
         return reader_of(dataset)
-    leaves = _leaves(dataset)
+    leaves = leaves_of(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
     special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
     sampler = settings.user_sampler
     foreseeable = sampler is None or gives_fixed_rows(sampler, settings.sampler is None)
-    if settings.collate_fn or settings.worker_init_fn or special or not foreseeable:
+    has_source = any(isinstance(leaf, Source) for leaf in leaves)
+    may_change = settings.collate_fn or settings.worker_init_fn or not foreseeable
+    if special or (may_change and not (has_source and has_stack(dataset))):
         return None
     try:
         return reader_of(dataset)
     except (TypeError, ValueError, AttributeError):  # such as parts whose types torch would promote
-        if any(isinstance(leaf, Source) for leaf in leaves):
+        if has_source:
             raise
         return None
 

@@ -10,8 +10,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ...sources.hdf5.find import SPARSE_CURE, is_bare_dimension, is_sparse_matrix
+from ...errors import DataError
+from ...sources.hdf5.find import is_bare_dimension
 from ...sources.hdf5.packing import misleading_attributes, packing_attributes
+from ...sources.hdf5.sparse import csr_shape, is_sparse_matrix
 
 SPARSE = "a part of a sparse matrix"
 
@@ -23,7 +25,10 @@ _ANNDATA_CELLS = re.compile(r"/(X|raw/X|(layers|obsm)(/.*)?|obs(/(?!_index$)[^/]
 def role_of_group(group: h5py.Group, path: str, remarks: list[str]) -> str:
     """What everything within it is, if that is not data."""
     if is_sparse_matrix(group):
-        remarks.append(f"{path!r} is a sparse matrix, which HDF5Source cannot read. {SPARSE_CURE}")
+        try:
+            csr_shape(group, f"sparse matrix {path!r}")
+        except DataError as error:
+            remarks.append(str(error))
         return SPARSE
     if "pandas_type" in group.attrs:
         remarks.append(
@@ -59,6 +64,14 @@ def first_dimension(dataset: h5py.Dataset) -> Hashable:
         return hash(dataset.id)
     scales = dataset.attrs.get("DIMENSION_LIST", ())
     return hash(dataset.file[scales[0][0]].id) if len(scales) and len(scales[0]) else None
+
+
+def axis_names(dataset: h5py.Dataset) -> tuple[str, ...]:
+    """Those of its dimensions, if all have one and it is no coordinate itself."""
+    scales = dataset.attrs.get("DIMENSION_LIST", ())
+    if not all(map(len, scales)):
+        return ()
+    return tuple(posixpath.basename(dataset.file[own[0]].name) for own in scales)
 
 
 def packed_by(dataset: h5py.Dataset) -> tuple[str, ...]:

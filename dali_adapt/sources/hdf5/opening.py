@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -16,9 +16,10 @@ from ...errors import DataError, warn
 from ...rows.fields import Fields
 from ...rows.ranges import edges_of
 from ..column import MemoryColumn
-from ..paths import find_files
+from ..paths import Pattern
 from ..readers.columns import ColumnReader, Located, require_equal_lengths
 from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
+from ..regions import RegionSpec, resolve, value_under
 from .alike import MappedModel
 from .attributes import attribute_of, segment_column
 from .columns import HDF5Column, member_of
@@ -26,10 +27,13 @@ from .dataset import DatasetInfo, StoredRows
 from .default_fill import warn_of_default_fill
 from .file import HDF5File, OpenFiles
 from .find import Member, find_dataset, find_segments, is_bare_dimension
+from .group_fields import GroupFields
 from .layout import describe, stored_rows
 from .links import holder_of
 from .packing import misleading_attributes, packing_attributes, packing_of
 from .progress import OpeningProgress
+from .region import under_region
+from .time_units import warn_of_time_units
 
 MOST_SEGMENTS = 2_000_000
 ONLY_CONSTANTS = (
@@ -42,12 +46,13 @@ _MOST_VALUE_BYTES = 256  # of a dataset that is kept in memory, as an attribute 
 class HDF5Arguments(NamedTuple):
     """The arguments of an HDF5Source."""
 
-    patterns: list[tuple[str, str]]
+    patterns: list[Pattern]
     group: str | tuple[str, ...]
     axis: int | None
     constants: frozenset[str]
     fields: Fields
     decode: bool | None
+    regions: Mapping[str, RegionSpec]
 
 
 class Segment(NamedTuple):
@@ -61,12 +66,12 @@ class Segment(NamedTuple):
 
 
 def open_segments(
-    arguments: HDF5Arguments, known: Sequence[Segment] | None
+    arguments: HDF5Arguments, known: Sequence[Segment] | None, files: OpenFiles
 ) -> tuple[ColumnReader, list[Segment]]:
     """With ``known`` segments, read exactly those, whatever has been added since."""
-    opener = _Opener(arguments, warns=known is None)
+    opener = _Opener(arguments, files, warns=known is None)
     progress = OpeningProgress(" files" if arguments.group in ("", "/") else " groups")
-    try:
+    with files, contextlib.closing(progress):
         segments = []
         coming = (
             _found(arguments, opener.files) if known is None else zip(known, repeat(len(known)))
@@ -75,14 +80,11 @@ def open_segments(
             segments.append(opener.add(segment))
             progress.show(len(segments), total)
         return opener.finish(segments)
-    finally:
-        progress.close()
-        opener.files.drop_handles()
 
 
 def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment, int]]:
     """Each segment, and how many there will be if the files to come are like those so far."""
-    paths, count = list(find_files(arguments.patterns)), 0
+    paths, count = files.find(arguments.patterns), 0
     names = arguments.fields.names()
     for seen, path in enumerate(paths, 1):
         groups = find_segments(files[path].handle(), arguments.group, names, path)
@@ -97,9 +99,9 @@ def _found(arguments: HDF5Arguments, files: OpenFiles) -> Iterator[tuple[Segment
 
 
 class _Opener:
-    def __init__(self, arguments: HDF5Arguments, warns: bool) -> None:
+    def __init__(self, arguments: HDF5Arguments, files: OpenFiles, warns: bool) -> None:
         """It ``warns`` of doubtful fields, unless that was done when the source was made."""
-        self.files = OpenFiles()
+        self.files = files
         self._arguments = arguments
         self._names = arguments.fields.names()
         self._computed = ComputedNames(arguments.constants)
@@ -107,6 +109,8 @@ class _Opener:
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
         self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._groups = GroupFields(arguments.axis, arguments.constants, self._open, warns)
+        self._segment_count = 0
         self._warns = warns
         self._ambiguous: set[str] = set()
         self._left_packed = ""  # the first such dataset, in words
@@ -120,6 +124,7 @@ class _Opener:
             raise DataError(
                 f"Cannot read {place}: the file may be damaged ({error}). Try a fresh copy."
             ) from error
+        self._segment_count += 1
         if not lengths and self._arguments.axis is not None:
             computes = any(name in NUMBER_FIELDS for name in self._names)
             raise no_rows_error(self._names) if computes else ValueError(ONLY_CONSTANTS)
@@ -150,12 +155,19 @@ class _Opener:
             if self._computed.has(
                 name, group if isinstance(group, h5py.Group) else (), segment.place
             ):
+                resolve(arguments.regions.get(name, ()), (), f"field {name!r}")
                 continue
             if "@" in name and (value := attribute_of(group, name, segment.place)) is not None:
+                if name in arguments.regions:
+                    label = f"attribute {name!r} of {segment.place}"
+                    value = value_under(arguments.regions[name], value, label)
                 self._attributes[name].append(value)
                 continue
             constant, model = name in arguments.constants, self._models.get(name)
             if (part := model.like_it(group, file, self._with_packing) if model else None) is None:
+                if (rows := self._groups.add(name, group, file, self._segment_count)) is not None:
+                    lengths[name] = rows
+                    continue
                 dataset, member = self._find(group, file, name, segment, met)
                 if self._warns and name not in self._members and is_bare_dimension(dataset):
                     warn(
@@ -242,10 +254,16 @@ class _Opener:
         for name, values in self._attributes.items():
             column = segment_column(values, [f"attribute {name!r} of {s.place}" for s in segments])
             located[name] = Located(column, column.row_type, column.label, per_segment=True)
+        for name, grouped in self._groups.columns(self._parts, lengths, arguments.regions):
+            located[name] = Located(grouped, grouped.row_type, f"field {name!r} ({grouped.label})")
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, parts in self._parts.items():
             if self._warns and arguments.decode is not False:
-                warn_of_default_fill([part.info for part in parts])
+                warn_of_default_fill(infos := [part.info for part in parts])
+                warn_of_time_units(infos)
+            if name in arguments.regions:
+                parts[:] = under_region(parts, arguments.regions[name], self._members[name])
+                self._members[name] = ()
             if _differ_in_number_type(parts):
                 column, constant = _values_of(parts), name in arguments.constants
                 label = f"field {name!r} ({column.label})"

@@ -135,10 +135,9 @@ def test_a_sparse_matrix_is_called_one_and_both_cures_work(form):
         def read(self, rows, names):
             return {"t": self.rows[0](matrix.tocsr()[rows])}
 
-    for refused in (lambda: ArraySource(matrix), lambda: Dense([lambda rows: rows] * 3)[:]):
-        with pytest.raises(DataError, match=r"sparse matrix.*toarray\(\)"):
-            refused()
-    assert ArraySource(matrix.toarray())[:].equal(torch.eye(3).double())
+    with pytest.raises(DataError, match=r"sparse matrix.*CSR matrix.*toarray\(\)"):
+        Dense([lambda rows: rows] * 3)[:]
+    assert ArraySource(matrix.tocsr())[:].equal(torch.eye(3).double())
     assert Dense([lambda rows: rows.toarray()] * 3)[:][0].equal(torch.eye(3).double())
 
 

@@ -61,6 +61,7 @@ class Reader(ABC):
 
     reads_ahead = True  # False where users expect changes made between epochs to show
     most_read_seconds: float | None = None  # for one slab, where small rows can be slow to read
+    asked: object = ()  # as plain data, the arguments that chose its rows within their files
     has_clips = False  # whether one stored row may serve several samples
     rows_in_a_sample = 1  # stored ones, on average, where a sample's type does not tell
     _segment_names: Sequence[Any] | np.ndarray | None = None

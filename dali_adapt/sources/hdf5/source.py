@@ -124,6 +124,8 @@ class HDF5Source(BuiltInSource):
         self._stamps: list[Any] = [tuple(f.stamp) for f in files if isinstance(f.stamp, Stamp)]
         self._remote = opened.saved()
         self._segments: list[Any] = list(map(tuple, segments))
+        places, axis = [(s.group, s.length) for s in segments], self._hdf5_arguments().axis
+        reader.asked = places, axis, bool(self._decode), sorted(self._regions.items())
         return reader
 
     def _hdf5_arguments(self) -> HDF5Arguments:

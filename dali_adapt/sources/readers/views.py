@@ -202,7 +202,7 @@ class ReaderView(Reader):
 
 def rows_in_a_sample(reader: Reader) -> int:
     """How many stored rows a sample has on average, where its type does not tell: in Segments."""
-    return reader.rows_in_a_sample if isinstance(reader, ReaderView) else 1
+    return reader.rows_in_a_sample
 
 
 def columns_of(reader: Reader, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:

@@ -14,6 +14,7 @@ from ..errors import missing_file
 from ..storage.objects import RemoteObject, matching, open_objects
 from ..storage.open_files import OpenFile, local_path_of
 from ..storage.remote import RemoteFile, RemoteStamp
+from ..storage.store import Store
 from ..storage.urls import is_url, public_name
 
 # A local name or pattern with the folder that it is relative to, or else "" with a URL or an open
@@ -114,4 +115,6 @@ def reopened(saved: tuple[Any, ...], storage_options: StorageOptions) -> RemoteF
     origin, *stamp = saved
     if not isinstance(origin, str):
         return OpenFile(origin, RemoteStamp(*stamp))
-    return RemoteObject(origin, checked_options(storage_options), RemoteStamp(*stamp))
+    return RemoteObject(
+        origin, Store.of(origin, checked_options(storage_options)), RemoteStamp(*stamp)
+    )

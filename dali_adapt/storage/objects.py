@@ -14,16 +14,16 @@ from .clients import Transfer, Version
 from .failures import Cause, Failure, explained, opening_error
 from .remote import RemoteFile, RemoteStamp, Request
 from .store import Store
-from .urls import public_name, scheme_of, split_query
+from .urls import public_name, scheme_of, server_of, split_query
 
 # Some stores answer for a missing object as for another version.
 _CHANGES = {Cause.CHANGED: "has been replaced or removed", Cause.MISSING: "has been removed"}
 
 
 class RemoteObject(RemoteFile):
-    def __init__(self, url: str, options: Mapping[str, Any], stamp: RemoteStamp) -> None:
+    def __init__(self, url: str, store: Store, stamp: RemoteStamp) -> None:
         super().__init__(url, stamp)
-        self._store = Store.of(url, options)
+        self._store = store
 
     def release(self) -> None:
         self._store.release()
@@ -65,10 +65,11 @@ def matching(pattern: str, options: Mapping[str, Any]) -> list[str]:
 def open_objects(urls: Iterable[str], options: Mapping[str, Any]) -> dict[str, RemoteObject]:
     """Each one's first block tells its size and version. A signed URL may not allow a HEAD."""
     firsts = {url: Transfer(url, 0, memoryview(bytearray(BLOCK_BYTES)), None) for url in urls}
-    by_store = defaultdict(list)
+    by_server, stores = defaultdict(list), {}
     for url, first in firsts.items():
-        by_store[Store.of(url, options)].append(first)
-    for store, transfers in by_store.items():
+        by_server[server_of(url)].append(first)
+    for server, transfers in by_server.items():
+        store = stores[server] = Store.of(transfers[0].url, options)
         if (failure := store.fetch(transfers)) is not None:
             store.release()
             if failure.cause is Cause.CHANGED and firsts[failure.url].version is None:
@@ -78,6 +79,7 @@ def open_objects(urls: Iterable[str], options: Mapping[str, Any]) -> dict[str, R
     objects = {}
     for url, first in firsts.items():
         assert first.version is not None
-        objects[url] = RemoteObject(url, options, RemoteStamp(public_name(url), *first.version))
+        stamp = RemoteStamp(public_name(url), *first.version)
+        objects[url] = RemoteObject(url, stores[server_of(url)], stamp)
         objects[url].head = bytes(first.buffer)
     return objects

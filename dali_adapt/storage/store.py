@@ -23,7 +23,7 @@ from ..runtime.process import Owner
 from ..runtime.threads import asked_to_stop
 from .clients import MOST_CONNECTIONS, Client, Transfer, client_for
 from .failures import Cause, Failure, failure_of
-from .urls import scheme_of
+from .urls import server_of
 
 Value = TypeVar("Value")
 
@@ -84,9 +84,8 @@ class Store:
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any]) -> Store:
         """Sources with the same settings share one, and so its thread and its connections."""
-        scheme, host = scheme_of(url), url.partition("://")[2].partition("/")[0]
         names = [name for name in os.environ if name.startswith("AWS_")]
-        key = (scheme, host, url.partition("::")[2], options, {n: os.environ[n] for n in names})
+        key = (server_of(url), options, {n: os.environ[n] for n in names})
         if (store := next((one for one in list(_stores) if one.key == key), None)) is None:
             _stores.add(store := cls(url, options, key))
         return store
@@ -173,10 +172,10 @@ class _Session:
         client, waiting = await self._connected(transfers[0].url), iter(transfers)
 
         async def work() -> None:
-            for transfer in waiting:
-                async with self._room:
+            async with self._room:  # kept throughout, so that earlier reads end first
+                for transfer in waiting:
                     await self._tried(partial(self._get, client, transfer), transfer.url, tally)
-                tally[BYTES_FETCHED] += transfer.done
+                    tally[BYTES_FETCHED] += transfer.done
 
         workers = [asyncio.create_task(work()) for _ in transfers[:_IN_FLIGHT_FOR_A_READ]]
         try:

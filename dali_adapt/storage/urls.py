@@ -23,6 +23,11 @@ def scheme_of(url: str) -> str:
     return url.partition(":/")[0].lower()
 
 
+def server_of(url: str) -> tuple[str, str, str]:
+    """What URLs have in common that one client can read: scheme, host, and any chained URL."""
+    return scheme_of(url), url.partition("://")[2].partition("/")[0], url.partition("::")[2]
+
+
 def split_query(url: str) -> tuple[str, str]:
     """What comes before the query, and the query with its question mark."""
     mark = re.search(r"\?", url) if _OVER_HTTP.search(url) else _QUERY.search(url)

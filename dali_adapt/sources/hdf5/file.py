@@ -80,7 +80,7 @@ class HDF5File:
             return None
 
     def mapped_at(self, ranges: Ranges, label: str) -> np.ndarray | None:
-        """As ``mapped``, for a read of these ranges alone. Of a remote file, only they are there."""
+        """As ``mapped``, for a read of these ranges. Of a remote file, only they are there."""
         if self.remote is not None:
             with contextlib.suppress(OSError):  # no room for so many addresses
                 return self.remote.sparse_copy(*ranges(), label)

@@ -1,4 +1,4 @@
-"""Train a classifier of cell types on sparse counts, from h5ad files with categories of their own."""
+"""Train a classifier of cell types on sparse counts, from h5ad files whose categories differ."""
 
 from __future__ import annotations
 

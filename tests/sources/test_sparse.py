@@ -101,6 +101,7 @@ def test_transforms_get_dense_rows(way):
     for steps, expected in (
         (T.Cast(torch.float32), dense.astype(np.float32)),
         (T.Normalize(1, 2), (dense - 1) / 2),
+        (T.PerSample(lambda row: row.astype(np.float32)), dense),
         (normalize, (dense - normalize.mean) / normalize.std),
         ([T.Cast(torch.float32), torch.log1p], np.log1p(dense)),
     ):
@@ -111,7 +112,7 @@ def test_transforms_get_dense_rows(way):
 
 
 @pytest.mark.parametrize("cache", [None, "host", "disk", "device"])
-def test_with_clips_stacks_and_dense_parts(cache, way):
+def test_with_clips_and_dense_parts(cache, way):
     matrix = counts(40, 30)
     dense, source = matrix.toarray(), ArraySource(matrix)
     options = {"cache": cache, "backend": way}

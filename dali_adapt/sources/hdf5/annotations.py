@@ -14,7 +14,7 @@ from ...rows.dtypes import OBJECT, RowType
 from ...rows.ranges import edges_of, range_of
 from ...storage.base import Watched
 from ..column import Column
-from .sparse import text_attribute
+from .sparse import OpenDataset, text_attribute
 
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
 
@@ -36,7 +36,10 @@ def is_annotation(group: h5py.Group) -> bool:
     return text_attribute(group, "encoding-type") in ("categorical", *_NULLABLE)
 
 
-def read_annotation(group: h5py.Group, label: str, files: tuple[Watched, ...]) -> Annotation:
+def read_annotation(group: h5py.Group, label: str, open_dataset: OpenDataset) -> Annotation:
+    # Opening also loads the plug-ins that filters need.
+    datasets = [one for one in group.values() if isinstance(one, h5py.Dataset) and one.shape]
+    files = tuple(dict.fromkeys(file for one in datasets for file in open_dataset(one).files))
     if text_attribute(group, "encoding-type") in _NULLABLE:
         values, mask = _values(group, "values", label), _values(group, "mask", label)
         if mask.shape != values.shape or mask.dtype.kind not in "biu":

@@ -19,14 +19,14 @@ from .dataset import StoredRows
 from .file import HDF5File
 from .sparse import HDF5Matrix, digest_of_genes, is_sparse_matrix
 
-OpenDataset = Callable[[h5py.Dataset, HDF5File, int], StoredRows]
+OpenAlongAxis = Callable[[h5py.Dataset, HDF5File, int], StoredRows]
 
 
 class GroupFields:
     """Those that are met while a source is opened."""
 
     def __init__(
-        self, axis: int | None, constants: Collection[str], open_dataset: OpenDataset, warns: bool
+        self, axis: int | None, constants: Collection[str], open_dataset: OpenAlongAxis, warns: bool
     ) -> None:
         self._axis, self._constants = axis, constants
         self._open, self._warns = open_dataset, warns
@@ -48,13 +48,17 @@ class GroupFields:
                 f"The {label} can be read only row by row. Leave axis= at 0, and do not list it in "
                 "constants=."
             )
+
+        def open_dataset(dataset: h5py.Dataset) -> StoredRows:
+            return self._open(dataset, file, 0)
+
         part: HDF5Matrix | Annotation
         if is_matrix:
-            part = HDF5Matrix(group, label, lambda dataset: self._open(dataset, file, 0))
+            part = HDF5Matrix(group, label, open_dataset)
             if self._warns and (genes := digest_of_genes(group)):
                 self._genes[name].setdefault(genes, file.path)
         else:
-            part = read_annotation(group, label, (file,))
+            part = read_annotation(group, label, open_dataset)
         self._parts[name][segment] = part
         return part.length
 

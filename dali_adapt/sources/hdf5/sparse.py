@@ -107,11 +107,11 @@ class HDF5Matrix(Matrix):
                 f"and type {indices.dtype}. Both need one axis, and indices are integers. Write "
                 "the matrix again."
             )
+        # Before anything is read, since opening loads the plug-ins that filters need.
+        *parts, _ = watched = list(map(open_dataset, (indices, data, indptr)))
         self.indptr = np.asarray(indptr[()])
         self.check_structure(len(indices), len(data))
-        parts = open_dataset(indices), open_dataset(data)
         self._indices, self._values = map(_Array, parts)
-        watched = (*parts, open_dataset(indptr))
         self.files = tuple(dict.fromkeys(file for part in watched for file in part.files))
         self.worth_caching = any(part.worth_caching for part in parts)
         self.scratch_bytes = max(part.scratch_bytes for part in parts)

@@ -1,5 +1,8 @@
 """Files of cells, as anndata and 10x write them."""
 
+import contextlib
+import warnings
+
 import h5py
 import numpy as np
 
@@ -14,9 +17,13 @@ def counts(rows, genes, density=0.1, dtype=np.float32, seed=0):
     return require("scipy.sparse").csr_matrix(dense.astype(dtype))
 
 
+@contextlib.contextmanager
 def plain_strings():
     """anndata 0.12 cannot write the strings that pandas 3 makes by default."""
-    return require("pandas").option_context("future.infer_string", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The 'future.infer_string' option is deprecated")
+        with require("pandas").option_context("future.infer_string", False):
+            yield
 
 
 def categorical(values, **options):

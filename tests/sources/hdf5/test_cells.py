@@ -17,8 +17,18 @@ from dali_adapt.sources.hdf5.file import HDF5File
 from dali_adapt.sources.patches.source import Patches
 from dali_adapt.sources.segments import Segments
 
-from ...helpers import CORPUS, assert_same, epoch, joined, load, require, traced_memory, write
-from .cells import counts, plain_strings, write_10x, write_csr, write_h5ad
+from ...helpers import (
+    CORPUS,
+    assert_same,
+    epoch,
+    joined,
+    load,
+    require,
+    run_python,
+    traced_memory,
+    write,
+)
+from .cells import categorical, counts, plain_strings, write_10x, write_csr, write_h5ad
 
 FIELDS = ["X", "#row"]
 
@@ -52,6 +62,32 @@ def test_every_matrix_of_a_file_is_what_anndata_reads(tmp_path, compression, sto
     for got, matrix in zip(fields, matrices.values(), strict=True):
         assert_same(got, matrix[rows].toarray())
     assert_same(source[-2][1].numpy(), data.layers["counts"][298].toarray()[0])
+
+
+def test_a_file_whose_filter_is_a_plug_in(tmp_path):
+    zstd, obs = require("hdf5plugin").Zstd.filter_id, {"kind": categorical([*"abababab"])}
+    path = write_h5ad(tmp_path / "a.h5ad", matrix := counts(8, 4000), obs, compression=zstd)
+    code = """
+        import sys, dali_adapt, h5py
+        for field in ("obs/kind", "X"):
+            assert not h5py.h5z.filter_avail(32015)
+            value = dali_adapt.HDF5Source(sys.argv[1], field)[1]
+            print(value if field != "X" else int(value.sum()))
+            h5py.h5z.unregister_filter(32015)
+            for name in [name for name in sys.modules if name.startswith("hdf5plugin")]:
+                del sys.modules[name]
+    """
+    assert run_python(code, path).split() == ["b", str(int(matrix[1].sum()))]
+
+
+def test_matrices_stack_and_may_give_no_rows(tmp_path):
+    spliced, unspliced = counts(20, 30), counts(20, 30, dtype=np.int16, seed=1)
+    path = write_h5ad(tmp_path / "a.h5ad", spliced, layers={"unspliced": unspliced})
+    source = HDF5Source(path, [["X", "layers/unspliced"], "X"])
+    stacked, alone = epoch(load(source, 8))
+    assert_same(stacked, np.stack([spliced.toarray(), unspliced.toarray()], -1))
+    assert_same(alone, spliced.toarray())
+    assert [field.shape for field in source[5:5]] == [(0, 30, 2), (0, 30)]
 
 
 def test_chunks_that_lie_anywhere_in_the_file(tmp_path, storage):
@@ -295,5 +331,5 @@ def test_a_file_that_shrinks_is_an_error(tmp_path, storage):
     storage()
     assert source[299].any()
     os.truncate(path, 4096)
-    with pytest.raises(DataError, match="a.h5"):
+    with pytest.raises(DataError, match=r"a\.h5"):
         source[299]

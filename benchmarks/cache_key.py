@@ -27,7 +27,7 @@ RANKS, BATCH_SIZE, SHAPE = 4, 64, (1, 440, 400)
 
 
 class Rank(NamedTuple):
-    first_batch_seconds: float  # from before the source is made
+    first_batch_seconds: float  # from before the source is made; imports, DALI's too, are done
     rows_decoded: int
     mapped_bytes: int  # of the cache; a page that several ranks map is divided among them
     rows: list[int]
@@ -57,7 +57,7 @@ def _rank(path: Path, rank: int, barrier: Any) -> Rank:
 
 def _run(path: Path) -> list[Rank]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.measure"])  # imports are paid once
+    context.set_forkserver_preload(["benchmarks.measure", "dali_adapt.backends.dali.executor"])
     with context.Manager() as manager, ProcessPoolExecutor(RANKS, context) as pool:
         barrier = manager.Barrier(RANKS, timeout=600)
         return list(pool.map(_rank, [path] * RANKS, range(RANKS), [barrier] * RANKS))

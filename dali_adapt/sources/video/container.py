@@ -138,7 +138,7 @@ def _end_of_boxes(file: BinaryIO, size: int, is_riff: bool) -> int:
 
 def _blocks(file: BinaryIO, size: int) -> Iterator[int]:
     """The track of each block of a Matroska file."""
-    place, end, tracks = 0, size, set()
+    place, end, tracks = 0, size, set[int]()
     while place < end:
         file.seek(place)
         name, name_bytes = _variable_integer(file)

@@ -98,7 +98,7 @@ def _index_of(path: str) -> FrameIndex:
         name, tick = codec.codec.canonical_name, stream.time_base
         rate = float(stream.guessed_rate or stream.average_rate or 0)
         shown = _shown_by_stamps(packets, codec, first)
-        size = first and (first.height, first.width)
+        size: Any = first and (first.height, first.width)
         if len(key_packets) == 2 and _refreshes_gradually(codec, key_packets[1]):
             packets["is_key"] = False
     is_timed = shown is not None
@@ -118,7 +118,8 @@ def _index_of(path: str) -> FrameIndex:
     starts = np.append(0, rows[keys[1:]])
     keyframes = np.column_stack([keys, packets["position"][keys], packets["stamp"][keys]])
     checksums = packets["checksum"].copy()
-    return FrameIndex(name, *size, times, rows, checksums, starts, keyframes, is_timed)
+    height, width = size
+    return FrameIndex(name, height, width, times, rows, checksums, starts, keyframes, is_timed)
 
 
 def _record(packet: Any) -> tuple[Any, ...]:

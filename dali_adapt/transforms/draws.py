@@ -37,8 +37,8 @@ class DrawWatch:
             warn(
                 f"The callable {name} in transform[{self._key!r}] draws random numbers, and is "
                 "called once for each field, so the fields get different draws. To treat them "
-                "alike, use the Random transforms of dali_adapt.transforms, or draw once in your "
-                "loop, for the whole batch. If you mean them to differ, list the callable under "
+                "alike, use the Random transforms of dali_adapt.transforms, or T.PerSample, which "
+                "gets the fields together. If you mean them to differ, list the callable under "
                 "each field's own key."
             )
         return result

@@ -51,7 +51,7 @@ def test_labels_fit_takes_the_sorted_distinct_values(values, classes):
 )
 def test_a_missing_value_is_no_class(values):
     source = ArraySource({"kind": values})
-    with pytest.raises(DataError, match=r"Row 2 of field 'kind'.*unknown="):
+    with pytest.raises(DataError, match=r"Row 2 of array 'kind'.*unknown="):
         T.Labels.fit(source, "kind")
     (batch,) = load(source, 3, transform=T.Labels.fit(source, "kind", unknown=2))
     assert batch["kind"].tolist() == [1, 0, 2]

@@ -78,7 +78,7 @@ def shared_files():
 def nothing_is_left():
     yield
     gc.collect()
-    assert eventually(lambda: not children() and not shared_files())
+    assert eventually(lambda: not children() and not shared_files(), 3)
 
 
 def outcomes(loader):
@@ -340,7 +340,7 @@ def raising(error):
 def assert_only_row_21_fails(loader, kind, words):
     found = outcomes(loader)
     error = found.pop(10)
-    assert type(error) is kind and words in said(error) and "Row 21 of field" in said(error)
+    assert type(error) is kind and words in said(error) and "Row 21 of " in said(error)
     assert [int(n) for (batch,) in found for n in batch] == [*range(20), *range(22, 40)]
     return error
 
@@ -433,7 +433,7 @@ def test_processes_last_through_epochs_and_start_again_after_close():
     assert first.isdisjoint(epoch(loader)[0])
 
 
-def test_spawned_processes_and_the_death_of_their_parent():
+def test_spawned_or_forked_processes_and_the_death_of_their_parent():
     code = """
         import multiprocessing, os, numpy as np
         from dali_adapt import ArraySource, DaliLoader, transforms as T
@@ -442,7 +442,8 @@ def test_spawned_processes_and_the_death_of_their_parent():
             step = T.PerSample(function, processes=1)
             source = ArraySource([np.arange(4)])
             return DaliLoader(source, 4, transform=step, multiprocessing_context=context)
-        kept = [loader(np.negative, "spawn"), loader(lost, "fork"), loader(lost, "spawn")]
+        multiprocessing.set_forkserver_preload(["dali_adapt.loader"])
+        kept = [loader(np.negative, "forkserver"), loader(lost, "fork"), loader(lost, "forkserver")]
         for one in kept:
             try:
                 print(next(iter(one))[0].tolist())

@@ -94,3 +94,23 @@ def test_numbers_between_spaces_are_columns(tmp_path, capsys):
     assert loaded(inspected(capsys, path)) == [[0.5, 0.25], [1, 0]]
     path.write_text("1 2 3\n4 5\n")
     assert loaded(inspected(capsys, path)) == [["1 2 3", "4 5"]]
+
+
+def test_the_members_of_a_struct_are_listed(tmp_path, capsys):
+    columns = {"box": [{"w": 1, "name": "a"}], "file": [{"bytes": b"b", "path": None}]}
+    parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    printed = inspected(capsys, tmp_path / "a.parquet")
+    assert "box.name" in printed and "stream" not in printed and not remarks(printed)
+    assert loaded(printed) == [[b"b"], [1], ["a"]]
+
+
+def test_a_large_table_is_streamed_and_hardly_read(tmp_path, capsys, http, monkeypatch):
+    values = np.random.default_rng(0).random((3, 100_000))
+    parquet.write_table(pa.table(list(values), list("abc")), path := tmp_path / "a.parquet", 1000)
+    monkeypatch.setattr("dali_adapt.cli.inspect.table._BYTES_WORTH_STREAMING", 1 << 20)
+    printed = inspected(capsys, f"{http.url}/a.parquet")
+    assert http.bytes_sent < path.stat().st_size / 8
+    assert "100,000" in printed and "so stream=True leaves it" in remarks(printed)
+    stack, last = loaded(printed)
+    assert "stream=True)" in printed.replace(",\n", "") and np.array_equal(stack, values[:2].T)
+    assert last == values[2].tolist()

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from .base import Wanted
-from .filtering import RowFilter, parsed_column
+from .filtering import RowFilter, parsed_column, wanted_for
 from .members import Member
 from .parquet import ParquetFile
 from .parts import Group, PartsTable
@@ -31,7 +31,7 @@ class _Scan:
         self._table, self._filter = table, row_filter
         self._places = table.mentioned(row_filter)
         self._in_folders = {
-            name: parsed_column(*table.folder_cells(place, types.get(name), None))
+            name: parsed_column(*table.folder_cells(place, wanted_for(name, types), None))
             for name, place in self._places.items()
             if table.is_in_folders(place)
         }

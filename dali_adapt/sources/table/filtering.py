@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyarrow import acero, types
 
 from ...errors import DataError, nearest_first
-from ..tabular import TIME, Cells, Kind
+from ..tabular import TIME, Cells, Kind, plain_name
 from .arrow_cells import plain
 from .base import Table, Wanted
 
@@ -90,7 +90,7 @@ class FilteredText(Table):
     def __init__(self, table: Table, row_filter: RowFilter, types: Mapping[str, Wanted]) -> None:
         self.label, self.names, self._table = table.label, table.names, table
         columns = {
-            name: parsed_column(*table.column(name, types.get(name), None))
+            name: parsed_column(*table.column(name, wanted_for(name, types), None))
             for name in self.names
             if row_filter.mentions(name)
         }
@@ -135,6 +135,11 @@ def comparable(column: Any) -> Any:
     members = list(map(comparable, column.flatten()))
     names = [field.name for field in column.type]
     return pa.StructArray.from_arrays(members, names, mask=column.is_null())
+
+
+def wanted_for(name: str, given: Mapping[str, Wanted]) -> Wanted:
+    """``dtypes`` may spell a name as ``fields`` does."""
+    return next((one for own, one in given.items() if plain_name(own) == plain_name(name)), None)
 
 
 def parsed_column(kind: Kind, cells: Cells) -> Any:

@@ -12,7 +12,7 @@ from ...errors import MissingExtraError
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..readers.numbers import NUMBER_FIELDS
-from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, series_edges
+from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, plain_name, series_edges
 from .base import ColumnPosition, CsvOptions, Table, Wanted, checked_dtype, warn_of_rounded_stack
 
 
@@ -73,9 +73,6 @@ class TableSource(BuiltInSource):
         series = [] if segment_by is None else [_as_names(segment_by, asked)]
         fills = by_field("fill", fill, names)
         wanted = list(dict.fromkeys(names + series))
-        types = {
-            n: checked_dtype(n, given) for n, given in by_field("dtypes", dtypes, wanted).items()
-        }
         options = CsvOptions.checked(header, delimiter, decimal, encoding)
         if not isinstance(stream, bool):
             raise TypeError(f"stream must be True or False, not {stream!r:.80}")
@@ -89,6 +86,13 @@ class TableSource(BuiltInSource):
         from .stream import open_stream
 
         row_filter = None if filter is None else RowFilter(filter)
+        if row_filter is not None and isinstance(dtypes, Mapping):
+            known = set(map(plain_name, wanted))
+            wanted += [
+                n for n in map(str, dtypes) if row_filter.mentions(n) and plain_name(n) not in known
+            ]
+        given = by_field("dtypes", dtypes, wanted)
+        types = {name: checked_dtype(name, one) for name, one in given.items()}
         named = [(name, "segment_by") for name in series]
         named += [(name, "fields") for name in names if name not in NUMBER_FIELDS]
         opened = open_table(table, named, options, types, row_filter, storage_options, stream)

@@ -106,3 +106,17 @@ def test_files_that_differ(tmp_path, stream):
         parquet.write_table(table, tmp_path / f"{number}.parquet")
     for expression, expected in ((F("k") > 1, [1, 5]), (F("k").is_null(), [2, 3])):
         assert TableSource(tmp_path, "n", filter=expression, stream=stream)[:].tolist() == expected
+
+
+def test_dtypes_says_how_the_filter_sees_text(tmp_path):
+    (tmp_path / "a.csv").write_text("n,Code\n0,12\n1,13\n")
+    for number, day in enumerate(["2024-01-01", "2024-01-02"]):
+        (folder := tmp_path / "days" / f"day={day}").mkdir(parents=True)
+        parquet.write_table(pa.table({"n": [number]}), folder / "0.parquet")
+    for table, fields, options in (
+        ("a.csv", ["n", "code"], {"filter": F("Code") == "13", "dtypes": {"code": str}}),
+        ("a.csv", ["n"], {"filter": F("Code") == "13", "dtypes": {"Code": str}}),
+        ("days", ["n"], {"filter": F("day") == "2024-01-02", "dtypes": {"day": str}}),
+        ("days", ["n"], {"filter": F("day") > dt.date(2024, 1, 1)}),
+    ):
+        assert TableSource(tmp_path / table, fields, **options)[:][0].tolist() == [1]

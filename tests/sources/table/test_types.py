@@ -240,7 +240,7 @@ def test_what_cannot_be_read_raises_a_public_error(values, options, words):
 
 def test_a_struct_is_read_by_its_members():
     table = pa.table({"image": [{"bytes": b"a"}]})
-    with pytest.raises(DataError, match='members, as "column.member"'):
+    with pytest.raises(DataError, match="one of its members"):
         TableSource(table, "image")
     for form in (table, table.flatten()):
         assert TableSource(form, "image.bytes")[:] == [b"a"]

@@ -162,6 +162,10 @@ class GroupColumn(Column):
         parts = [group.part for group in self._table.groups]
         return self._table.edges[np.searchsorted(parts, np.arange(len(self._table.files) + 1))]
 
+    @property
+    def chunks_in_words(self) -> str:
+        return f"row groups of {self.chunking.tallest:,} rows"
+
     def described(self) -> list[str]:
         place = "remote " * self._table.is_remote
         return [

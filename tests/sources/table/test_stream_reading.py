@@ -98,7 +98,7 @@ def test_large_row_groups_are_read_in_pieces(tmp_path, monkeypatch):
 
 def test_row_groups_too_large_to_mix(tmp_path):
     source = TableSource(write(tmp_path / "a.parquet"), FIELDS, stream=True)
-    with pytest.warns(LoaderWarning, match=r"mixes only \d block.*'image'.* chunks of 100 rows"):
+    with pytest.warns(LoaderWarning, match=r"mixes only \d block.*'image'.* of 100 rows"):
         explained = load(source, 50, shuffle=True, **SMALL).explain()
     assert "24 Parquet row group(s) of up to 100 rows" in explained
 
@@ -140,6 +140,24 @@ def test_a_state_fits_the_same_rows_anywhere_and_no_others(tmp_path, http):
     ):
         with pytest.raises(ValueError, match="other data"):
             other.load_state_dict(state)
+
+
+def test_a_lasting_cache_tells_filters_apart(tmp_path, http):
+    write(path := tmp_path / "a.parquet")
+
+    def rows(left_out):
+        kept = pc.field("n") != left_out
+        source = TableSource(f"{http.url}/a.parquet", FIELDS, filter=kept, stream=True)
+        http.reset_counts()
+        options = {"cache": "disk", "cache_key": "a", "cache_dir": tmp_path / "cache"}
+        with load(source, 800, transform=SMALL["transform"], **options) as loader:
+            return checked_rows(loader)
+
+    for _ in range(2):
+        assert rows(1200) == [row for row in N if row != 1200]
+    assert {group for _, group in chunks_fetched(http, path)} <= {0, 23}
+    with pytest.raises(ValueError, match="other data"):
+        rows(1201)
 
 
 def test_failing_requests_cost_no_row(tmp_path, http, impatient):

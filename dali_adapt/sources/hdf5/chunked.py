@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import DataError
+from ...errors import DataError, StorageError
 from ...kernels.boxes import Copies, box_slices, copy_boxes
 from ...kernels.gather import as_lines
 from ...kernels.library import compiled
 from ...rows.ranges import run_edges, runs_of
-from ...storage.readahead import storage_is_cold
 from ..boxes import Boxes, strides_of
 from .chunk_index import ChunkIndex
 from .codecs import Decoder, Filter
@@ -89,11 +88,8 @@ class ChunkedRows(StoredRows):
         firsts = order[edges[:-1]]
         corners = places[firsts] * chunk
         tables = (index.addresses, index.sizes, index.skipped_filters)
-        touched = _Touched(
-            *(table.ravel()[numbers[firsts]].astype(np.int64) for table in tables),
-            corners,
-            np.minimum(chunk, shape - corners),
-        )
+        addresses, sizes, skipped = (t.ravel()[numbers[firsts]].astype(np.int64) for t in tables)
+        touched = _Touched(addresses, sizes, skipped, corners, np.minimum(chunk, shape - corners))
         pieces = pieces.moved(-places * chunk).take(order)
         left = np.flatnonzero(self._copy_compiled(touched, pieces, edges, out))
         for number, values in self._decoded(touched, left):
@@ -105,12 +101,11 @@ class ChunkedRows(StoredRows):
         """Marks the chunks that it has left."""
         info, library, filters = self.info, compiled(), self._decoder.for_kernel
         addresses, sizes, skipped, _, used = touched
-        usable = library is not None and filters is not None and out.flags.c_contiguous
-        if not usable or (file := info.file.mapped(info.label)) is None:
+        if library is None or filters is None or not out.flags.c_contiguous:
             return np.ones(len(sizes), bool)
-        assert library is not None and filters is not None
-        if storage_is_cold():
-            info.file.bytes.will_need(addresses, addresses + sizes, info.label, None)
+        ranges = addresses, addresses + sizes
+        if (file := info.file.mapped_at(lambda: ranges, info.label)) is None:
+            return np.ones(len(sizes), bool)
         if self._filtered:  # see _decode
             sizes = sizes * ((sizes != self._chunk_bytes) | (used == self.chunk_shape).all(axis=1))
         strides = info.rows_first(strides_of(self._chunk_shape, info.dtype.itemsize), 0)
@@ -148,6 +143,8 @@ class ChunkedRows(StoredRows):
             yield number, values
 
     def _damaged(self, rows: np.ndarray, address: int, error: Exception) -> DataError:
+        if isinstance(error, StorageError):  # on the way through h5py
+            return StorageError(*error.args)
         return DataError(
             f"Cannot read {describe_rows(rows)} of {self.info.label}: the chunk at byte "
             f"{address:,} is damaged ({error}). Restore the file from a good copy, or leave these "
@@ -163,15 +160,12 @@ class ChunkedRows(StoredRows):
     def _read_compiled(self, rows: np.ndarray, out: np.ndarray) -> np.ndarray | None:
         """Marks the rows that it has left: those of chunks that are unusual, or damaged."""
         info, index, library, filters = self.info, self._index, compiled(), self._decoder.for_kernel
-        if library is None or filters is None or (file := info.file.mapped(info.label)) is None:
+        if library is None or filters is None:
             return None
         if not (out.flags.c_contiguous and out.nbytes == len(rows) * info.row_bytes):
             return None
-        if storage_is_cold():
-            numbers = np.unique(rows // self.rows_per_chunk)
-            starts, sizes = index.addresses[numbers].ravel(), index.sizes[numbers].ravel()
-            order = np.argsort(starts)
-            info.file.bytes.will_need(starts[order], (starts + sizes)[order], info.label, None)
+        if (file := info.file.mapped_at(lambda: self._ranges_of(rows), info.label)) is None:
+            return None
         grid, room, left = self._grid, self._decoder.most_bytes, np.zeros(len(rows), bool)
         library.run(
             "read_chunks",
@@ -183,6 +177,11 @@ class ChunkedRows(StoredRows):
             *(np.ascontiguousarray(rows, np.int64), len(rows), out, left),
         )
         return left
+
+    def _ranges_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        numbers = np.unique(rows // self.rows_per_chunk)
+        starts = self._index.addresses[numbers].ravel()
+        return starts, starts + self._index.sizes[numbers].ravel()
 
     @cached_property
     def _grid(self) -> np.ndarray:

@@ -28,7 +28,6 @@ from .via_h5py import H5pyRows, VirtualRows
 from .virtual import external_files, if_relative, virtual_sources
 
 MOST_CHUNK_BYTES = 1 << 30
-MOST_ROW_BYTES = 16 << 30
 _MOST_VIRTUAL_DEPTH = 16
 _VARIABLE_LENGTH = "variable-length values"
 _LAYOUTS = {

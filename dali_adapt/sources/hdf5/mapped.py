@@ -138,8 +138,6 @@ class MappedRows(StoredRows):
         run = range_of(self._starts, rows)
         return np.asarray(self._offsets[run] + (rows - self._starts[run]) * self._row_bytes)
 
-    _addresses = addresses
-
 
 class TransposedRows(StoredRows):
     """A contiguous dataset whose sample axis is not its first: each row is spread all over it."""

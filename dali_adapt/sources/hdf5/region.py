@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...rows.dense import DenseRows
 from ...rows.ranges import edges_of, range_of, runs_of
+from ...storage.readahead import storage_is_cold
 from ..boxes import Boxes, Tiling, strides_of
 from ..regions import RegionSpec, resolve, select
 from .dataset import StoredRows
 from .find import Member
+from .mapped import MappedRows
 
 _PAGE_BYTES = 4096
 _COVERED_BYTES_AT_ONCE = 4 << 20
@@ -88,6 +91,17 @@ class RegionRows(StoredRows):
     @property
     def _origin(self) -> np.ndarray:
         return np.array([0, *(pick[0] for pick in self._region.picks)])
+
+    def viewed(self, rows: np.ndarray, dtype: np.dtype[Any]) -> DenseRows | None:
+        """A box of mapped rows, where it lies. Not on cold storage, which would read them whole."""
+        if not self._is_a_box or type(self._whole) is not MappedRows or storage_is_cold():
+            return None
+        base, indices, _ = self._whole.pick(rows, dtype)
+        box = (
+            slice(pick[0], pick[-1] + 1) if axis in self._region.kept else pick[0]
+            for axis, pick in enumerate(self._region.picks)
+        )
+        return DenseRows(base[(slice(None), *box)], indices, True)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         height = self.rows_per_chunk

@@ -70,8 +70,8 @@ class H5pyRows(StoredRows):
         with self._dataset(np.unique([firsts.min(), last])) as dataset:
             whole_axes = len(self.info.shape) - dataset.ndim  # those of an array type
             for (rows, *region), target in boxes.slices():
-                within = region[len(region) - whole_axes :]
-                out[target] = self._select(dataset, rows, region)[(..., *within)]
+                within: Any = (..., *region[len(region) - whole_axes :])
+                out[target] = self._select(dataset, rows, region)[within]
 
     def region(self, rows: slice, region: Sequence[slice]) -> np.ndarray:
         with self._dataset(np.array([rows.start, rows.stop - 1])) as dataset:

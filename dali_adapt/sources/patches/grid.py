@@ -74,4 +74,4 @@ class Grid:
             else:
                 drawn = uniform_per_sample(seed, _FIRST_STREAM + axis, samples)
                 places[:, axis] = drawn * counts[:, axis]
-        return places
+        return np.asarray(places)

@@ -34,6 +34,7 @@ from .find import Member
 from .heap import HeapRows
 from .mapped import MappedRows
 from .packing import Packing, unpacked_type
+from .region import RegionRows
 
 _FEW_PARTS = 16
 _ROWS_SAMPLED = 16  # as many as Column reads for that; saved orders depend on it
@@ -118,24 +119,29 @@ class HDF5Column(Column):
         each = [(part.info.packing or Packing(), part.info.dtype) for part in self._parts]
         dtypes = {packing.meant_type(dtype) for packing, dtype in each}
         lines = [packing.for_a_kernel(dtype) for packing, dtype in each]
-        mapped = all(type(part) is MappedRows for part in self._parts)
+        mapped = all(type(part) in (MappedRows, RegionRows) for part in self._parts)
         return (
             (dtypes.pop(), np.array(lines)) if mapped and len(dtypes) == 1 and all(lines) else None
         )
 
     def _left_packed(
         self, rows: np.ndarray, unpacked: np.dtype[Any], stored: np.dtype[Any], lines: np.ndarray
-    ) -> PackedRows:
+    ) -> PackedRows | None:
         owners = range_of(self._part_edges, rows)
         order = np.argsort(owners, kind="stable")
         addresses, bases = np.empty(len(rows), np.int64), []
         for part, own, start, stop in self._by_part(rows[order]):
-            base, indices, _ = cast(MappedRows, part).pick(own, stored)
+            pick = part.viewed if isinstance(part, RegionRows) else cast(MappedRows, part).pick
+            if (picked := pick(own, stored)) is None:
+                return None
+            base, indices, _ = picked
             indices = np.arange(len(own)) if indices is None else indices
             if indices.min() < 0 or indices.max() >= len(base):  # the kernel trusts an address
                 raise IndexError(f"Rows that lie outside the {part.info.label} were asked for")
             addresses[order[start:stop]] = base.ctypes.data + indices * base.strides[0]
             bases.append(base)
+        if len({base.strides[1:] for base in bases}) > 1:  # one region, of grids that differ
+            return None
         return PackedRows(Packed(addresses, lines[owners], unpacked), bases)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:

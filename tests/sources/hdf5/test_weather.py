@@ -52,6 +52,11 @@ def test_clips_across_files_are_normalized_on_every_backend(tmp_path, way, cache
         np.testing.assert_allclose(t, (expected[time] - 280) / 8, atol=1e-5)
 
 
+@pytest.fixture
+def warm(monkeypatch):
+    monkeypatch.setattr("dali_adapt.storage.readahead._QUIET_CHECKS", 0)
+
+
 def chains():
     by_level = T.Normalize(np.reshape([275, 285], (2, 1, 1)), np.reshape([3, 5], (2, 1, 1)))
     return {
@@ -63,10 +68,12 @@ def chains():
     }
 
 
+@pytest.mark.parametrize("region", [None, {"t": np.s_[:, 1:, 2:38]}], ids=["whole", "region"])
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("name", [*chains(), "permute", "by position"])
-def test_one_pass_gives_the_bits_of_numpy(tmp_path, monkeypatch, name, clips):
-    source, _ = months(tmp_path)
+def test_one_pass_gives_the_bits_of_numpy(tmp_path, monkeypatch, warm, name, clips, region):
+    months(tmp_path)
+    source = HDF5Source(tmp_path / "*.nc", ["t", "time"], decode=True, region=region)
     source = Clips(source, 3, across_segments=True) if clips else source
     shape = source[0][0].shape
     transform = {
@@ -168,12 +175,18 @@ def test_times_that_count_from_different_dates_are_called_out(tmp_path):
     assert HDF5Source(tmp_path / "one*.nc", "time")[:].tolist() == [0, 1, 31, 32]
 
 
-REGIONS = [np.s_[:, 2:7, 8:33], np.s_[1, ::2], np.s_[[1, 0], 3:, -7:], np.s_[..., [39, 0, 17]]]
+REGIONS = [
+    np.s_[1, 1:8],
+    np.s_[:, 2:7, 8:33],
+    np.s_[1, ::2],
+    np.s_[[1, 0], 3:, -7:],
+    np.s_[..., [39, 0, 17]],
+]
 
 
 @pytest.mark.parametrize("storage", STORAGE, ids=str)
 @pytest.mark.parametrize("region", REGIONS, ids=str)
-def test_clips_of_a_region_are_xarrays(tmp_path, storage, region):
+def test_clips_of_a_region_are_xarrays(tmp_path, storage, region, warm):
     _, whole = months(tmp_path, **storage)
     source = HDF5Source(tmp_path / "*.nc", ["t", "time"], decode=True, region={"t": region})
     expected = np.array([row[region] for row in whole], "f4")
@@ -182,3 +195,13 @@ def test_clips_of_a_region_are_xarrays(tmp_path, storage, region):
     np.testing.assert_array_equal(t, expected[time])
     ((t, time),) = load(clips, 13, True, transform=T.Normalize(280, 8))
     np.testing.assert_allclose(t, (expected[time] - 280) / 8, atol=1e-5)
+
+
+def test_one_region_of_grids_that_differ(tmp_path, warm):
+    grids = [np.arange(2 * 12 * width, dtype="i2").reshape(2, 12, width) for width in (20, 31)]
+    for number, grid in enumerate(grids):
+        with h5py.File(tmp_path / f"{number}.nc", "w") as file:
+            file.create_dataset("t", data=grid).attrs["scale_factor"] = 2
+    source = HDF5Source(tmp_path / "*.nc", "t", decode=True, region={"t": np.s_[2:, 5:15]})
+    (batch,) = load(source, 4, transform=T.Normalize(0, 2))
+    np.testing.assert_array_equal(batch, np.concatenate([grid[:, 2:, 5:15] for grid in grids]))

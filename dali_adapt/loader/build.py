@@ -25,7 +25,7 @@ from ..rows.fields import Fields
 from ..runtime.machine import ranks_on_this_machine, usable_cores
 from ..sources.readers.base import Reader
 from ..sources.scan import scan_rows
-from ..transforms.binding import chains_for
+from ..transforms.binding import chains_for, per_sample_steps
 from ..transforms.chain import TransformChain
 
 _MOST_CHOSEN_THREADS = 8  # beyond this they mostly wait for the GIL
@@ -99,7 +99,10 @@ def medium_for(settings: Settings, choice: BackendChoice) -> Medium:
 
 def chosen_threads(reader: Reader, settings: Settings) -> int:
     scratch = max([1, *(column.scratch_bytes for column in reader.columns)])
-    return max(1, min(_cores_for_threads(settings), settings.memory_limit // 4 // scratch))
+    # A thread waits while processes work on its slab, which may be one small batch.
+    processes = sum(step.processes for step in per_sample_steps(settings.transform))
+    wanted = max(_cores_for_threads(settings), -(-processes // settings.step_size))
+    return max(1, min(wanted, settings.memory_limit // 4 // scratch))
 
 
 def _cores_for_threads(settings: Settings) -> int:

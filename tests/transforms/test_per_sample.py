@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
 from dali_adapt import ArraySource, Clips, DataError, HDF5Source, compare
 from dali_adapt import transforms as T
@@ -217,6 +217,14 @@ def test_views_samplers_and_a_collate_fn():
     assert joined(batches).tolist() == [4] * 20
 
 
+def test_a_tuple_key_spans_the_sources_of_a_stack_dataset(tmp_path):
+    images = HDF5Source(write(tmp_path / "a.h5", x=IMAGES), "x")
+    stack = StackDataset(x=images, n=ArraySource(NUMBERS))
+    step = T.PerSample(lambda x, n: (x.ravel()[n], n), processes=1)
+    for batch in load(stack, 16, True, transform={("x", "n"): step}):
+        assert_same(batch["x"].numpy(), IMAGES.reshape(40, -1)[batch["n"], batch["n"]])
+
+
 def test_a_buffer_that_the_function_uses_again_is_copied():
     buffer = np.zeros(9, np.int64)
 
@@ -393,7 +401,7 @@ def test_too_few_values_for_a_tuple_key():
 
 
 def test_only_the_samples_of_one_batch_have_to_agree():
-    step = T.PerSample(lambda n: np.full(n // 2 % 3, n, ["i2", "f4"][n // 2 % 5 == 0]))
+    step = T.PerSample(lambda n: np.full(n // 2 % 3, n, "i2" if n // 2 % 5 else "f4"))
     for number, (batch,) in enumerate(load(ArraySource([NUMBERS]), 2, transform=step)):
         assert batch.tolist() == [[2 * number + n] * (number % 3) for n in (0, 1)]
         assert batch.dtype == (torch.int16 if number % 5 else torch.float32)
@@ -467,7 +475,7 @@ def test_spawned_or_forked_processes_and_the_death_of_their_parent():
 
 @pytest.mark.parametrize("dataset", [ArraySource([NUMBERS]), Plain(NUMBERS)], ids=["ours", "plain"])
 def test_a_function_that_cannot_be_pickled_is_refused_at_once(dataset):
-    with pytest.raises(TypeError, match="cannot be pickled.*top level"):
+    with pytest.raises(TypeError, match=r"cannot be pickled.*top level"):
         load(
             dataset,
             transform=T.PerSample(lambda n: n, processes=1),

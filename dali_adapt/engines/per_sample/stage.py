@@ -3,7 +3,8 @@ the rest of each chain treats as if they had been stored so."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -68,35 +69,25 @@ class FunctionStage:
         backend, taken = self._backend, 0
         before = [iter(chain.before) for chain in chains]
         for step in calls_in_order(chains) if sum(sizes) else ():
-            given, size, index = [], 0, 0
-            try:
-                with timed(TRANSFORM):
-                    for index in step._fields:
-                        rows = host_rows(
-                            fields[index], next(before[index]), sizes, backend, numbers
-                        )
-                        size += rows.nbytes
-                        given.append(rows.gather(backend.allocate))
-                    index, started = step._fields[0], perf_counter()
-                    seeds = step._seeds(numbers.randomness(*sizes))
-                    made = self._pools[_key(step)].call_each(given, seeds, size, backend.allocate)
-                    steps = StepsOfField("function", (PerSample,), chains[index].label)
-                    count(steps, perf_counter() - started)
-                    if isinstance(made, Fault):
-                        break
-                    for index, values in zip(step._fields, made, strict=True):
-                        may_differ = _may_differ(step, chains[index])
-                        fields[index] = _checked_rows(values, sizes, step, may_differ)
-            except SampleError as error:
-                raise misfit(name_row(index, error.place), error) from None
+            given, size, first = [], 0, step._fields[0]
+            for index in step._fields:
+                with _naming_rows(name_row, index), timed(TRANSFORM):
+                    rows = host_rows(fields[index], next(before[index]), sizes, backend, numbers)
+                    given.append(rows.gather(backend.allocate))
+                size += rows.nbytes
+            seeds, started = step._seeds(numbers.randomness(*sizes)), perf_counter()
+            with timed(TRANSFORM):
+                made = self._pools[_key(step)].call_each(given, seeds, size, backend.allocate)
+            steps = StepsOfField("function", (PerSample,), chains[first].label)
+            count(steps, perf_counter() - started)
+            if isinstance(made, Fault):
+                raise _with_row(made, step, name_row(first, made.place))
+            for index, values in zip(step._fields, made, strict=True):
+                with _naming_rows(name_row, index):
+                    may_differ = _may_differ(step, chains[index])
+                    fields[index] = _checked_rows(values, sizes, step, may_differ)
             taken += 2 * size
-        else:
-            return taken
-        where = name_row(index, made.place)
-        if made.is_of_result:
-            raise misfit(where, made.error)
-        add_note(made.error, f"{where} was the sample that {step!r} was working on.")
-        raise made.error
+        return taken
 
     def stop(self) -> None:
         for pool in self._pools.values():
@@ -112,6 +103,21 @@ class FunctionStage:
 def _key(step: PerSample) -> tuple[int, int]:
     """The same for a step and its bound copies."""
     return id(step.function), step.processes
+
+
+@contextmanager
+def _naming_rows(name_row: NameRow, index: int) -> Iterator[None]:
+    try:
+        yield
+    except SampleError as error:
+        raise misfit(name_row(index, error.place), error) from None
+
+
+def _with_row(fault: Fault, step: PerSample, row: str) -> BaseException:
+    if fault.is_of_result:
+        return misfit(row, fault.error)
+    add_note(fault.error, f"{row} was the sample that {step!r} was working on.")
+    return fault.error
 
 
 def _may_differ(step: PerSample, chain: TransformChain) -> bool:

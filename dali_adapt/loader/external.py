@@ -118,7 +118,8 @@ class ExternalSource(Pickled):
                 "An ExternalSource gives whole batches, and needs to know their epoch. Pass "
                 "batch=True and batch_info=True to fn.external_source."
             )
-        by_process = vars(self).setdefault("_by_process", {})  # threads and locks do not fork
+        # Threads and locks do not come along in a fork.
+        by_process: dict[int, _Serving] = vars(self).setdefault("_by_process", {})
         serving = by_process.get(os.getpid()) or by_process.setdefault(os.getpid(), _Serving())
         with serving.lock:
             return serving.batch(self._loader, batch_info.epoch_idx, batch_info.iteration)

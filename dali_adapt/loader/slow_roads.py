@@ -51,7 +51,7 @@ def wasted_source(dataset: Any, only_if_sure: bool = False) -> str | None:
             )
     if parts and (sources := [leaf for leaf in leaves_of(dataset) if isinstance(leaf, Source)]):
         return (
-            f"The {type(dataset).__name__} joins a source ({type(sources[0]).__name__}) with a "
+            f"A source ({type(sources[0]).__name__}) is joined with a "
             f"{type(parts[0]).__name__}, which is not one, so both are read one row at a time. "
             f"{LOSSES} Make each part a source; ArraySource takes arrays and lists."
         )

@@ -105,7 +105,7 @@ def test_nothing_else_is_taken_for_an_hdf5_file(path, tmp_path):
         (lambda source: Holder(inner=Subset(source, [1])), "Holder wraps a source"),
         (lambda source: OwnSubset(source, [1]), "OwnSubset wraps a source"),
         (lambda source: OwnItems(N), "OwnItems is a source with a __getitem__ of its own"),
-        (lambda source: StackDataset(source, N.tolist()), "joins a source .* with a list"),
+        (lambda source: StackDataset(source, N.tolist()), "A source .* is joined with a list"),
     ],
     ids=["wrapper", "of a subset", "subset", "subclass", "stack"],
 )

@@ -67,7 +67,7 @@ class Keys:
 
     def equals(self, other: Keys) -> bool:
         pairs = zip(self.columns, other.columns, strict=True)
-        return all(np.array_equal(*map(comparable_array, pair)) for pair in pairs)
+        return all(np.array_equal(comparable_array(a), comparable_array(b)) for a, b in pairs)
 
     def at(self, rows: np.ndarray) -> list[np.ndarray]:
         return [column[rows] for column in self.columns]

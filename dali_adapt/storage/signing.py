@@ -22,7 +22,7 @@ _PLAIN_CLIENT_OPTIONS = {"endpoint_url", "region_name"}
 class Signatures:
     def __init__(self, files: Any, client: Any, options: Mapping[str, Any]) -> None:
         """``files`` is s3fs's file system, and ``client`` the botocore client in it."""
-        from botocore.utils import get_environ_proxies
+        from botocore.utils import get_environ_proxies  # type: ignore[import-untyped]
 
         self._files = files
         self._is_plain = (

@@ -158,3 +158,14 @@ def test_the_example_resumes_on_another_number_of_ranks(s3, tmp_path, monkeypatc
     after = trained_rows(torchrun(script, folder, *data, ranks=2))
     assert before.total() == 5 * 48
     assert before + after == Counter((epoch, row) for epoch in range(2) for row in range(1200))
+
+
+def test_the_manuals_code_for_buckets_runs(s3, tmp_path, monkeypatch):
+    for variable, value in s3.environment.items():
+        monkeypatch.setenv(variable, value)
+    for name in ("scans/1.h5", "scans.h5"):
+        s3.put(name, write(tmp_path / "a.h5", x=X[:99], y=Y[:99]))
+    code = "\n".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/remote.md").read_text(), re.S))
+    names = {"key": KEY, "secret": SECRET}
+    exec(code.replace("https://storage.example.com", s3.endpoint), names)
+    assert len(names["source"]) == sum(len(y) for _, y in names["loader"]) == 99

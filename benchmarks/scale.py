@@ -7,10 +7,11 @@ and the sizes are assumptions, which the options change. Nothing of this size is
 from __future__ import annotations
 
 import argparse
-import io
 import math
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 from typing import NamedTuple
 
 import h5py
@@ -40,9 +41,10 @@ class Costs(NamedTuple):
 
 
 def _file_costs(s3: S3Server) -> tuple[float, float]:
-    with h5py.File(stored := io.BytesIO(), "w") as file:
-        file["x"], file["y"] = np.ones((8, 6144), np.float32), np.arange(8)
-    urls = [s3.put(f"{number}.h5", stored.getvalue()) for number in range(_FILES_OPENED)]
+    with tempfile.TemporaryDirectory() as folder:
+        with h5py.File(path := Path(folder, "a.h5"), "w") as file:
+            file["x"], file["y"] = np.ones((8, 6144), np.float32), np.arange(8)
+        urls = [s3.put(f"{number}.h5", path) for number in range(_FILES_OPENED)]
     first = HDF5Source(urls[0], "x", storage_options=s3.options)  # it makes the client
     before, started = report_to(meter := Meter()), time.process_time()
     source = HDF5Source(urls, ["x", "y"], storage_options=s3.options)
@@ -80,6 +82,7 @@ def calculated(costs: Costs, given: argparse.Namespace, limit: int) -> dict[str,
     cores = rate * (costs.transfer.byte_seconds + costs.transfer.request_seconds * requests / total)
     waits = 1 / _OPENED_AT_ONCE + costs.further_requests
     opening = files * (costs.file_seconds + waits * delay)
+    first_requests = files * (1 + costs.further_requests) * given.ranks
     ordering = blocks * costs.block_seconds * math.log2(blocks) / math.log2(_BLOCKS_ORDERED)
     in_flight = pacing.fetching_threads(limit, 0) * pacing.FETCHED_AT_ONCE_BYTES
     return {
@@ -90,7 +93,7 @@ def calculated(costs: Costs, given: argparse.Namespace, limit: int) -> dict[str,
         "Bandwidth of all ranks": f"{rate * given.ranks / 1e9:,.0f} GB/s",
         "Cores that a rank needs for fetching": f"{cores:.2f}",
         "The most that the delay lets a rank fetch": f"{in_flight / delay / 1e6:,.0f} MB/s",
-        "Start-up: requests of all ranks": f"{files * (1 + costs.further_requests) * given.ranks:,.0f}",
+        "Start-up: requests of all ranks": f"{first_requests / 1e6:,.1f} million",
         "Start-up: opening the files": f"{opening:,.0f} s",
         "Start-up, and each epoch: ordering the blocks": f"{ordering:,.0f} s",
         "Memory of a rank while it orders them": describe_bytes(blocks * costs.block_bytes),
@@ -107,9 +110,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     given = parser.parse_args()
     costs = measured(given.ranks, given.rounds)
+    request, byte = costs.transfer
     print(
-        f"Measured, in processor time and without TLS: {costs.transfer.request_seconds * 1e3:.2f} ms "
-        f"a request, {costs.transfer.byte_seconds * 2**20 * 1e3:.2f} ms a MiB, "
+        f"Measured, in processor time and without TLS: {request * 1e3:.2f} ms a request, "
+        f"{byte * 2**20 * 1e3:.2f} ms a MiB, "
         f"{costs.file_seconds * 1e3:.1f} ms to open a file and {costs.block_seconds * 1e6:.2f} µs "
         f"to order a block.\nAssumed: {given.ranks:,} ranks that take {given.rank_mb_s:g} MB/s "
         f"each, {given.terabytes:g} TB of contiguous rows and labels in files of "

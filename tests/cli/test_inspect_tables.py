@@ -114,3 +114,11 @@ def test_a_large_table_is_streamed_and_hardly_read(tmp_path, capsys, http, monke
     stack, last = loaded(printed)
     assert "stream=True)" in printed.replace(",\n", "") and np.array_equal(stack, values[:2].T)
     assert last == values[2].tolist()
+
+
+def test_a_folder_in_a_bucket(tmp_path, capsys, s3, monkeypatch):
+    parquet.write_table(pa.table({"x": [0.5]}), tmp_path / "a")
+    folder = s3.put("inspected/k=7/0.parquet", tmp_path / "a").removesuffix("/k=7/0.parquet")
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    assert loaded(inspected(capsys, folder)) == [[0.5], [7]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -69,7 +69,6 @@ class PartsTable(ArrowTable):
         firsts: dict[Any, int] = {}
         self._first_alike = [firsts.setdefault(f.schema, at) for at, f in enumerate(self.files)]
         self._found: dict[Hashable, tuple[list[Member | None], tuple[Member, ...]]] = {}
-        self._edges: np.ndarray | None = None
         self._uses: Counter[int] = Counter()
         self._loaded: dict[int, list[Piece]] = {}
 
@@ -80,14 +79,18 @@ class PartsTable(ArrowTable):
         return map(work, items)
 
     def choose(self, groups: list[Group]) -> None:
-        self.groups, self._edges = groups, None
+        self.groups = groups
+        for name in ("lengths", "edges"):
+            vars(self).pop(name, None)
 
-    @property
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.fromiter(map(self.length_of, self.groups), np.int64)
+
+    @cached_property
     def edges(self) -> np.ndarray:
         """Where each group's rows start."""
-        if self._edges is None:
-            self._edges = edges_of(list(map(self.length_of, self.groups)))
-        return self._edges
+        return edges_of(self.lengths)
 
     def length_of(self, group: Group) -> int:
         if group.kept is None:
@@ -227,7 +230,7 @@ class PartsTable(ArrowTable):
         if self.is_in_folders(place):
             kind, cells = self.folder_cells(place, wanted, fill)
             parts = np.array([group.part for group in self.groups], np.int64)
-            cells = cells.take(parts.repeat(np.diff(self.edges)))
+            cells = cells.take(parts.repeat(self.lengths))
         else:
             kind, cells = column_of(pieces, wanted, fill)
         self.warn_if_lacking(place, kind, fill)

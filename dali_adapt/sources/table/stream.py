@@ -17,7 +17,7 @@ from ...storage.files import LocalFile, Stamp
 from ..column import Column
 from ..paths import StorageOptions, reopened
 from ..readers.base import ReadContext, Reader
-from ..readers.columns import ColumnReader, Located
+from ..readers.columns import ColumnReader, whole_located
 from ..readers.numbers import number_columns
 from ..tabular import INTEGER, CellError, changed_by, series_edges
 from .arrow import keys_of
@@ -25,6 +25,7 @@ from .arrow_cells import taken
 from .base import ColumnPosition, Wanted, warn_of_rounded_stack
 from .files import PARQUET, Part
 from .joining import Piece
+from .list_shapes import common_shape
 from .members import Member
 from .numbering import segment_names
 from .parquet import ParquetFile
@@ -33,7 +34,6 @@ from .streamed_columns import Converter, StreamedColumn, StreamedStack
 from .witnesses import find_witnesses, pieces_of
 
 _EXACT_IN_A_FLOAT = 2**53
-_ROWS_THAT_TELL_A_SHAPE = 1024
 
 
 def open_stream(
@@ -63,6 +63,7 @@ def open_stream(
         "storage_options": dict(storage_options or {}),
         "groups": list(map(tuple, table.groups)),
         "columns": columns,
+        "shapes": {},  # of lists, which the first reader finds
         "edges": edges,
         "segment_names": segments,
     }
@@ -130,20 +131,22 @@ class StreamReader(ColumnReader):
             )
             for name, (is_position, wanted, fill, witnesses) in kept["columns"].items()
         }
+        stacks = [i for i, entry in enumerate(fields.entries) if not isinstance(entry, str)]
+        in_stacks = dict.fromkeys(fields.names(stacks))
+        for name, converter in self._converters.items():
+            if converter.row_type.ragged:
+                if name not in kept["shapes"]:
+                    kept["shapes"][name] = common_shape(table, converter, name in in_stacks)
+                if (shape := kept["shapes"][name]) is not None:
+                    converter.row_type = RowType(converter.rule.dtype, shape)
         self._single = {n: StreamedColumn(table, one) for n, one in self._converters.items()}
-        stacks = {i: entry for i, entry in enumerate(fields.entries) if not isinstance(entry, str)}
-        in_stacks = fields.names(list(stacks))
-        located = {
-            name: Located(one, _first_type(one) if name in in_stacks else one.row_type, one.label)
-            for name, one in self._single.items()
-        }
+        located = whole_located(self._single)
         super().__init__(fields, located, edges)
         layers = {**number_columns(in_stacks, located, edges), **self._converters}
         self._of_field: list[Column] = []
         for index, entry in enumerate(fields.entries):
             if isinstance(entry, str):
                 column = self._located[entry].column
-                self.types[index] = column.row_type
             else:
                 label = f"the stack of {entry[0]!r} to {entry[-1]!r} of {table.label}"
                 row_type = cast(RowType, self.types[index])
@@ -219,14 +222,3 @@ def _has_nulls(file: ParquetFile, group: int, member: Member | None) -> bool:
 
 def _has_large_integers(file: ParquetFile, group: int, member: Member | None) -> bool:
     return member is not None and file.largest_integer(group, member) > _EXACT_IN_A_FLOAT
-
-
-def _first_type(column: StreamedColumn) -> RowType:
-    """Lists are stacked if all have the shape of the first."""
-    if not column.row_type.ragged or not column.length:
-        return column.row_type
-    rows = np.arange(min(column.chunking.rows_per_chunk[0], _ROWS_THAT_TELL_A_SHAPE))
-    first = column.read_ragged(rows).gather()
-    if len({row.shape for row in first}) > 1:
-        return column.row_type
-    return RowType(first[0].dtype, first[0].shape)

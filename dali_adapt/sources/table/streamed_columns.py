@@ -73,7 +73,21 @@ class Converter:
             together = np.concatenate([self._witness_rows, numbers]).astype(np.int64)
             cells = self._alike(*self._cells([*self._witnesses, piece], together), numbers)
             cells = cells.take(np.arange(count, len(together))) if count else cells
-        return self.rule.deliver(cells, lambda place: self._table.where(int(numbers[place])))
+        found = self.rule.deliver(cells, lambda place: self._table.where(int(numbers[place])))
+        if self.row_type.ragged:
+            return as_ragged(found)
+        if found.row_type != self.row_type:
+            raise self._uneven_error(found, numbers)
+        return found
+
+    def _uneven_error(self, found: Rows, numbers: np.ndarray) -> DataError:
+        usual, shapes = self.row_type.shape, [row.shape for row in as_ragged(found).gather()]
+        place = next(place for place, shape in enumerate(shapes) if shape != usual)
+        return DataError(
+            f"Cannot read {self.label} in {self._table.where(int(numbers[place]))}: its shape is "
+            f"{shapes[place]}, but that of the first rows is {usual}. For lists that vary in length, "
+            f"pass fill={{{self.name!r}: []}}, and keep the column out of any stack."
+        )
 
     def identity(self) -> Iterator[bytes]:
         yield ascii((self._table.name_at(self.place), self.rule.dtype.str, self.fill)).encode()
@@ -128,7 +142,7 @@ class GroupColumn(Column):
         super().__init__(label, row_type, int(table.edges[-1]))
         self._table, self._converters = table, converters
         self._places = [converter.place for converter in converters]
-        self._groups = GroupChunking(table.edges, np.diff(table.edges))
+        self._groups = GroupChunking(table.edges, table.lengths)
         if self.length:
             self.chunking = self._groups
 
@@ -193,9 +207,7 @@ class StreamedColumn(GroupColumn):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         for places, (found,) in self.converted(rows):
-            out[places] = values = (
-                as_ragged(found).gather() if self.row_type.ragged else found.gather()
-            )
+            out[places] = values = found.gather()
             if values.dtype.hasobject:
                 reserve(_text_bytes(values))
 
@@ -252,7 +264,7 @@ class StreamedStack(GroupColumn):
         for places, found in self.converted(rows):
             stored, stack = iter(found), out[places]
             arrays = [
-                self._dense(layer, next(stored), rows[places])
+                next(stored).gather()
                 if isinstance(layer, Converter)
                 else layer.numbers(rows[places])
                 for layer in self._layers
@@ -266,15 +278,3 @@ class StreamedStack(GroupColumn):
                     tile.reshape(len(arrays), len(tile) // len(arrays), *out.shape[1:-1]), 0, -1
                 )
                 stack[start : start + step] = turned
-
-    def _dense(self, layer: Converter, found: Rows, numbers: np.ndarray) -> np.ndarray:
-        shape = self.row_type.shape[:-1]
-        if isinstance(found, DenseRows) and found.base.shape[1:] == shape:
-            return np.asarray(found.gather())
-        shapes = [row.shape for row in as_ragged(found).gather()]
-        place = next(place for place, own in enumerate(shapes) if own != shape)
-        raise DataError(
-            f"{layer.label} cannot be stacked: it has shape {shapes[place]} in "
-            f"{self._table.where(int(numbers[place]))}, and {shape} in its first row. A stack "
-            "takes numbers of one shape; list the others apart."
-        )

@@ -144,6 +144,14 @@ def test_a_column_has_the_errors_that_it_has_in_memory(tmp_path, name):
     assert words in compared(tmp_path, files, options)[1]
 
 
+def test_lists_of_one_length_are_plain_arrays(tmp_path):
+    path = write(tmp_path / "a.parquet", x=[[[1.0, 2]], [[3, 4]], [[5, 6]]])
+    source = TableSource(path, "x", stream=True)
+    assert source._reader().types == TableSource(path, "x")._reader().types
+    (padded,) = load(source, 3, transform=T.Pad())
+    assert padded.tolist() == [[[1, 2]], [[3, 4]], [[5, 6]]]
+
+
 def test_what_the_footers_show_is_reported_at_once(tmp_path):
     path = write(tmp_path / "a.parquet", x=[1, 2, 3, None], y=[2**60 + 1] * 4, z=[0.5] * 4)
     with pytest.raises(DataError, match="row 3: a value is missing"):
@@ -172,8 +180,18 @@ def test_stacks_and_names(tmp_path):
     assert source.column("b").tolist() == [0.5, 1, 2]
     assert source.read([2, 0], ["w"])["w"][0].tolist() == [1, 2]
     assert "cannot be stacked" in same_both_ways(path, [["a", "v"]])[1]
-    with pytest.raises(DataError, match=r"'r' .* cannot be stacked: it has shape \(2,\) in row 2"):
-        TableSource(path, [["r", "r"]], stream=True)[:]
+    assert "cannot be stacked" in same_both_ways(path, [["r", "r"]])[1]
+
+
+def test_lists_that_turn_out_to_differ(tmp_path, monkeypatch):
+    lists = [[1, 2], [3, 4], [5], [6, 7, 8]]  # as many values in each group
+    path = write(tmp_path / "a.parquet", x=lists)
+    assert len(same_both_ways(path, ["x"])[0]) == 4
+    monkeypatch.setattr("dali_adapt.sources.table.list_shapes._VALUES_LOOKED_AT", 4)
+    with pytest.raises(DataError, match=r"row 2: its shape is \(1,\).*fill=\{'x': \[\]\}"):
+        TableSource(path, "x", stream=True)[:]
+    cured = TableSource(path, "x", stream=True, fill={"x": []})
+    assert [row.tolist() for row in cured.column("x")] == lists
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_a_lasting_cache_tells_filters_apart(tmp_path, http):
         kept = pc.field("n") != left_out
         source = TableSource(f"{http.url}/a.parquet", FIELDS, filter=kept, stream=True)
         http.reset_counts()
-        options = {"cache": "disk", "cache_key": "a", "cache_dir": tmp_path / "cache"}
+        options = {"cache": "disk", "cache_key": "a", "cache_dir": tmp_path}
         with load(source, 800, transform=SMALL["transform"], **options) as loader:
             return checked_rows(loader)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +13,23 @@ from .runs import join_runs
 
 _BYTES_STREAMED = 2 << 20  # less may still be in the cache when the loop gets to it
 _WIDEST_ROW_STREAMED = 1 << 20  # it has to stay in the cache
+_INDEX_TYPES = frozenset(map(np.dtype, ("int32", "uint32", "int64", "uint64")))
 
 
-class Runs(NamedTuple):
-    """An array of one axis in pieces. The run from item ``starts[r]`` is at byte ``offsets[r]``."""
+class Layout:
+    """How an array of one axis lies in memory. From item ``starts[r]`` on, it is at byte
+    ``offsets[r]``."""
 
-    memory: np.ndarray
-    dtype: np.dtype[Any]
-    starts: np.ndarray = np.zeros(1, np.int64)
-    offsets: np.ndarray = np.zeros(1, np.int64)
+    def __init__(self, dtype: np.dtype[Any], starts: Any = (0,), offsets: Any = (0,)) -> None:
+        self.dtype = dtype
+        self._runs = _words(starts), _words(offsets)
+        self._words = (len(self._runs[0]), *(part.ctypes.data for part in self._runs))
+
+    def line(self, memory: np.ndarray) -> tuple[int, ...]:
+        return (self.dtype.itemsize, memory.ctypes.data, memory.nbytes, *self._words)
+
+
+Placed = tuple[Layout, np.ndarray]  # with the memory
 
 
 def entry_type(values: np.dtype[Any]) -> np.dtype[Any]:
@@ -77,41 +85,34 @@ def spread(entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.n
 
 
 def spread_stored(
-    stored: tuple[Runs, Runs],
-    starts: np.ndarray,
-    sizes: np.ndarray,
-    lines: np.ndarray,
+    matrices: Sequence[tuple[Placed, Placed, Placed]],
+    owners: np.ndarray,
+    rows: np.ndarray,
     width: int,
     places: np.ndarray | None,
     out: np.ndarray,
-) -> bool:
-    """As ``collect_compiled`` and then ``spread``, in one pass over the indices and the values,
-    to these ``lines`` of ``out``. False where those two have to do it."""
-    indices, values = stored
-    usable = all(one.memory.flags.c_contiguous and one.dtype.isnative for one in stored)
-    usable = usable and indices.dtype.itemsize >= 4 and values.dtype == out.dtype
-    if (library := compiled()) is None or not usable:
-        return False
-    tables = [(_words(one.starts), _words(one.offsets)) for one in stored]
-    arrays = [
-        _words(
-            [
-                dtype.itemsize,
-                memory.ctypes.data,
-                memory.nbytes,
-                len(table[0]),
-                *(one.ctypes.data for one in table),
-            ]
-        )
-        for (memory, dtype, _, _), table in zip(stored, tables, strict=True)
-    ]
+) -> int | None:
+    """As ``collect_compiled`` and then ``spread``, in one pass over each matrix's indptr, indices
+    and values. Returns the number of entries, or None where those two have to do the work."""
+    lines = []
+    for matrix in matrices:
+        indptr, indices, values = (layout.dtype for layout, _ in matrix)
+        if indptr not in _INDEX_TYPES or indices not in _INDEX_TYPES or values != out.dtype:
+            return None
+        if not all(memory.flags.c_contiguous for _, memory in matrix):
+            return None
+        lines += [layout.line(memory) for layout, memory in matrix]
+    if (library := compiled()) is None:
+        return None
+    total = np.zeros(1, np.int64)
     refused = library.attempt(
         "spread_stored",
-        len(lines) * out[0].nbytes + int(sizes.sum()) * indices.dtype.itemsize,
-        *(*arrays, _words(starts), _words(sizes), _words(lines), len(lines), width),
-        *(0 if places is None else places, out.shape[1], _scratch_for(out), out, len(out)),
+        len(out) * max(out[0].nbytes, width),
+        *(_words(lines), len(matrices), _words(owners), _words(rows), len(out), width),
+        *(0 if places is None else places, out.shape[1], out.itemsize, _scratch_for(out), out),
+        total,
     )
-    return refused == DONE
+    return int(total[0]) if refused == DONE else None
 
 
 def _scratch_for(out: np.ndarray) -> np.ndarray | int:

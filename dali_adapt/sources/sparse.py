@@ -13,7 +13,14 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels.runs import join_runs
-from ..kernels.sparse import Runs, collect_compiled, entry_type, joined_entries, spread_stored
+from ..kernels.sparse import (
+    Layout,
+    Placed,
+    collect_compiled,
+    entry_type,
+    joined_entries,
+    spread_stored,
+)
 from ..rows.conversion import delivered_type
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType
@@ -25,6 +32,7 @@ from ..runtime.allowance import reserve
 from ..runtime.buffers import Allocate
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from ..storage.base import Watched
+from ..storage.readahead import storage_is_cold
 from .chunks import Chunking
 from .column import Column
 from .readers.base import Reader
@@ -69,8 +77,8 @@ class Matrix(ABC):
         """Of runs that ascend and do not overlap."""
 
     @abstractmethod
-    def in_memory(self) -> tuple[Runs, Runs] | None:
-        """The indices and the values, where a kernel can take them as they lie."""
+    def in_memory(self) -> tuple[Placed, Placed, Placed] | None:
+        """The indptr, the indices and the values, where a kernel can take them as they lie."""
 
     def check_runs(self, starts: np.ndarray, stops: np.ndarray) -> None:  # noqa: B027
         """For a matrix that may have changed since its structure was checked."""
@@ -124,9 +132,10 @@ class SciPyMatrix(Matrix):
         if starts.min() < 0 or (stops < starts).any() or stops.max() > min(counts):
             self.check_structure(*counts)
 
-    def in_memory(self) -> tuple[Runs, Runs]:
-        indices, values = self._matrix.indices, self._matrix.data
-        return Runs(indices, indices.dtype), Runs(values, values.dtype)
+    def in_memory(self) -> tuple[Placed, Placed, Placed]:
+        parts = self.indptr, self._matrix.indices, self._matrix.data
+        indptr, indices, values = ((Layout(part.dtype), part) for part in parts)
+        return indptr, indices, values
 
 
 class SparseColumn(Column):
@@ -192,18 +201,19 @@ class SparseColumn(Column):
 
     def spread(self, rows: np.ndarray, out: np.ndarray) -> bool:
         """Any rows straight to the lines of ``out``. False where their entries must be read."""
-        chosen, order = self._chosen, np.argsort(rows)
-        if chosen is not None and chosen.has_repeats:
+        chosen, edges = self._chosen, self.chunking.edges
+        # Where storage is cold, reading the entries has many requests in flight at once.
+        if (chosen and chosen.has_repeats) or (self._matrices[0].files and storage_is_cold()):
             return False
-        places, done, size = None if chosen is None else chosen.places, 0, 0
-        for piece in self._pieces(rows[order]):
-            lines, stored = order[done : done + len(piece.rows)], piece.matrix.in_memory()
-            given = (piece.starts, piece.sizes, lines, self._width, places, out)
-            if stored is None or not spread_stored(stored, *given):
-                return False
-            done, size = done + len(lines), size + piece.size
-        count(BYTES_READ, size * self._entry_type.itemsize)
-        return True
+        owners = range_of(edges, rows)
+        used, among_used = np.unique(owners, return_inverse=True)
+        matrices = [found for at in used.tolist() if (found := self._matrices[at].in_memory())]
+        if len(matrices) < len(used):
+            return False
+        places = None if chosen is None else chosen.places
+        size = spread_stored(matrices, among_used, rows - edges[owners], self._width, places, out)
+        count(BYTES_READ, (size or 0) * self._entry_type.itemsize)
+        return size is not None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._sparse_rows(rows, np.empty).gather_into(out)

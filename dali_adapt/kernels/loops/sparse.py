@@ -11,6 +11,7 @@ from .copying import first_outside, prefetch_run, stream
 from .memory import export, fence, helper, memcpy, pointer
 
 _PIECE_BYTES, _FETCHED_BYTES = 2048, 256
+_LINE_BYTES = 6 * 8
 
 
 @export
@@ -128,44 +129,68 @@ def spread_entries(
 
 @export
 def spread_stored(
-    indices: int,  # like values, the line that _locate takes
-    values: int,
-    starts: int,
-    sizes: int,
-    lines: int,  # for each row, its place in the output
+    matrices: int,  # for each, the lines that _locate takes of its indptr, indices and values
+    matrix_count: int,
+    owners: int,  # each row's matrix
+    rows: int,  # and its number there
     count: int,
     width: int,
     places: int,  # as collect_entries takes them
     out_width: int,
+    value_bytes: int,
     scratch: int,  # as spread_entries takes it
     out: int,
-    out_rows: int,
+    total: int,  # gets the number of entries that were read
 ) -> int:
-    """Dense rows, straight from the matrix. Refuses the rows that collect_entries does."""
-    start, size = pointer(starts, np.int64), pointer(sizes, np.int64)
-    index_bytes, value_bytes = pointer(indices, np.int64)[0], pointer(values, np.int64)[0]
-    row_bytes, refused = out_width * value_bytes, first_outside(lines, count, out_rows)
+    """Dense rows, straight from the matrices. Refuses the rows that collect_entries does."""
+    owner, number = pointer(owners, np.int64), pointer(rows, np.int64)
+    row_bytes, refused = out_width * value_bytes, first_outside(owners, count, matrix_count)
     for row in range(count if refused == DONE else 0):
-        line = out + pointer(lines, np.int64)[row] * row_bytes
-        target, at, left = scratch if scratch else _zeroed(line, row_bytes), start[row], size[row]
-        while left > 0:
+        indptr = matrices + owner[row] * 3 * _LINE_BYTES
+        indices, values = indptr + _LINE_BYTES, indptr + 2 * _LINE_BYTES
+        at, left = _extent(indptr, number[row])
+        if left < 0 or pointer(values, np.int64)[0] != value_bytes:
+            return row
+        pointer(total, np.int64)[0] += left
+        target = scratch if scratch else _zeroed(out + row * row_bytes, row_bytes)
+        while left:
             first, taken = _locate(indices, at, left)
             own, taken = _locate(values, at, taken)
             rest = (own, value_bytes, taken, width, places, target)
-            if index_bytes == 4:
+            if pointer(indices, np.int64)[0] == 4:
                 fits = _scatter(pointer(first, np.uint32), *rest)
             else:
                 fits = _scatter(pointer(first, np.uint64), *rest)
             if not (taken and fits):
                 return row
             at, left = at + taken, left - taken
+        later = min(row + 1, count - 1)
+        indptr = matrices + owner[later] * 3 * _LINE_BYTES
+        at, left = _extent(indptr, number[later])
+        first, taken = _locate(indptr + _LINE_BYTES, at, left)
+        own, taken = _locate(indptr + 2 * _LINE_BYTES, at, taken)
+        index_bytes = taken * pointer(indptr + _LINE_BYTES, np.int64)[0]
         if scratch:
-            later = min(row + 1, count - 1)
-            first, taken = _locate(indices, start[later], size[later])
-            own, taken = _locate(values, start[later], taken)
-            _flush(line, scratch, row_bytes, (first, taken * index_bytes, own, taken * value_bytes))
+            coming = (first, index_bytes, own, taken * value_bytes)
+            _flush(out + row * row_bytes, scratch, row_bytes, coming)
+        else:
+            prefetch_run(first, index_bytes)
+            prefetch_run(own, taken * value_bytes)
     fence()
     return refused
+
+
+@helper
+def _extent(indptr: int, row: int) -> tuple[int, int]:
+    """A row's first entry, and how many it has. That is negative if the indptr is broken."""
+    at, taken = _locate(indptr, row, 2)
+    if taken < 2:
+        return 0, -1
+    if pointer(indptr, np.int64)[0] == 4:
+        start, stop = np.int64(pointer(at, np.int32)[0]), np.int64(pointer(at, np.int32)[1])
+    else:
+        start, stop = pointer(at, np.int64)[0], pointer(at, np.int64)[1]
+    return start, stop - start if 0 <= start <= stop else -1
 
 
 @helper

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.runs import join_runs
-from ...kernels.sparse import Runs
-from ...rows.ranges import consecutive, edges_of, range_of, run_edges
+from ...kernels.sparse import Layout, Placed
+from ...rows.ranges import compact_type, consecutive, edges_of, range_of, run_edges
 from ...runtime.buffers import Allocate
 from ...runtime.meter import DECODE, touching_pages
 from ...storage.readahead import Sweep, storage_is_cold
@@ -111,6 +111,8 @@ class HDF5Matrix(Matrix):
         *parts, _ = watched = list(map(open_dataset, (indices, data, indptr)))
         self.indptr = np.asarray(indptr[()])
         self.check_structure(len(indices), len(data))
+        self.indptr = self.indptr.astype(compact_type(len(data)), copy=False)
+        self._placed_indptr = Layout(self.indptr.dtype), self.indptr
         self._indices, self._values = map(_Array, parts)
         self.files = tuple(dict.fromkeys(file for part in watched for file in part.files))
         self.worth_caching = any(part.worth_caching for part in parts)
@@ -128,11 +130,9 @@ class HDF5Matrix(Matrix):
         indices = indices.astype(f"{indices.dtype.kind}{max(4, indices.itemsize)}", copy=False)
         return StoredEntries(indices, values.astype(self.dtype, copy=False), edges_of(sizes)[:-1])
 
-    def in_memory(self) -> tuple[Runs, Runs] | None:
-        if storage_is_cold():  # ``entries`` then has many reads in flight at once
-            return None
+    def in_memory(self) -> tuple[Placed, Placed, Placed] | None:
         indices, values = self._indices.mapped(), self._values.mapped()
-        return (indices, values) if indices and values else None
+        return (self._placed_indptr, indices, values) if indices and values else None
 
 
 class _Array:
@@ -140,14 +140,15 @@ class _Array:
 
     def __init__(self, part: StoredRows) -> None:
         self._part, self._info, self._sweep = part, part.info, Sweep()
-        self._runs = None  # the first value of each stretch of the file, and its address
+        self._label, self._layout = part.info.label, None
         if isinstance(part, MappedRows):
-            self._runs = part.run_starts, part.addresses(part.run_starts)
+            starts = part.run_starts
+            self._layout = Layout(part.info.dtype, starts, part.addresses(starts))
 
-    def mapped(self) -> Runs | None:
-        if self._runs is None or (mapping := self._info.file.mapped(self._info.label)) is None:
+    def mapped(self) -> Placed | None:
+        if self._layout is None or (mapping := self._info.file.mapped(self._label)) is None:
             return None
-        return Runs(mapping, self._info.dtype, *self._runs)
+        return self._layout, mapping
 
     def read(self, starts: np.ndarray, sizes: np.ndarray, allocate: Allocate) -> np.ndarray:
         """Runs that ascend and are not empty, end to end."""
@@ -166,7 +167,7 @@ class _Array:
         return out
 
     def _copy(self, addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-        file, label, order = self._info.file, self._info.label, np.argsort(addresses)
+        file, label, order = self._info.file, self._label, np.argsort(addresses)
         ranges = addresses[order], (addresses + sizes)[order]
         if (mapping := file.mapped(label)) is None:
             stored = file.bytes.read_ranges(*ranges, label)

@@ -41,7 +41,8 @@ def parts_of(matrix):
 def storage(request, monkeypatch):
     """Each has its own way to the values of a plain file."""
     cold = request.param == "cold"
-    monkeypatch.setattr("dali_adapt.sources.hdf5.sparse.storage_is_cold", lambda: cold)
+    for module in ("sparse", "hdf5.sparse"):
+        monkeypatch.setattr(f"dali_adapt.sources.{module}.storage_is_cold", lambda: cold)
     if request.param == "not mapped":
         return lambda: monkeypatch.setattr(HDF5File, "mapped", lambda *_: None)
     return lambda: None
@@ -153,6 +154,18 @@ def test_a_subset_of_genes_from_several_files(tmp_path, genes, compression):
     for one in (source, pickle.loads(pickle.dumps(source))):
         x, rows = epoch(load(one, 16, True))
         assert_same(x, expected[rows])
+
+
+def test_plain_files_need_no_copy_of_their_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr("dali_adapt.sources.sparse.storage_is_cold", lambda: False)
+    matrices = [counts(rows, 9001, 0.02, seed=rows) for rows in (70, 1, 90)]
+    for number, (matrix, kind) in enumerate(zip(matrices, ("i4", "i8", "u4"), strict=True)):
+        parts = parts_of(matrix) | {"indices": matrix.indices.astype(kind)}
+        write_csr(tmp_path / f"{number}.h5", **parts)
+    loader = load(HDF5Source(tmp_path / "*.h5", FIELDS), 64, True)
+    monkeypatch.setattr("dali_adapt.sources.hdf5.sparse.HDF5Matrix.entries", None)
+    x, rows = epoch(loader)
+    assert_same(x, np.concatenate([matrix.toarray() for matrix in matrices])[rows])
 
 
 def test_a_region_beyond_the_genes_is_refused(tmp_path):
@@ -288,7 +301,10 @@ def test_a_broken_matrix_is_refused_when_it_is_opened(tmp_path, change, words):
 @pytest.mark.parametrize(("index", "dtype"), [(50, "i4"), (-1, "i4"), (2**32 + 1, "i8")])
 @pytest.mark.parametrize("options", [{}, {"compression": 1}], ids=["plain", "gzip"])
 @pytest.mark.parametrize("genes", [np.s_[:], [1, 2]], ids=str)
-def test_an_index_out_of_range_fails_only_its_batch(tmp_path, index, dtype, options, genes):
+def test_an_index_out_of_range_fails_only_its_batch(
+    tmp_path, monkeypatch, index, dtype, options, genes
+):
+    monkeypatch.setattr("dali_adapt.sources.sparse.storage_is_cold", lambda: False)
     good = counts(40, 50, 0.3)
     indices = good.indices.astype(dtype)
     indices[good.indptr[17] + 1] = index

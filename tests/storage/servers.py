@@ -29,6 +29,13 @@ def http(tmp_path):
 
 
 @pytest.fixture
+def counted(monkeypatch):
+    """Only a failure leads to another attempt, and at once, so that the server sees each."""
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", (60.0,) * len(store.PATIENCE_SECONDS))
+    monkeypatch.setattr(store, "LONGEST_PAUSE_SECONDS", 0.002)
+
+
+@pytest.fixture
 def impatient(monkeypatch):
     """A stalled request is soon tried again. The last attempts leave a busy machine its time."""
     monkeypatch.setattr(store, "PATIENCE_SECONDS", (0.1,) * 6 + (0.5, 0.5, 2.0, 5.0))

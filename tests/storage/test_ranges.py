@@ -20,7 +20,7 @@ from dali_adapt.storage import clients, remote, store, urls
 from dali_adapt.storage.block_cache import CachedFile
 from dali_adapt.storage.open_files import OpenFile
 
-from ..helpers import eventually, require
+from ..helpers import require
 
 DATA = np.random.default_rng(0).bytes(300_000)
 PLACES = st.integers(0, len(DATA) + 1000)
@@ -93,14 +93,14 @@ def test_each_fault_is_tried_again(http, url, impatient, fault):
     assert http.faults_made > 10
 
 
-def test_a_server_that_is_down_costs_few_attempts_and_may_come_back(http, url, impatient):
+def test_a_server_that_is_down_costs_few_attempts_and_may_come_back(http, url, counted):
     file = opened(url)
     http.fault_share, http.faults = 1, ["fail"]
     for attempts in (len(store.PATIENCE_SECONDS), 2):
         http.reset_counts()
         with pytest.raises(DataError, match=r"/data.*failed each time.*503"):
             file.read(0, 10)
-        assert eventually(lambda n=attempts: http.requests == n)
+        assert http.requests == attempts
     http.fault_share = 0
     assert file.read(0, 10) == DATA[:10]
 

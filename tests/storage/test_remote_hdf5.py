@@ -250,15 +250,17 @@ def test_a_remote_file_leads_to_no_other(http, tmp_path, arguments):
         HDF5Source(f"{http.url}/a.h5", **arguments)
 
 
-def test_stats_tell_the_network_apart(http, serve, impatient):
+def test_stats_tell_the_network_apart(http, serve, counted):
     source = HDF5Source(serve(), ["x", "y"])
+    source._own_reader().reads_ahead = False  # so that no request is under way at the end
     with load(source, 50, True, memory_limit=LIMIT) as loader:
+        loader.state_dict()
         http.delay, http.fault_share, http.faults = 0.05, 0.2, ["fail"]
         http.reset_counts()
         epoch(loader)
-        stats = loader.stats()
-    assert 0.5 * http.requests < stats.requests <= http.requests + 64
-    assert stats.retries > 20 and stats.bytes_fetched >= X.nbytes
+    stats = loader.stats()
+    assert (stats.requests, stats.retries) == (http.requests, http.faults_made)
+    assert stats.bytes_fetched == http.bytes_sent == X.nbytes + Y.nbytes
     assert stats.stage_seconds["network"] > 1 and "had to be made again" in stats.advice
     assert f"{stats.requests:,} requests" in " ".join(str(stats).split())
 

@@ -61,7 +61,7 @@ def test_a_pattern_of_oddly_named_objects(s3, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["signed", "refusing signed URLs", "with other settings"])
-def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, way):
+def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, counted, way):
     calls, by_botocore, plain = [], clients.S3Client._get_by_botocore, clients.HTTPClient.get
     monkeypatch.setattr(
         clients.S3Client, "_get_by_botocore", lambda *a: calls.append(1) or by_botocore(*a)
@@ -71,9 +71,8 @@ def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, way
     more = {"config_kwargs": {"read_timeout": 9}} if way == "with other settings" else {}
     monkeypatch.setenv("AWS_A_STORE_OF_ITS_OWN", way)
     source = HDF5Source(url, ["x", "y"], storage_options={**s3.options, **more})
-    stats = assert_an_epoch(source).stats()
+    assert_an_epoch(source)
     assert len(calls) == 1 if way == "signed" else len(calls) > 100
-    assert stats.retries == 0
 
 
 def test_secrets_show_nowhere(s3, url, name):

@@ -39,6 +39,8 @@ def known_bytes(reader: Reader) -> int:
 
 def suits_the_device(chain: TransformChain, kind: RowType, has_clips: bool) -> bool:
     """Whether a field of this type is kept there. One whose steps need the host is kept on that."""
+    if chain.needs_host_rows:
+        return False
     if chain.pad or isinstance(chain.encoder, CodePoints):
         ragged = kind.ragged or isinstance(chain.encoder, CodePoints)
         return not chain.before_pad and (ragged or not (has_clips or chain.encoder))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.formatting import counted
+from ...sources.clips import Clips
 from ...sources.video.source import VideoSource
 from .recipe import Choice, Recipe, Survey, Wrapper, split_names
 
@@ -63,7 +64,7 @@ def survey_video(data: str, choice: Choice) -> Survey:
 
     opened.__name__ = VideoSource.__name__
     span = min(_CLIP_FRAMES, *(len(index.times) for index in indexes))
-    clips = Wrapper("Clips", (span,), {"step": span}, _BATCH_SIZE)
+    clips = Wrapper(Clips, (span,), {"step": span}, _BATCH_SIZE)
     fields = split_names(choice.fields, ()) or ["frames", "time"]
     recipe = Recipe(opened, (data,), fields, one_at_a_time=is_uneven)
     survey.settle(replace(recipe, wrapper=clips) if span > 1 else recipe, True)

@@ -60,7 +60,8 @@ class VideoFile(LocalFile):
 class FrameColumn(Column):
     """Frames are variable-length rows where the videos differ in size."""
 
-    worth_caching = True
+    worth_caching = takes_any_order = True
+    least_window_share = 1 / 16
 
     def __init__(self, videos: list[VideoFile], label: str) -> None:
         self._videos, indexes = videos, [video.index for video in videos]
@@ -81,6 +82,13 @@ class FrameColumn(Column):
         return mean + OBJECT_OVERHEAD_BYTES * self.row_type.ragged
 
     def read(self, rows: np.ndarray, out: Any) -> None:
+        """Each frame goes straight to its place in the batch."""
+        distinct, firsts, owners = np.unique(rows, return_index=True, return_inverse=True)
+        self._decode(distinct, [out[place] for place in firsts.tolist()])
+        for place in np.flatnonzero(firsts[owners] != np.arange(len(rows))).tolist():
+            out[place][...] = out[firsts[owners[place]]]
+
+    def _decode(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         with timed(DECODE):
             for start, stop in runs_of(self.chunking.start_of(rows)):
                 video, first = self._video_of(int(rows[start]))

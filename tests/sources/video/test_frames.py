@@ -178,6 +178,17 @@ def test_the_block_shuffle_decodes_each_frame_once(films, sent):
     assert len(sent["decoded"]) == 96
 
 
+def test_scattered_clips_are_decoded_straight_into_their_batch(films, backend):
+    frames, window = decoded(*films)[0], {"frames": [2, 0, 2], "#row": 0}
+    clips = Clips(VideoSource(films * 8, ["frames", "#row"]), window, per_segment=2)
+    assert "a window at a time" in load(clips, 4, True, memory_limit="4MB").explain()
+    loader = load(clips, 4, True, memory_limit="600kB", backend=backend)
+    assert "a window at a time" not in loader.explain()
+    seen, rows = epoch(loader)
+    assert len(set(rows)) == 48
+    assert_same(seen, frames[rows[:, None] % 96 + np.array([2, 0, 2])])
+
+
 def test_videos_of_several_sizes_make_batches_once_they_are_resized(films, tmp_path, backend):
     paths = [films[0], film(tmp_path / "small.mp4", pictures(12, 32, 32))]
     source, whole = VideoSource(paths), [decoded(path)[0] for path in paths]

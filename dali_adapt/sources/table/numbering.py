@@ -41,7 +41,7 @@ def segment_names(table: Table, series: Cells, edges: np.ndarray) -> np.ndarray 
         if is_time := hasattr(coded.type, "unit"):
             coded = coded.cast("int64")
         values = [v // 1000 if is_time and v is not None else v for v in coded.to_pylist()]
-        return objects(values)[names]
+        return np.asarray(objects(values)[names])
     if isinstance(table, (CsvTable, FilteredText)):
         texts = names.tolist()
         if all(text is None or _INTEGER.fullmatch(text) for text in texts):

@@ -68,7 +68,8 @@ def open_table(
     types, settings = types or {}, checked_options(storage_options)
     opened: Table
     if isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        opened, length = FrameTable(table), len(table)
+        frame: Any = table
+        opened, length = FrameTable(frame), len(frame)
     elif hasattr(table, "__arrow_c_stream__"):
         whole = _arrow_table(table)
         opened, length = MemoryTable("the table", whole.column_names, whole.column), len(whole)

@@ -99,7 +99,7 @@ class ParquetFile(StoredFile):
             self.schema = opened.schema_arrow
             self._selections = footers.selections.setdefault(self.schema, {})
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-            self.lengths = [group.num_rows for group in groups]
+            self.lengths: list[int] = [group.num_rows for group in groups]
             self.group_count = len(groups)
             counts = (leaf_count(field.type) for field in self.schema)
             self._first_leaves = list(itertools.accumulate(counts, initial=0))

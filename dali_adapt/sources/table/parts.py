@@ -94,7 +94,7 @@ class PartsTable(ArrowTable):
 
     def length_of(self, group: Group) -> int:
         if group.kept is None:
-            return self.files[group.part].length(group.number)
+            return int(self.files[group.part].length(group.number))
         return int.from_bytes(group.kept, "little").bit_count()
 
     def place(self, name: str, argument: str) -> int:

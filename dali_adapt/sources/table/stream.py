@@ -18,7 +18,7 @@ from ..column import Column
 from ..paths import StorageOptions, reopened
 from ..readers.base import ReadContext, Reader
 from ..readers.columns import ColumnReader, whole_located
-from ..readers.numbers import number_columns
+from ..readers.numbers import NumberColumn, number_columns
 from ..tabular import INTEGER, CellError, changed_by, series_edges
 from .arrow import keys_of
 from .arrow_cells import taken
@@ -142,7 +142,8 @@ class StreamReader(ColumnReader):
         self._single = {n: StreamedColumn(table, one) for n, one in self._converters.items()}
         located = whole_located(self._single)
         super().__init__(fields, located, edges)
-        layers = {**number_columns(in_stacks, located, edges), **self._converters}
+        layers: dict[str, Converter | NumberColumn] = {**self._converters}
+        layers.update(number_columns(in_stacks, located, edges))
         self._of_field: list[Column] = []
         for index, entry in enumerate(fields.entries):
             if isinstance(entry, str):

@@ -85,8 +85,8 @@ class Converter:
         place = next(place for place, shape in enumerate(shapes) if shape != usual)
         return DataError(
             f"Cannot read {self.label} in {self._table.where(int(numbers[place]))}: its shape is "
-            f"{shapes[place]}, but that of the first rows is {usual}. For lists that vary in length, "
-            f"pass fill={{{self.name!r}: []}}, and keep the column out of any stack."
+            f"{shapes[place]}, but that of the first rows is {usual}. For lists that vary in "
+            f"length, pass fill={{{self.name!r}: []}}, and keep the column out of any stack."
         )
 
     def identity(self) -> Iterator[bytes]:

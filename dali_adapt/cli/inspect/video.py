@@ -38,8 +38,8 @@ def survey_video(data: str, choice: Choice) -> Survey:
     survey = Survey(f"{counted(len(indexes), 'video')} at {data!r}", _HEADER)
     for path, index in zip(source.segment_names, indexes, strict=True):
         frames, size = len(index.times), f"{index.width} x {index.height}"
-        spacing = f"{frames / len(index.starts):,.0f}"
-        row = [os.path.basename(path), f"{frames:,}", size, index.codec, _rate(index), spacing]
+        apart = f"{frames / len(index.starts):,.0f}"
+        row = [os.path.basename(path), f"{frames:,}", size, index.codec, _rate(index), apart]
         survey.rows.append(row)
     spacing = len(source) // sum(len(index.starts) for index in indexes)
     if spacing > _MOST_FRAMES_BETWEEN_KEYFRAMES:

@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import growth, hdf5, images, layouts, ordinary, report, sql
+from . import growth, hdf5, images, layouts, ordinary, report, sql, two_files
+from . import growth, hdf5, images, layouts, ordinary, report, sql, video_files
 from .measure import Measurement, behave_as_a_script, compile_kernels, measure
 from .reber import Reber
 from .videos import Videos
@@ -20,8 +21,10 @@ from .workload import Contender, Workload, is_installed
 _ALL = [
     *hdf5.WORKLOADS,
     *layouts.WORKLOADS,
+    *two_files.WORKLOADS,
     *images.WORKLOADS,
     Videos(),
+    *video_files.WORKLOADS,
     *sql.WORKLOADS,
     Reber(),
     *ordinary.WORKLOADS,

@@ -12,13 +12,16 @@ if TYPE_CHECKING:
     from . import integrations, transforms
     from .comparison.compare import compare
     from .errors import DataError, LoaderWarning
+    from .loader.external import ExternalSource
     from .loader.loader import DaliLoader
     from .sources.arrays import ArraySource
     from .sources.base import Source
     from .sources.clips import Clips
     from .sources.hdf5.source import HDF5Source
+    from .sources.segments import Segments
     from .sources.sql.source import SQLSource
     from .sources.table.source import TableSource
+    from .sources.video.source import VideoSource
 
 __version__ = "0.1.0"
 
@@ -27,11 +30,14 @@ __all__ = [
     "Clips",
     "DaliLoader",
     "DataError",
+    "ExternalSource",
     "HDF5Source",
     "LoaderWarning",
     "SQLSource",
+    "Segments",
     "Source",
     "TableSource",
+    "VideoSource",
     "__version__",
     "compare",
     "integrations",
@@ -44,11 +50,14 @@ _HOMES = {
     "Clips": "sources.clips",
     "DaliLoader": "loader",
     "DataError": "errors",
+    "ExternalSource": "loader.external",
     "HDF5Source": "sources.hdf5.source",
     "LoaderWarning": "errors",
     "SQLSource": "sources.sql.source",
+    "Segments": "sources.segments",
     "Source": "sources.base",
     "TableSource": "sources.table.source",
+    "VideoSource": "sources.video.source",
     "compare": "comparison.compare",
     "integrations": "integrations",
     "transforms": "transforms",

@@ -21,6 +21,7 @@ EXAMPLES = {
     "reber": 1500,
     "photos": 256,
     "segmentation": 128,
+    "weather": 240,
 }
 ON_SEVERAL_RANKS = ("distributed", "with_accelerate", "with_hf_trainer")  # see frameworks/
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,6 +42,7 @@ def test_every_example_is_listed():
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
         *EXAMPLES,
         *ON_SEVERAL_RANKS,
+        "own_pipeline",  # see loader/test_external_source.py
         "common",
     }
 

@@ -62,7 +62,7 @@ def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
     keep(chunked, limit if fits else limit * _SHARE_FOR_SMALL_COLUMNS)
     budget.windowed = frozenset(chunked).difference(budget.resident)
     if budget.windowed:
-        _lay_out_windows(reader, limit, budget)
+        _lay_out_windows(reader, limit, budget, sum(map(size.__getitem__, budget.windowed)))
     keep(
         [column for column in smallest_first if column.chunking.tallest == 1],
         limit * _SHARE_WITHOUT_SLABS,
@@ -70,7 +70,7 @@ def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
     return budget
 
 
-def _lay_out_windows(reader: Reader, limit: int, budget: Budget) -> None:
+def _lay_out_windows(reader: Reader, limit: int, budget: Budget, stored_bytes: int) -> None:
     length, shuffle = reader.length, budget.order.shuffle
     probes = np.unique(np.linspace(0, length - 1, _PROBES, dtype=np.int64))
 
@@ -95,6 +95,11 @@ def _lay_out_windows(reader: Reader, limit: int, budget: Budget) -> None:
         most = min(most, max(_UNSHUFFLED_WINDOW_BYTES, 8 * block_bytes))
     # As large as they may be; only windows of very few blocks end up below a third of the limit.
     count = math.ceil(len(blocks) / max(1, most // block_bytes))
+    least_share = min(column.least_window_share for column in budget.windowed)
+    are_scattered = shuffle and reader.has_clips and len(blocks) == length
+    if are_scattered and total / count < least_share * stored_bytes:
+        budget.windowed = frozenset()  # they would only be copied once more
+        return
     budget.order = Order(length, shuffle, blocks, count)
     budget.slab_bytes -= int(2 * total / count)
     if shuffle:

@@ -36,6 +36,7 @@ from ..runtime.meter import (
 )
 from ..sources.base import Source, SubclassReader
 from ..transforms import CodePoints, Dali, DecodeImage, Labels, OneHot, Resize
+from .slow_roads import cures
 
 _NEGLIGIBLE_WAIT = 0.05
 _WASTEFUL_READING = 2
@@ -224,7 +225,8 @@ def _advice(meter: Meter, totals: Mapping[Any, float], settings: Settings, datas
         return f"{opening} for {_slow_transforms(by_steps or decoding, settings)}"
     if cause == DECODE and sum(decoding.values()) > spent[DECODE] / 2:
         cause = "images"
-    return f"{opening} for {_diagnosis(cause, waste, settings)}"
+    named = cures(dataset) if cause in (DATASET, "stream") else []
+    return " ".join([f"{opening} for {_diagnosis(cause, waste, settings)}", *named])
 
 
 def _cure_for_stalls(settings: Settings, spent: Mapping[str, float]) -> str | None:

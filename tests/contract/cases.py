@@ -8,9 +8,9 @@ import uuid
 import h5py
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from dali_adapt import ArraySource, Clips, HDF5Source, Source, SQLSource, TableSource
+from dali_adapt import ArraySource, Clips, HDF5Source, Segments, Source, SQLSource, TableSource
 
 from ..helpers import require, write
 
@@ -80,10 +80,48 @@ def clips(folder):
     return Clips(frames, {0: range(600), 1: 0}, step=600)
 
 
+def clips_across_files(folder):
+    for number, part in enumerate(np.array_split(np.arange(X.size), 7)):
+        write(folder / f"part{number}.h5", x=X.ravel()[part], y=part // 600)
+    frames = HDF5Source(folder / "part*.h5", FIELDS)
+    return Clips(frames, {"x": range(600), "y": 0}, step=600, across_segments=True)
+
+
+def clips_with_repeated_edges(folder):
+    """Each segment's only clip looks before its start for the label, and past its end for x."""
+    with h5py.File(folder / "data.h5", "w") as file:
+        for row in Y:
+            file[f"s{row}/x"], file[f"s{row}/y"] = X[row], np.full(600, row)
+    frames = HDF5Source(folder / "data.h5", FIELDS, group="s*")
+    return Clips(frames, {"x": [*range(599), 700], "y": -5}, step=600, edges="repeat")
+
+
+def dataset_per_sample(folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for row in Y:
+            file.create_dataset(f"data/t{row}", data=X[row]).attrs["y"] = row
+    names = [f"data/t{row}" for row in Y]
+    return HDF5Source(folder / "data.h5", [".", "@y"], group=names, axis=None)
+
+
+def packed(folder):
+    """Scales that are powers of two give back the very bits."""
+    for number, rows in enumerate(np.array_split(Y, 3)):
+        with h5py.File(folder / f"part{number}.nc", "w") as file:
+            file["x"], file["y"] = X[rows] * 2**number, rows
+            file["x"].attrs.update(scale_factor=0.5**number, _FillValue=np.float32(1e20))
+    return HDF5Source(folder / "part*.nc", FIELDS, decode=True)
+
+
 def nested(folder):
     backwards = ArraySource([X[::-1], Y[::-1]])
     tail = Subset(backwards, range(ROWS - 21, -1, -1))
     return ConcatDataset([Subset(hdf5(folder, compression="gzip"), list(range(20))), tail])
+
+
+def stacked(folder):
+    x = write(folder / "x.h5", x=X, options={"chunks": (4, 600), "compression": "gzip"})
+    return StackDataset(HDF5Source(x, "x"), HDF5Source(write(folder / "y.h5", y=Y), "y"))
 
 
 def sqlite(folder, **options):
@@ -129,7 +167,10 @@ SOURCES = {
     "subclass": lambda folder: Custom(),
     "tensors": lambda folder: TensorDataset(torch.tensor(X), torch.tensor(Y)),
     "nested wrappers": nested,
+    "stacked": stacked,
     "clips": clips,
+    "clips across files": clips_across_files,
+    "clips with repeated edges": clips_with_repeated_edges,
     "hdf5": lambda folder: hdf5(folder),
     "hdf5 big-endian": lambda folder: hdf5(folder, dtype=">f4"),
     "hdf5 chunks": lambda folder: hdf5(folder, chunks=(4, 600)),
@@ -138,6 +179,8 @@ SOURCES = {
     "hdf5 through h5py": lambda folder: hdf5(folder, chunks=(7, 90), maxshape=(ROWS, None)),
     "hdf5 files": many_files,
     "hdf5 groups": group_per_sample,
+    "hdf5 datasets": dataset_per_sample,
+    "hdf5 packed": packed,
     "hdf5 transposed": transposed,
     "hdf5 compound": compound,
     "sqlite": lambda folder: sqlite(folder, query="t"),
@@ -186,6 +229,16 @@ def ragged_groups(folder):
     return HDF5Source(folder / "data.h5", ["tokens", "@word", "y"], group="s*", axis=None)
 
 
+def ragged_segments(folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for row in Y:
+            file[f"s{row}/tokens"] = np.append(
+                np.full(2 * (len(TOKENS[row]) == 6), -9), TOKENS[row]
+            )
+            file[f"s{row}"].attrs.update(word=WORDS[row], y=row)
+    return Segments(HDF5Source(folder / "data.h5", ["tokens", "@word", "@y"], group="s*"), last=6)
+
+
 def ragged_compound(folder):
     layout = [("tokens", h5py.vlen_dtype(int)), ("word", h5py.string_dtype()), ("y", "i8")]
     table = np.array(list(zip(TOKENS, WORDS, Y, strict=True)), layout)
@@ -217,6 +270,7 @@ RAGGED_SOURCES = {
     "ragged subclass": lambda folder: RaggedCustom(),
     "ragged nested wrappers": ragged_nested,
     "ragged clips": lambda folder: Clips(ragged_parquet(folder), {0: 0, 1: 0, 2: 0}),
+    "ragged segments": ragged_segments,
     "ragged hdf5": lambda folder: ragged_hdf5(folder),
     "ragged hdf5 gzip files": lambda folder: ragged_hdf5(folder, 3, chunks=(4,), compression=1),
     "ragged hdf5 groups": ragged_groups,

@@ -22,6 +22,7 @@ from .hdf5 import survey_hdf5
 from .recipe import Choice, Survey
 from .sql import survey_sql
 from .table import survey_table
+from .video import START_BYTES, is_video, survey_video
 
 _MOST_ROWS, _MOST_NOTES = 100, 10
 # Any other URL is a database's.
@@ -42,6 +43,8 @@ def survey(data: str, choice: Choice, listing: bool) -> Survey:
             raise ValueError(f"--{option} is for {meant_for}, and this is {kind}.")
     if kind == "a database":
         return survey_sql(data, choice, listing)
+    if kind == "a video":
+        return survey_video(data, choice)
     is_hdf5 = kind == "an HDF5 file"
     found = survey_hdf5(data, first, choice, listing) if is_hdf5 else survey_table(data, choice)
     if is_url(data) and (name := public_name(data)) != data:
@@ -71,6 +74,8 @@ def _is_database(data: str) -> bool:
 def _remote_kind(file: RemoteFile) -> str:
     if format_of(file.head) == "a SQLite database":
         raise ValueError(f"{file.name!r} is a SQLite database. Download it, and give its path.")
+    if is_video(file.head):
+        return "a video"
     # HDF5's signature follows the user block, whose size is a power of two.
     starts = [0, *(_FIRST_USER_BLOCK_BYTES << n for n in range(12))]
     kinds = (format_of(bytes(file.read(start, start + 8))) for start in starts)
@@ -81,14 +86,16 @@ def _remote_kind(file: RemoteFile) -> str:
 def _local_kind(first: str) -> str:
     if not os.path.exists(first):
         raise missing_file(first)
-    if os.path.isdir(first) and (example := _hdf5_file_in(first)):
+    if os.path.isdir(first) and (example := _data_file_in(first)):
         pattern = os.path.join(glob.escape(first), f"*{example.suffix}")
         raise ValueError(f"{first!r} is a folder. Name a file, or a pattern such as {pattern!r}.")
     if not (os.path.isfile(first) or os.path.isdir(first)):
         raise ValueError(f"{first!r} is a pipe or a device. Save its data as a file first.")
     if os.path.isfile(first):
         with open(first, "rb") as file:
-            start = file.read(16)
+            start = file.read(START_BYTES)
+        if is_video(start):
+            return "a video"
         if format_of(start) == "a SQLite database":
             return "a database"
         if format_of(start) == "an HDF5 file" or h5py.is_hdf5(first):
@@ -96,9 +103,14 @@ def _local_kind(first: str) -> str:
     return "a table"
 
 
-def _hdf5_file_in(folder: str) -> Path | None:
+def _is_hdf5_or_video(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return is_video(file.read(START_BYTES)) or bool(h5py.is_hdf5(path))
+
+
+def _data_file_in(folder: str) -> Path | None:
     """Unless it is a folder of Parquet files."""
-    files = (path for path in Path(folder).iterdir() if path.is_file() and h5py.is_hdf5(path))
+    files = (one for one in Path(folder).iterdir() if one.is_file() and _is_hdf5_or_video(one))
     return None if any(Path(folder).rglob("*.parquet")) else next(files, None)
 
 

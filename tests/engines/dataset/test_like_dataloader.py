@@ -162,6 +162,7 @@ def test_workers_are_seeded_by_seed_and_anew_each_epoch():
         (ArraySource([torch.arange(4)]), {"batch_size": None, "sampler": [[3, 1], [0]]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:A source .* is joined with a list")
 def test_other_things_that_dataloader_takes(dataset, options):
     assert_alike(list(load(dataset, **options)), list(DataLoader(dataset, **options)))
 

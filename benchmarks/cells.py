@@ -9,13 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import anndata
 import h5py
 import numpy as np
-import pandas as pd
-import scipy.sparse
 import torch
-from anndata._core import sparse_dataset
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 from dali_adapt import DaliLoader, HDF5Source
@@ -35,9 +31,21 @@ _ROWS_WRITTEN_AT_ONCE = 5000
 # scDataset's block size and fetch factor: a uniform shuffle as ours, and what its authors advise.
 _SCDATASET_SETTINGS = ((1, 16), (16, 16), (16, 256))
 
-# anndata 0.12.6, the last to allow pandas 3, checks indices with a method that SciPy 1.17 has lost.
-# SciPy checks them again when it indexes, so the peers only gain from going without.
-sparse_dataset.validate_indices = lambda matrix, indices: indices
+
+def _backed_matrix(file: h5py.File) -> Any:
+    """anndata, pandas and SciPy are imported late, or they would weigh on every workload."""
+    from anndata._core import sparse_dataset
+
+    # anndata 0.12.6, the last to allow pandas 3, checks indices with a method that SciPy 1.17 has
+    # lost. SciPy checks them again when it indexes, so the peers only gain from going without.
+    sparse_dataset.validate_indices = lambda matrix, indices: indices
+    return sparse_dataset.sparse_dataset(file["X"])
+
+
+def _csr(values: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> Any:
+    from scipy.sparse import csr_matrix
+
+    return csr_matrix((values, indices, indptr), (len(indptr) - 1, GENES))
 
 
 def _counts(random: np.random.Generator, rows: int) -> Any:
@@ -46,11 +54,14 @@ def _counts(random: np.random.Generator, rows: int) -> Any:
     genes = np.arange(0, GENES, step, np.int32) + random.integers(0, step, (rows, NON_ZEROS), "i4")
     values = random.geometric(0.5, genes.size).astype(np.float32)
     indptr = np.arange(0, genes.size + 1, NON_ZEROS, np.int32)
-    return scipy.sparse.csr_matrix((values, genes.ravel(), indptr), (rows, GENES))
+    return _csr(values, genes.ravel(), indptr)
 
 
 def _write(path: Path, rows: int, compression: str | None) -> None:
     """The matrix is appended piece by piece, so that it need not fit in memory."""
+    import anndata
+    import pandas as pd
+
     random = np.random.default_rng(0)
     cells = pd.DataFrame({"y": np.arange(rows)}, pd.Index(map(str, range(rows)), object))
     genes = pd.DataFrame(index=pd.Index([f"g{gene}" for gene in range(GENES)], object))
@@ -59,7 +70,7 @@ def _write(path: Path, rows: int, compression: str | None) -> None:
         with h5py.File(partial_path, "a") as file:
             first = _counts(random, min(rows, 6 * _ROWS_WRITTEN_AT_ONCE))
             anndata.io.write_elem(file, "X", first, dataset_kwargs={"compression": compression})
-            matrix = anndata.io.sparse_dataset(file["X"])
+            matrix = _backed_matrix(file)
             for start in range(first.shape[0], rows, _ROWS_WRITTEN_AT_ONCE):
                 matrix.append(_counts(random, min(_ROWS_WRITTEN_AT_ONCE, rows - start)))
 
@@ -73,7 +84,7 @@ class _Backed(Dataset[Any]):
     @cached_property
     def _opened(self) -> tuple[Any, np.ndarray]:
         file = h5py.File(self._path, "r")
-        return anndata.io.sparse_dataset(file["X"]), file["obs/y"][:]
+        return _backed_matrix(file), file["obs/y"][:]
 
     def __len__(self) -> int:
         return self._rows
@@ -107,8 +118,7 @@ class _Dense:
         shape = (len(indptr) - 1, GENES)
         if self._device != "cpu":
             return torch.sparse_csr_tensor(indptr, indices, values, shape).to_dense()
-        parts = (values.numpy(), indices.numpy(), indptr.numpy())
-        return torch.from_numpy(scipy.sparse.csr_matrix(parts, shape).toarray())
+        return torch.from_numpy(_csr(values.numpy(), indices.numpy(), indptr.numpy()).toarray())
 
 
 @dataclass
@@ -137,7 +147,7 @@ class Cells(Workload):
     def check(self, contender: Contender, batch: Any) -> None:
         x, y = (field.cpu().numpy() for field in batch)
         with h5py.File(self.path, "r") as file:
-            expected = anndata.io.sparse_dataset(file["X"])[y].toarray()
+            expected = _backed_matrix(file)[y].toarray()
         if x.dtype != expected.dtype or not np.array_equal(x, expected):
             raise AssertionError(f"A batch differs from anndata's rows of {self.path}")
 

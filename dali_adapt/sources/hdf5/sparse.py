@@ -115,7 +115,7 @@ class HDF5Matrix(Matrix):
         self._placed_indptr = Layout(self.indptr.dtype), self.indptr
         self._indices, self._values = map(_Array, parts)
         self.files = tuple(dict.fromkeys(file for part in watched for file in part.files))
-        self.worth_caching = any(part.worth_caching for part in parts)
+        self.worth_caching = len(data) > 0 and any(part.worth_caching for part in parts)
         self.scratch_bytes = max(part.scratch_bytes for part in parts)
         if (chunk := max(part.rows_per_chunk for part in parts)) > 1:
             per_row = max(1, int(self.indptr[-1])) / max(1, self.length)
@@ -146,6 +146,8 @@ class _Array:
             self._layout = Layout(part.info.dtype, starts, part.addresses(starts))
 
     def mapped(self) -> Placed | None:
+        if not self._info.length:
+            return Layout(self._info.dtype), np.empty(0, np.uint8)
         if self._layout is None or (mapping := self._info.file.mapped(self._label)) is None:
             return None
         return self._layout, mapping

@@ -76,12 +76,9 @@ def spread(entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.n
         out[...] = 0
         out[np.arange(len(out)).repeat(sizes), own["column"]] = own["value"]
         return
-    library.run(
-        "spread_entries",
-        out.nbytes,
-        *(entries, len(entries), out.itemsize, _words(starts), _words(sizes), *out.shape),
-        *(_scratch_for(out), out),
-    )
+    runs = _words(starts), _words(sizes)
+    output = len(out), int(out.shape[1]), _scratch_for(out), out
+    library.run("spread_entries", out.nbytes, entries, len(entries), out.itemsize, *runs, *output)
 
 
 def spread_stored(

@@ -28,7 +28,7 @@ class PackedRows(DenseRows):
         return rows
 
     @cached_property
-    def base(self) -> Any:  # type: ignore[override]
+    def base(self) -> Any:
         return self.gather()
 
     @property

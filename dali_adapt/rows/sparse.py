@@ -42,7 +42,7 @@ class SparseRows(DenseRows):
         return cls(RaggedRows.end_to_end(values, sizes), pieces[0].shape)
 
     @cached_property
-    def base(self) -> Any:  # type: ignore[override]
+    def base(self) -> Any:
         return self.gather()
 
     @property

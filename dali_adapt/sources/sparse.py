@@ -175,7 +175,7 @@ class SparseColumn(Column):
         matrices = self._matrices
         if rows is not None and len(matrices) > 1:
             owners = np.flatnonzero(np.bincount(range_of(self.chunking.edges, rows)))
-            matrices = [matrices[owner] for owner in owners]
+            matrices = [matrices[owner] for owner in owners.tolist()]
         return dict.fromkeys(file for matrix in matrices for file in matrix.files)
 
     @cached_property

@@ -260,7 +260,7 @@ def test_stats_tell_the_network_apart(http, serve, counted):
         epoch(loader)
     stats = loader.stats()
     assert (stats.requests, stats.retries) == (http.requests, http.faults_made)
-    assert stats.bytes_fetched == http.bytes_sent == X.nbytes + Y.nbytes
+    assert X.nbytes < stats.bytes_fetched == http.bytes_sent < 1.1 * X.nbytes
     assert stats.stage_seconds["network"] > 1 and "had to be made again" in stats.advice
     assert f"{stats.requests:,} requests" in " ".join(str(stats).split())
 

@@ -33,7 +33,7 @@ class Channel:
         pickled = pickle.dumps(message, 5, buffer_callback=lambda one: _aside(one, buffers))
         parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
         at = PROGRESS_BYTES
-        for part in (memoryview(np.array(list(map(len, parts)), np.int64)).cast("B"), *parts):
+        for part in (np.array(list(map(len, parts)), np.int64).data.cast("B"), *parts):
             while part:
                 done = os.pwrite(self.memory.fileno(), part, at)
                 part, at = part[done:], at + done

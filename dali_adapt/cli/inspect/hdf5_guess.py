@@ -14,15 +14,16 @@ import numpy as np
 from ...errors import DataError, nearest_first
 from ...sources.hdf5.find import ITSELF
 from ...sources.hdf5.source import HDF5Source
+from ...sources.patches.source import Patches
 from . import hdf5_samples as samples
 from .hdf5_conventions import SPARSE
 from .hdf5_probe import Probe
-from .hdf5_summary import DatasetSummary
+from .hdf5_summary import SPLIT, DatasetSummary
 from .recipe import Choice, Recipe, Wrapper, split_names
 
 _MOST_FIELDS, _MOST_LABELS, _MOST_GUESSES = 8, 4, 20
 _SMALLEST_IMAGE_SIDE = 16
-_PATCHES_IN_A_ROW = 16
+_PATCHES_IN_A_ROW, _PATCHES_IN_A_BATCH = 16, 8
 _TRAINING_COUNTS = 20  # times its size
 _DIFFERING = (
     "The {} differ in shape between groups or files, so a batch holds one. For larger batches, "
@@ -32,7 +33,6 @@ _PATCHES = (
     "These look like volumes, so a sample is a box within one, drawn afresh each epoch. Without "
     "per_row, the boxes lie on a grid that covers each volume."
 )
-SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
 
 
 class _Set(NamedTuple):
@@ -79,7 +79,9 @@ class _Set(NamedTuple):
         if any(one.packed_by for one in self.members):
             options["decode"] = True
         if self.patch:
-            patches = Wrapper("Patches", (self.patch,), {"per_row": _PATCHES_IN_A_ROW}, 8)
+            patches = Wrapper(
+                Patches, (self.patch,), {"per_row": _PATCHES_IN_A_ROW}, _PATCHES_IN_A_BATCH
+            )
             return Recipe(HDF5Source, (data,), fields, options, wrapper=patches)
         return Recipe(HDF5Source, (data,), fields, options, one_at_a_time=self.differ)
 
@@ -125,10 +127,8 @@ def guesses(
         fields = [field for one in chosen.members for field in _fields(one.name, one.dtype)]
         kept = fields if len(fields) <= _MOST_FIELDS else _first_fields(fields, chosen)
         notes = list(_remarks(chosen, fields, len(fields) - len(kept)))
-        if others := [one.members[0].shown for one in sets if one is not guessed]:
-            notes.append(
-                f"Other data, for --group or --fields: {nearest_first('', others, most=5)}."
-            )
+        if rest := [one.members[0].shown for one in sets if one is not guessed]:
+            notes.append(f"Other data, for --group or --fields: {nearest_first('', rest, most=5)}.")
         if chosen.axis is None:
             kept += probe.labels(main.pattern, [main.name])[:_MOST_LABELS]
         alone = (
@@ -172,7 +172,10 @@ def _without_paired_datasets(
     by_place = defaultdict(list)
     for one in found:
         if one.name == ITSELF:
-            by_place[posixpath.dirname(one.pattern), one.copies].append(one.pattern)
+            split = SPLIT.search(one.pattern)
+            by_place[posixpath.dirname(one.pattern), one.copies, split and split[0]].append(
+                one.pattern
+            )
     paired = [patterns for patterns in by_place.values() if len(patterns) > 1]
     for patterns in paired:
         sources = (f"HDF5Source(path, {ITSELF!r}, group={one!r})" for one in patterns[:2])
@@ -235,8 +238,7 @@ def _row_sets(found: list[DatasetSummary]) -> list[_Set]:
     by_place = defaultdict(dict)  # type: ignore[var-annotated]
     for one in sorted(found, key=lambda one: -one.weight):
         if one.shape is not None and not one.name.startswith("@"):
-            split = SPLIT.search(one.name)
-            by_place[one.pattern, split and split[0].lower()].setdefault(one.name, one)
+            by_place[one.pattern, one.split].setdefault(one.name, one)
     sets = [made for members in by_place.values() for made in _sets_of(list(members.values()))]
     return sorted(sets, key=lambda one: one.promise, reverse=True)
 

@@ -28,7 +28,8 @@ class HDF5Source(BuiltInSource):
             ``"s3://bucket/data.h5"``, or an open binary file. Those are read in place.
         fields: A dataset's name, or a list or dict of names. ``"table/energy"`` is a member of a
             compound dataset, ``"@name"`` an attribute of the group and ``"image/@name"`` one of a
-            dataset. A list within the list or dict is stacked along a new last axis.
+            dataset. A list within the list or dict is stacked along a new last axis. A sparse
+            matrix of AnnData or 10x comes as dense rows, and a categorical column as its values.
         group: Where the fields are: a name that may hold wildcards, or a list of them. Each match
             in each file is a segment. If a field is ``"."``, the matches are datasets, ``"."`` is
             each of them and ``"@name"`` its attribute.
@@ -42,6 +43,19 @@ class HDF5Source(BuiltInSource):
             ``{"t2m": np.s_[40:104, 100:164]}``. One axis may take a list of indices, and an integer
             drops its axis. Only what lies under it is read.
         storage_options: Settings for the store that a URL names, as pandas and fsspec take them.
+
+    Raises:
+        FileNotFoundError: If a path or pattern matches no file.
+        DataError: If a group or field is missing, cannot be read, or disagrees with the others.
+
+    Example:
+        >>> import h5py, tempfile
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> with h5py.File(f"{folder.name}/runs.h5", "w") as file:
+        ...     file["run1/signal"], file["run2/signal"] = [1, 2], [3]
+        >>> HDF5Source(f"{folder.name}/runs.h5", "signal", group="run*")[:]
+        tensor([1, 2, 3])
+        >>> folder.cleanup()
     """
 
     # For pickles that have none of these.
@@ -110,6 +124,8 @@ class HDF5Source(BuiltInSource):
         self._stamps: list[Any] = [tuple(f.stamp) for f in files if isinstance(f.stamp, Stamp)]
         self._remote = opened.saved()
         self._segments: list[Any] = list(map(tuple, segments))
+        places, axis = [(s.group, s.length) for s in segments], self._hdf5_arguments().axis
+        reader.asked = places, axis, bool(self._decode), sorted(self._regions.items())
         return reader
 
     def _hdf5_arguments(self) -> HDF5Arguments:

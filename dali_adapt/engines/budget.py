@@ -19,6 +19,7 @@ from ..sources.chunks import Chunking, aligned
 from ..sources.column import Column
 from ..sources.readers.base import Reader
 from ..sources.scan import columns_in_use, find_blocks, rows_in_use
+from ..storage.pacing import blocks_in_a_window
 
 FEWEST_BLOCKS_TO_MIX = 64  # fewer can leave a batch with only some of the classes
 _SHARE_FOR_SMALL_COLUMNS = 0.1
@@ -57,14 +58,14 @@ def divide_memory(reader: Reader, limit: int, shuffle: bool) -> Budget:
                 budget.resident[column] = used[column]
                 budget.slab_bytes -= size[column]
 
-    chunked = [column for column in smallest_first if column.chunking.tallest > 1]
+    chunked = [column for column in smallest_first if column.is_read_in_blocks]
     fits = sum(size[column] for column in chunked) <= limit
     keep(chunked, limit if fits else limit * _SHARE_FOR_SMALL_COLUMNS)
     budget.windowed = frozenset(chunked).difference(budget.resident)
     if budget.windowed:
         _lay_out_windows(reader, limit, budget)
     keep(
-        [column for column in smallest_first if column.chunking.tallest == 1],
+        [column for column in smallest_first if not column.is_read_in_blocks],
         limit * _SHARE_WITHOUT_SLABS,
     )
     return budget
@@ -114,6 +115,9 @@ def _choose_blocks(
         common = np.minimum(np.lcm(common, heights), lengths)
     # A common multiple cuts no chunk. Where it would spoil the shuffle, some are decoded twice.
     heights = np.where(common * FEWEST_BLOCKS_TO_MIX <= window_rows, common, tallest)
+    if any(column.is_remote for column in columns):
+        blocks = blocks_in_a_window(window_bytes, FEWEST_BLOCKS_TO_MIX)
+        heights = heights * np.maximum(1, window_rows // blocks // heights)
     return Chunking(edges, np.minimum(heights * -(-least // heights), window_rows))
 
 
@@ -121,14 +125,16 @@ def _warn_of_few_blocks(
     budget: Budget, blocks: Blocks, block_bytes: int, window_bytes: float, limit: int
 ) -> None:
     mixed = min(len(blocks) // budget.order.window_count, window_bytes // max(1, block_bytes) + 1)
-    if mixed >= FEWEST_BLOCKS_TO_MIX or len(blocks) == budget.order.length:
-        return
     column = max(budget.windowed, key=lambda c: (c.row_bytes * c.chunking.tallest, c.label))
+    if len(blocks) == budget.order.length:
+        return column.warn_of_repeated_decoding(limit)
+    if mixed >= FEWEST_BLOCKS_TO_MIX:
+        return
     total = window_bytes * budget.order.window_count
     enough = min(total, FEWEST_BLOCKS_TO_MIX * block_bytes * 3) + limit * _SHARE_FOR_SMALL_COLUMNS
     warn(
         f"The shuffle mixes only {int(mixed)} block(s) of {blocks.sizes.max():,} rows at a time, "
-        f"because {column.label} is stored in chunks of {column.chunking.tallest:,} rows and does "
+        f"because {column.label} is stored in {column.chunks_in_words} and does "
         f"not fit in memory_limit ({describe_bytes(limit)}). If the rows are sorted, batches "
         f'will be biased. Raise memory_limit to "{math.ceil(enough / 2**20)}MiB", or write the '
         "data with fewer rows in a chunk."

@@ -22,6 +22,7 @@ from ..runtime.threads import Job, ThreadPool
 from ..sources.readers.base import Reader
 from ..sources.scan import rows_in_use
 from ..sources.windows import LEAST_SLACK, Window
+from ..storage.pacing import fetching_threads
 from .assemble import Assembled, Assembler
 from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
 from .budget import Budget
@@ -78,6 +79,11 @@ class Prefetcher(Engine):
         self._assembler: Assembler | None = assembler
         self._threads = ThreadPool(threads)
         self._pools, self._uploads = [self._threads], None
+        self._fillers = self._threads  # of windows. Those that wait for a network have to be many
+        remote = [c.scratch_bytes for c in (*budget.resident, *budget.windowed) if c.is_remote]
+        if remote:
+            self._fillers = ThreadPool(fetching_threads(limit, max(remote)))
+            self._pools.append(self._fillers)
         if assembler.backend.uploads_later:
             self._uploads = Uploads(settings.device_memory_limit, self._threads)
             self._pools.append(self._uploads.threads)
@@ -96,9 +102,11 @@ class Prefetcher(Engine):
         queue, self._next_epoch = self._next_epoch or self._queue(epoch, sampled), None
         if sampled is None and (assembler.reader.reads_ahead or self._settings.persistent_workers):
             self._next_epoch = self._queue(epoch.following(), None)
-        if epoch.splits == ((1, 0),):  # else some of the rows are another rank's, or delivered
+        # Of remote rows, any part of a shuffle needs some from nearly every request.
+        is_scattered = self._fillers is not self._threads and self._budget.order.shuffle
+        if is_scattered or epoch.splits == ((1, 0),):  # else some are another rank's, or delivered
             for window in self._resident:
-                window.fill_when_idle(self._threads)
+                window.fill_when_idle(self._fillers)
         self._queues.add(queue)
         self._top_up(queue)
         return _Slabs(self, queue, assembler)
@@ -206,7 +214,7 @@ class Prefetcher(Engine):
             for window in current.schedule.upcoming_windows():
                 if len(windows | {window}) <= _MOST_WINDOWS:
                     windows.add(window)
-                    window.fill_when_idle(self._threads)
+                    window.fill_when_idle(self._fillers)
             if not current.planned:
                 return
 

@@ -24,7 +24,7 @@ from ..sources.scan import rows_in_use
 from ..sources.windows import LEAST_SLACK, Window
 from ..storage.pacing import fetching_threads
 from .assemble import Assembled, Assembler
-from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
+from .base import Engine, EpochStream, Failure, Pending, Sampled, Workers, stop_with
 from .budget import Budget
 from .settings import Settings
 from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
@@ -87,7 +87,7 @@ class Prefetcher(Engine):
         if assembler.backend.uploads_later:
             self._uploads = Uploads(settings.device_memory_limit, self._threads)
             self._pools.append(self._uploads.threads)
-        workers = [*self._pools, *filter(None, [assembler.functions])]
+        workers: list[Workers] = [*self._pools, *filter(None, [assembler.functions])]
         self._stop = stop_with(self, workers, assembler.backend, assembler.reader.release)
         self._queues: weakref.WeakSet[EpochQueue] = weakref.WeakSet()  # those of iterators
         self._next_epoch: EpochQueue | None = None

@@ -64,7 +64,7 @@ class PerSample(SampleTransform):
 
     def _seeds(self, randomness: SampleRandomness) -> np.ndarray:
         """A line for each sample."""
-        return (randomness.uniform(self._stream, _GENERATORS) * 2**53).astype(np.int64)
+        return np.asarray(randomness.uniform(self._stream, _GENERATORS) * 2**53, np.int64)
 
     def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Any:
         return self._on_batches([batch], randomness)[0]
@@ -165,7 +165,7 @@ def _values(returned: Any, count: int) -> Sequence[Any]:
     several = isinstance(returned, tuple) or (count > 1 and isinstance(returned, list))
     values = returned if several else (returned,)
     if len(values) == count:
-        return values  # type: ignore[no-any-return]
+        return values
     got = f"{len(values)} value(s)" if several else f"one {type(returned).__name__}"
     cure = (
         "Return a tuple with a value for each, in the order of the key."

@@ -99,7 +99,7 @@ class RemoteFault(NamedTuple):
     def of(cls, fault: Fault) -> RemoteFault:
         error, forms = fault.error, []
         text = str(error)
-        bare = [(kind, (text,), {}) for kind in type(error).__mro__[:-1]]
+        bare: list[Any] = [(kind, (text,), {}) for kind in type(error).__mro__[:-1]]
         for form in (error, (type(error), error.args, vars(error)), *bare):
             with contextlib.suppress(Exception):
                 forms.append(pickle.dumps(form))

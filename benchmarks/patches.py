@@ -99,7 +99,8 @@ class PatchWorkload(Workload):
 
     def ours(self, backend: Any, device: str) -> DaliLoader:
         source = HDF5Source(self.path, ["x", "#row"], group="scan*", axis=None)
-        options = {"device": device, "backend": backend, "memory_limit": "50MB"}
+        limit = {"memory_limit": "50MB"} if self.gzip else {}
+        options = {"device": device, "backend": backend, **limit}
         patches = Patches(source, (SIDE,) * 3, per_row=PER_VOLUME)
         return DaliLoader(patches, BATCH_SIZE, True, **options)
 

@@ -28,8 +28,9 @@ class Copies(NamedTuple):
         """An axis that all boxes have whole, on both sides, is joined to the one before it."""
         lengths: list[np.ndarray] = []
         steps: list[tuple[int, int]] = []
-        for size, source, target in zip(sizes.T, strides, out.strides, strict=True):
-            least, most = int(size.min()), int(size.max())
+        bounds = sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()
+        each = zip(sizes.T, *bounds, strides, out.strides, strict=True)
+        for size, least, most, source, target in each:
             if most == 1:
                 continue
             if steps and least == most and steps[-1] == (most * source, most * target):
@@ -39,7 +40,7 @@ class Copies(NamedTuple):
         spare = max(0, 2 - len(steps))
         axes = np.array([(0, *step) for step in [(0, 0)] * spare + steps], np.int64)
         lines = [offsets, targets @ out.strides, *[np.ones_like(offsets)] * spare, *lengths]
-        return cls(np.stack(lines, axis=1).astype(np.int64, copy=False), axes)
+        return cls(np.array(lines, np.int64).T.copy(), axes)
 
     def arguments(self, out: np.ndarray) -> tuple[int | np.ndarray, ...]:
         return self.lines, len(self.lines), self.axes, len(self.axes), out.itemsize, out, out.nbytes

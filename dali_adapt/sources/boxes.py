@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.boxes import box_slices
-from ..rows.ranges import consecutive
+from ..rows.ranges import consecutive, runs_of
 
 
 class Boxes(NamedTuple):
@@ -42,6 +42,12 @@ class Boxes(NamedTuple):
 
     def take(self, places: Any) -> Boxes:
         return Boxes(self.starts[places], self.sizes[places], self.targets[places])
+
+    def by(self, keys: np.ndarray) -> Iterator[tuple[int, Boxes]]:
+        """Each distinct key, with the boxes that have it."""
+        order = np.argsort(keys, kind="stable")
+        for start, stop in runs_of(keys[order]):
+            yield int(keys[order[start]]), self.take(order[start:stop])
 
     def moved(self, offset: Any) -> Boxes:
         return self._replace(starts=self.starts + offset)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...rows.conversion import convert
-from ...rows.ranges import consecutive, edges_of, range_of, runs_of
+from ...rows.ranges import consecutive, edges_of, range_of
 from ...runtime.meter import DECODE, touching_pages
 from ..boxes import BoxAccess, Boxes
 from .dataset import StoredRows
@@ -31,11 +31,8 @@ def boxes_of_parts(
 def _read(
     parts: Sequence[StoredRows], edges: np.ndarray, unpacks: bool, boxes: Boxes, out: np.ndarray
 ) -> None:
-    owners = range_of(edges, boxes.rows)
-    order = np.argsort(owners, kind="stable")
-    boxes, owners = boxes.in_rows(boxes.rows - edges[owners]).take(order), owners[order]
-    for start, stop in runs_of(owners):
-        part, own = parts[owners[start]], boxes.take(slice(start, stop))
+    for number, own in [(0, boxes)] if len(parts) == 1 else boxes.by(range_of(edges, boxes.rows)):
+        part, own = parts[number], own.in_rows(own.rows - edges[number]) if number else own
         with touching_pages(DECODE) if part.compressed else nullcontext():
             if part.info.dtype == out.dtype and not unpacks:
                 part.read_boxes(own, out)

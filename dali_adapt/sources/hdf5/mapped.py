@@ -77,7 +77,7 @@ class MappedRows(StoredRows):
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
         info, shape = self.info, self._shape
         strides = strides_of(shape, info.dtype.itemsize)
-        if len(self._starts) > 1:
+        if len(self._starts) > 1 and boxes.sizes[:, 0].max() > 1:
             boxes, _ = boxes.split([1, *shape[1:]])
         if (stored := info.file.mapped(self._label)) is None:
             boxes, offsets, starts, stops = self._ranges_under(boxes, strides)

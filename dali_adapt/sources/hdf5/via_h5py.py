@@ -138,10 +138,9 @@ class VirtualRows(H5pyRows):
 
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
         pieces, places = boxes.split([self._rows_at_once, *self.info.row_shape])
-        order = np.argsort(places[:, 0], kind="stable")
-        for start, stop in runs_of(places[order, 0]):
+        for _, some in pieces.by(places[:, 0]):
             with h5py_lock:
-                super().read_boxes(pieces.take(order[start:stop]), out)
+                super().read_boxes(some, out)
 
     @property
     def _rows_at_once(self) -> int:

@@ -14,7 +14,7 @@ from ...order.shuffle import EpochSeed
 from ...rows.conversion import cast_exactly
 from ...rows.dense import DenseRows
 from ...rows.ragged import RaggedRows
-from ...rows.ranges import range_of, runs_of
+from ...rows.ranges import range_of
 from ...runtime.meter import BYTES_READ, READ, count, timed
 from ..boxes import BoxAccess, Boxes
 from ..column import Column
@@ -129,12 +129,12 @@ class ColumnCutter(Cutter):
         return rows if self._segments is None else range_of(self._segments, rows)
 
     def _by_tiles(self, boxes: Boxes) -> Iterator[tuple[TileColumn | None, Boxes]]:
-        boxes = boxes.in_rows(self._stored(boxes.rows))
-        owners = self._owners[range_of(self._access.edges, boxes.rows)]
-        order = np.argsort(owners, kind="stable")
-        for start, stop in runs_of(owners[order]):
-            owner = owners[order[start]]
-            yield None if owner < 0 else self._tiles[owner], boxes.take(order[start:stop])
+        boxes = boxes if self._segments is None else boxes.in_rows(self._stored(boxes.rows))
+        if not self._tiles:
+            yield None, boxes
+            return
+        for owner, own in boxes.by(self._owners[range_of(self._access.edges, boxes.rows)]):
+            yield None if owner < 0 else self._tiles[owner], own
 
 
 class RowCutter(Cutter):
@@ -179,10 +179,9 @@ class RowCutter(Cutter):
                 at = own.rows if read.indices is None else read.indices[own.rows]
                 self._copy(read.base, own.in_rows(at), out)
                 continue
-            values, order = _arrays_in(read, self._label), np.argsort(own.rows, kind="stable")
-            for start, stop in runs_of(own.rows[order]):
-                alike = own.take(order[start:stop])
-                self._copy(values[alike.rows[0]][None], alike.in_rows(0), out)
+            values = _arrays_in(read, self._label)
+            for row, alike in own.by(own.rows):
+                self._copy(values[row][None], alike.in_rows(0), out)
 
     def stored_under(self, boxes: Boxes, seed: EpochSeed) -> StoredRows:
         return self._reader.stored_rows(np.unique(boxes.rows), [self._index], seed)

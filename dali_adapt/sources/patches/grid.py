@@ -9,7 +9,7 @@ from ...rows.ranges import edges_of, range_of
 
 Size = tuple[int | None, ...]  # of a row's last axes, where None keeps one whole
 
-_FIRST_STREAM = 2  # those before it are for clips
+_STREAM = 2  # those before it are for clips
 
 
 class Grid:
@@ -66,12 +66,11 @@ class Grid:
         return numbers
 
     def _places(self, samples: np.ndarray, runs: np.ndarray, seed: EpochSeed) -> np.ndarray:
-        counts = self._counts[runs]
+        counts, axes = self._counts[runs], len(self._step)
+        if self.per_row is not None:
+            drawn = uniform_per_sample(seed, _STREAM, samples[:, None] * axes + np.arange(axes))
+            return np.asarray(drawn * counts, np.int64)
         places, rest = np.empty_like(counts), (samples - self._edges[runs]) % self._each[runs]
-        for axis in reversed(range(counts.shape[1])):
-            if self.per_row is None:
-                rest, places[:, axis] = np.divmod(rest, counts[:, axis])
-            else:
-                drawn = uniform_per_sample(seed, _FIRST_STREAM + axis, samples)
-                places[:, axis] = drawn * counts[:, axis]
+        for axis in reversed(range(axes)):
+            rest, places[:, axis] = np.divmod(rest, counts[:, axis])
         return np.asarray(places)

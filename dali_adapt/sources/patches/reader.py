@@ -66,8 +66,9 @@ class PatchReader(ReaderView):
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
         whole = [index for index in wanted if index not in self._cutters]
-        found = dict(zip(whole, super().fetch(rows, whole, context) if whole else (), strict=True))
         places = self._places(rows, context.seed)
+        read = self.parts[0].fetch(places[:, 0].copy(), whole, context) if whole else ()
+        found = dict(zip(whole, read, strict=True))
         for index in wanted:
             if index in self._cutters:
                 found[index] = self._cut(index, rows, places, context)

@@ -56,7 +56,7 @@ class _Scan:
         ):
             columns = {**empty, **constants}
             schema = pa.schema({name: column.type for name, column in columns.items()})
-            numbers = file.possible_groups(self._filter, schema, constants)
+            numbers = file.possible_groups(self._filter, members.values(), schema, constants)
         return [Group(part, number) for number in numbers]
 
     def filtered(self, group: Group) -> Group | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import mmap
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -106,6 +107,12 @@ class ParquetFile(StoredFile):
             widths = {self._first_leaves[-1], *(group.num_columns for group in groups)}
             if min(self.lengths, default=0) < 0 or widths != {metadata.num_columns}:
                 raise OSError("its row groups do not fit its schema")
+        self._unproven = frozenset(range(metadata.num_columns))
+        with contextlib.suppress(
+            OSError, pa.ArrowException
+        ):  # it may be a column that nobody wants
+            self._prove(sorted(self._unproven))
+            self._unproven = frozenset()
 
     def _fetched_footer(self) -> bytes:
         """As a Parquet file of its own."""
@@ -129,46 +136,87 @@ class ParquetFile(StoredFile):
         own = leaves_of(self.schema.field(member.column).type, member.path, member.named)
         return [self._first_leaves[member.column] + leaf for leaf in own]
 
+    def _chunks(self, group: int, leaves: list[int]) -> list[Any]:
+        """What the footer says of these leaves in a row group."""
+        if self._unproven and (doubtful := self._unproven.intersection(leaves)):
+            self._prove(sorted(doubtful))
+            self._unproven = self._unproven - doubtful
+        return list(map(self._metadata.row_group(group).column, leaves))
+
+    def _prove(self, leaves: list[int]) -> None:
+        """Raise if their entries in the footer are damaged or encrypted.
+
+        Asking pyarrow for such an entry aborts the process. Its reader raises instead, and looks at
+        every entry before it reads a page. So it is given a file of zeros, whose first page fails.
+        """
+        zeros = pa.BufferReader(pa.py_buffer(_zeros(self.part.file.stamp.size)))
+        file = pyarrow.parquet.ParquetFile(zeros, metadata=self._metadata, pre_buffer=True)
+        groups = list(range(self.group_count))
+        try:
+            next(file.reader.iter_batches(1, groups, leaves, use_threads=False), None)
+        except OSError as error:
+            if "page header" not in str(error):
+                raise
+
     def extents(self, member: Member) -> list[Extent]:
         """One for each row group."""
-        metadata, leaves, found = self._metadata, self._leaves(member), []
+        leaves, found = self._leaves(member), []
         with self.reading("the footer of "):
-            for group in map(metadata.row_group, range(len(self.lengths))):
-                each = [
-                    (c.total_uncompressed_size, c.num_values) for c in map(group.column, leaves)
-                ]
-                found.append(Extent(*map(sum, zip(*each, strict=True))))
+            for group, length in enumerate(self.lengths):
+                chunks = self._chunks(group, leaves) if length else []
+                plain_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
+                found.append(Extent(plain_bytes, sum(chunk.num_values for chunk in chunks)))
         return found
 
     def null_count(self, group: int, member: Member) -> int:
         """Or 0 where the writer did not count."""
-        statistics = self._metadata.row_group(group).column(self._leaves(member)[0]).statistics
+        statistics = self._statistics(group, member)
         return (statistics.null_count or 0) if statistics is not None else 0
 
     def largest_integer(self, group: int, member: Member) -> int:
         """In magnitude, or 0 where the footer does not say."""
-        statistics = self._metadata.row_group(group).column(self._leaves(member)[0]).statistics
+        statistics = self._statistics(group, member)
         if statistics is None or not statistics.has_min_max or statistics.physical_type != "INT64":
             return 0
         return int(max(abs(statistics.min_raw), abs(statistics.max_raw)))
 
+    def _statistics(self, group: int, member: Member) -> Any:
+        return self._typed_chunks(group, self._leaves(member)[:1])[0].statistics
+
+    def _typed_chunks(self, group: int, leaves: list[int]) -> list[Any]:
+        """pyarrow aborts the process on statistics of another type than the schema's."""
+        with self.reading("the footer of "):
+            chunks, schema = self._chunks(group, leaves), self._metadata.schema
+            for chunk, leaf in zip(chunks, leaves, strict=True):
+                if chunk.physical_type != schema.column(leaf).physical_type:
+                    raise OSError("its row groups do not fit its schema")
+        return chunks
+
     def sampled_bytes(self, group: int, members: Sequence[Member]) -> list[memoryview]:
         """The last bytes of each member. With the footer, they tell it from other data."""
         leaves = sorted({leaf for member in members for leaf in self._leaves(member)})
-        ranges = _ranges(list(map(self._metadata.row_group(group).column, leaves)))
+        with self.reading("the footer of "):
+            ranges = _ranges(self._chunks(group, leaves))
         ends = [(max(start, stop - _SAMPLED_BYTES, 0), max(stop, 0)) for start, stop in ranges]
         return ByteFile(self.part.file, self.label).ranges(sorted(ends))
 
     def possible_groups(
-        self, row_filter: RowFilter, schema: Any, constants: Mapping[str, Any]
+        self,
+        row_filter: RowFilter,
+        members: Iterable[Member],
+        schema: Any,
+        constants: Mapping[str, Any],
     ) -> list[int]:
-        """Those that the statistics do not rule out. ``schema`` has the filter's columns, and
-        ``constants`` a scalar for each that is the same in all rows."""
+        """Those that the statistics do not rule out. ``schema`` has the filter's columns, which
+        are the file's ``members`` and ``constants``, scalars that are the same in all rows."""
         from pyarrow import dataset  # slow to import
 
         stored = [field.type for field in schema if field.name not in constants]
         if any(map(_has_floats, stored)) and not row_filter.drops_nan:
             return list(range(len(self.lengths)))
+        leaves = [leaf for member in members for leaf in self._leaves(member)]
+        for group in range(self.group_count):
+            self._typed_chunks(group, leaves)
         facts = (
             pc.field(name) == value if value.is_valid else pc.field(name).is_null()
             for name, value in constants.items()
@@ -221,7 +269,7 @@ class ParquetFile(StoredFile):
 
     def _decoded(self, group: int, leaves: list[int], stop: int | None) -> Iterator[Any]:
         footer, length = self._footers.parsed(self._packed), self.lengths[group]
-        chunks = list(map(footer.metadata.row_group(group).column, leaves))
+        chunks = self._chunks(group, leaves)
         ranges = _ranges(chunks)
         if not all(0 <= start <= end <= self.part.file.stamp.size for start, end in ranges):
             raise OSError("its footer points beyond its end")
@@ -260,6 +308,13 @@ class ParquetFile(StoredFile):
         if leaf.logical_type.type == "UUID":
             return pa.uuid().wrap_array(column)
         return _durations(column) if leaf.converted_type == "INTERVAL" else column
+
+
+def _zeros(size: int) -> mmap.mmap:
+    """They take no memory, since they cannot be written to."""
+    if not hasattr(mmap, "MAP_PRIVATE"):
+        return mmap.mmap(-1, size, access=mmap.ACCESS_READ)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
 
 
 def _reader(file: ByteFile, metadata: Any, buffer_size: int) -> Any:

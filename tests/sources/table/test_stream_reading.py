@@ -206,6 +206,29 @@ def test_damaged_footers(tmp_path, stream):
             TableSource(path, ["image", "n"], stream=stream)[:]
 
 
+@pytest.mark.parametrize(("place", "value"), [(1, 4), (3, 0)], ids=["wider", "required"])
+def test_a_schema_that_its_row_groups_do_not_fit_aborts_nothing(tmp_path, place, value):
+    table = pa.table({"n": np.arange(4, dtype=np.int32), "sound": range(4)})
+    parquet.write_table(table, path := tmp_path / "a.parquet", store_schema=False)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x15\x02\x25\x02\x18\x01n") + place] = value  # an optional int32 named n
+    path.write_bytes(data)
+    for options in ({}, {"stream": True}, {"filter": pc.field("n") > 1}):
+        with pytest.raises(DataError, match="damaged"):
+            TableSource(path, "n", **options)[:]
+    assert TableSource(path, "sound", stream=True)[:].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_row_groups_with_no_rows(tmp_path, stream):
+    table = table_of(N[:10])
+    with parquet.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
+        for rows in (table[:0], table[:4], table[:0], table[4:]):
+            writer.write_table(rows)
+    source = TableSource(tmp_path, FIELDS, stream=stream, filter=pc.field("n") > 1)
+    assert checked_rows(load(source, 3, **SMALL)) == list(range(2, 10))
+
+
 def test_a_damaged_row_group_fails_its_own_batches(tmp_path):
     path = write(tmp_path / "a.parquet", N[:400], write_page_checksum=True, compression="none")
     chunk = parquet.read_metadata(path).row_group(2).column(0)

@@ -61,7 +61,7 @@ def test_a_pattern_of_oddly_named_objects(s3, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["signed", "refusing signed URLs", "with other settings"])
-def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, way):
+def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, counted, way):
     calls, by_botocore, plain = [], clients.S3Client._get_by_botocore, clients.HTTPClient.get
     monkeypatch.setattr(
         clients.S3Client, "_get_by_botocore", lambda *a: calls.append(1) or by_botocore(*a)
@@ -71,9 +71,8 @@ def test_botocore_makes_only_the_requests_that_it_must(s3, url, monkeypatch, way
     more = {"config_kwargs": {"read_timeout": 9}} if way == "with other settings" else {}
     monkeypatch.setenv("AWS_A_STORE_OF_ITS_OWN", way)
     source = HDF5Source(url, ["x", "y"], storage_options={**s3.options, **more})
-    stats = assert_an_epoch(source).stats()
+    assert_an_epoch(source)
     assert len(calls) == 1 if way == "signed" else len(calls) > 100
-    assert stats.retries == 0
 
 
 def test_secrets_show_nowhere(s3, url, name):
@@ -158,3 +157,14 @@ def test_the_example_resumes_on_another_number_of_ranks(s3, tmp_path, monkeypatc
     after = trained_rows(torchrun(script, folder, *data, ranks=2))
     assert before.total() == 5 * 48
     assert before + after == Counter((epoch, row) for epoch in range(2) for row in range(1200))
+
+
+def test_the_manuals_code_for_buckets_runs(s3, tmp_path, monkeypatch):
+    for variable, value in s3.environment.items():
+        monkeypatch.setenv(variable, value)
+    for name in ("scans/1.h5", "scans.h5"):
+        s3.put(name, write(tmp_path / "a.h5", x=X[:99], y=Y[:99]))
+    code = "\n".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/remote.md").read_text(), re.S))
+    names = {"key": KEY, "secret": SECRET}
+    exec(code.replace("https://storage.example.com", s3.endpoint), names)
+    assert len(names["source"]) == sum(len(y) for _, y in names["loader"]) == 99

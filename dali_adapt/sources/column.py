@@ -35,6 +35,7 @@ class Column(ABC):
     worth_caching = False  # whether rows, once read, are worth keeping in memory
     takes_any_order = False  # whether ``read`` does as well with rows as they come, repeats too
     is_sparse = False  # whether ``read_checked`` gives SparseRows
+    least_window_share = 0.0  # of its rows; random clips in a smaller window share too little
     scratch_bytes = 0  # what one thread needs beside its output while it reads
     is_read_on_demand = False  # whether a row is left unread until a sample needs it
 

@@ -11,8 +11,19 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import growth, hdf5, images, layouts, ordinary, report, sql, two_files
-from . import growth, hdf5, images, layouts, ordinary, report, sql, video_files
+from . import (
+    cells,
+    growth,
+    hdf5,
+    images,
+    layouts,
+    ordinary,
+    patches,
+    report,
+    sql,
+    two_files,
+    video_files,
+)
 from .measure import Measurement, behave_as_a_script, compile_kernels, measure
 from .reber import Reber
 from .videos import Videos
@@ -22,7 +33,9 @@ _ALL = [
     *hdf5.WORKLOADS,
     *layouts.WORKLOADS,
     *two_files.WORKLOADS,
+    *cells.WORKLOADS,
     *images.WORKLOADS,
+    *patches.WORKLOADS,
     Videos(),
     *video_files.WORKLOADS,
     *sql.WORKLOADS,

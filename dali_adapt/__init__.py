@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .sources.base import Source
     from .sources.clips import Clips
     from .sources.hdf5.source import HDF5Source
+    from .sources.patches.source import Patches
     from .sources.segments import Segments
     from .sources.sql.source import SQLSource
     from .sources.table.source import TableSource
@@ -33,6 +34,7 @@ __all__ = [
     "ExternalSource",
     "HDF5Source",
     "LoaderWarning",
+    "Patches",
     "SQLSource",
     "Segments",
     "Source",
@@ -53,6 +55,7 @@ _HOMES = {
     "ExternalSource": "loader.external",
     "HDF5Source": "sources.hdf5.source",
     "LoaderWarning": "errors",
+    "Patches": "sources.patches.source",
     "SQLSource": "sources.sql.source",
     "Segments": "sources.segments",
     "Source": "sources.base",

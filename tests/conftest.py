@@ -38,6 +38,8 @@ def pytest_configure():
     # A shell's background job ignores SIGINT, and the children of the Ctrl-C tests would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # Or importing netCDF4 would point it at filters that were built for another HDF5 than h5py's.
+    os.environ["HDF5_PLUGIN_PATH"] = os.path.dirname(__file__)
 
 
 def pytest_runtest_setup(item):

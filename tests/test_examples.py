@@ -15,6 +15,7 @@ from .helpers import ROOT, require, run_python
 EXAMPLES = {
     "scans": 256,
     "features": 1024,
+    "cells": 1500,
     "videos": 2000,
     "robot_episodes": 2000,
     "genomics": 3000,
@@ -22,6 +23,7 @@ EXAMPLES = {
     "photos": 256,
     "segmentation": 128,
     "weather": 240,
+    "volumes": 32,
 }
 ON_SEVERAL_RANKS = ("distributed", "with_accelerate", "with_hf_trainer")  # see frameworks/
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,9 +10,19 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from dali_adapt import ArraySource, Clips, HDF5Source, Segments, Source, SQLSource, TableSource
+from dali_adapt import (
+    ArraySource,
+    Clips,
+    HDF5Source,
+    Patches,
+    Segments,
+    Source,
+    SQLSource,
+    TableSource,
+)
 
 from ..helpers import require, write
+from ..sources.hdf5.cells import categorical, write_h5ad
 
 ROWS = 53
 # Wide enough for the device to do the shuffling.
@@ -113,6 +123,22 @@ def packed(folder):
     return HDF5Source(folder / "part*.nc", FIELDS, decode=True)
 
 
+def patches(folder, **options):
+    """One box for each row, from a row that a region has made as large as the box."""
+    with h5py.File(folder / "data.h5", "w") as file:
+        file.create_dataset("x", data=np.pad(X, [(0, 0), (7, 3)]), **options)
+        file["y"] = Y
+    return Patches(HDF5Source(folder / "data.h5", FIELDS, region={"x": np.s_[7:607]}), 600)
+
+
+def zarr(folder):
+    stored = require("zarr").open(
+        folder / "x.zarr", mode="w", shape=X.shape, dtype=X.dtype, chunks=(8, 600)
+    )
+    stored[:] = X
+    return ArraySource([stored, Y])
+
+
 def nested(folder):
     backwards = ArraySource([X[::-1], Y[::-1]])
     tail = Subset(backwards, range(ROWS - 21, -1, -1))
@@ -154,6 +180,16 @@ def parquet(folder):
     return TableSource(folder / "data.parquet", FIELDS)
 
 
+def csr(rows=Y):
+    return require("scipy.sparse").csr_matrix(X[rows])
+
+
+def h5ad(folder, parts=1, **options):
+    for number, rows in enumerate(np.array_split(Y, parts)):
+        write_h5ad(folder / f"part{number}.h5ad", csr(rows), {"y": categorical(rows)}, **options)
+    return HDF5Source(folder / "part*.h5ad", ["X", "obs/y"])
+
+
 def make_source(name, request):
     """A maker's arguments after the folder are fixtures."""
     make, folder = (SOURCES | RAGGED_SOURCES)[name], request.getfixturevalue("tmp_path")
@@ -183,6 +219,12 @@ SOURCES = {
     "hdf5 packed": packed,
     "hdf5 transposed": transposed,
     "hdf5 compound": compound,
+    "sparse matrix": lambda folder: ArraySource([csr(), Y]),
+    "sparse h5ad": lambda folder: h5ad(folder),
+    "sparse h5ad gzip files": lambda folder: h5ad(folder, 3, compression="gzip"),
+    "zarr": zarr,
+    "patches": lambda folder: patches(folder),
+    "patches gzip": lambda folder: patches(folder, chunks=(7, 90), compression=1),
     "sqlite": lambda folder: sqlite(folder, query="t"),
     "postgres": lambda folder, cluster: postgres(cluster.url, key="y"),
     "postgres without a key": lambda folder, cluster: postgres(cluster.url),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -109,7 +111,9 @@ class _Opener:
         self._members: dict[str, Member] = {}
         self._models: dict[str, MappedModel | None] = {}
         self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._groups = GroupFields(arguments.axis, arguments.constants, self._open, warns)
+        # A cycle would keep the files open until the garbage collector runs.
+        opens = partial(_Opener._open, weakref.proxy(self))
+        self._groups = GroupFields(arguments.axis, arguments.constants, opens, warns)
         self._segment_count = 0
         self._warns = warns
         self._ambiguous: set[str] = set()

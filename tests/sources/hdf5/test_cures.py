@@ -59,7 +59,7 @@ def test_files_of_other_formats_are_named(tmp_path):
 
 def test_a_sparse_matrix_is_not_told_to_name_its_parts(tmp_path):
     path = write(tmp_path / "a.h5", **{"X/data": [1], "X/indices": [0], "X/indptr": [0, 1]})
-    with pytest.raises(DataError, match=r"sparse matrix.*toarray") as raised:
+    with pytest.raises(DataError, match=r"sparse matrix.*'shape'") as raised:
         HDF5Source(path, "X")
     assert "X/data" not in str(raised.value)
 

@@ -12,6 +12,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from dali_adapt import Clips, DataError, HDF5Source
+from dali_adapt.sources.patches.source import Patches
 from dali_adapt.storage import clients, store
 
 from ..helpers import assert_same, epoch, eventually, ids, load, reader_threads, run_python, write
@@ -142,6 +143,11 @@ def test_only_what_lies_under_a_region_is_fetched(http, serve, chunks):
     source = HDF5Source(url, "x", region={"x": np.s_[17:30, 3:40]})
     assert_same(source[:].numpy(), volumes[:, 17:30, 3:40])
     assert http.bytes_sent < volumes.nbytes / 5
+    with load(Patches(HDF5Source(url, "x"), (64, 32, 64)), 3) as loader:
+        boxes = [
+            volumes[n, z : z + 64, y : y + 32] for n in (0, 1) for z in (0, 64) for y in (0, 32)
+        ]
+        assert_same(np.concatenate(list(loader)), boxes)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "gzip tiles"])

@@ -13,6 +13,7 @@ from dali_adapt.kernels.library import loading_problem, wait_for_kernels
 from . import helpers, stand_in
 from .helpers import CORPUS, require, unavailable
 from .stand_in.loaders import LoaderOnGpu, iterated
+from .storage.servers import counted, http, impatient, s3  # noqa: F401
 
 # Tests that start new interpreters or servers, train models or need much data, and the contract's
 # repeats on slow sources.
@@ -20,7 +21,7 @@ SLOW = re.compile(
     r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali|on_gpu)"
     r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
     r"|sql/test_(alchemy|differential|joins|names|order|sessions|values)"
-    r"|device_memory|stand_in|large_tables|spawned|descriptors_are_returned|ctrl_c"
+    r"|test_s3|device_memory|stand_in|large_tables|spawned|descriptors_are_returned|ctrl_c"
 )
 
 settings.register_profile(

@@ -25,7 +25,12 @@ EXAMPLES = {
     "weather": 240,
     "volumes": 32,
 }
-ON_SEVERAL_RANKS = ("distributed", "with_accelerate", "with_hf_trainer")  # see frameworks/
+ON_SEVERAL_RANKS = (
+    "distributed",
+    "object_storage",
+    "with_accelerate",
+    "with_hf_trainer",
+)  # see frameworks/
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 RUN_SCRIPT = """

@@ -63,6 +63,11 @@ def many_files(folder):
     return HDF5Source(folder / "part*.h5", FIELDS)
 
 
+def over_http(folder, http):
+    many_files(folder)
+    return HDF5Source(f"{http.url}/part*.h5", FIELDS)
+
+
 def group_per_sample(folder):
     with h5py.File(folder / "data.h5", "w") as file:
         for row in Y:
@@ -214,6 +219,7 @@ SOURCES = {
     "hdf5 gzip tiles": lambda folder: hdf5(folder, chunks=(7, 90), compression=1, shuffle=True),
     "hdf5 through h5py": lambda folder: hdf5(folder, chunks=(7, 90), maxshape=(ROWS, None)),
     "hdf5 files": many_files,
+    "hdf5 over http": over_http,
     "hdf5 groups": group_per_sample,
     "hdf5 datasets": dataset_per_sample,
     "hdf5 packed": packed,

@@ -16,8 +16,8 @@ URL = "nothing://me:hunter2@folder/a.h5?signature=hunter2"
 
 
 @pytest.mark.parametrize("path", [URL, Path(URL), [URL], f"cached::{URL}"], ids=type)
-def test_a_url_is_called_one_and_keeps_its_secrets(path):
-    with pytest.raises(ValueError, match=r"is a URL.*local files") as raised:
+def test_a_url_that_cannot_be_read_keeps_its_secrets(path):
+    with pytest.raises(ValueError, match=r"Protocol not known|second slash") as raised:
         HDF5Source(path, "x")
     assert "hunter2" not in str(raised.value)
 
@@ -30,17 +30,16 @@ def test_a_folder_may_be_named_like_a_scheme(tmp_path, monkeypatch):
 
 def test_each_kind_of_open_file_is_told_what_it_has(tmp_path):
     path = write(tmp_path / "a.h5", x=[1, 2])
-    with h5py.File(path) as file, open(path, "rb") as plain:
-        for given, cure in ((file, ".filename"), (file["x"], ".file.filename"), (plain, ".name")):
+    with h5py.File(path) as file:
+        for given, cure in ((file, ".filename"), (file["x"], ".file.filename")):
             for argument in (given, [given]):
                 with pytest.raises(TypeError, match=f"Pass its {cure}.$"):
                     HDF5Source(argument, "x")
             assert len(HDF5Source(eval(f"given{cure}"), "x")) == 2
     memory = io.BytesIO(path.read_bytes())
-    for given in (memory, h5py.File(memory)):
-        with pytest.raises(TypeError, match=r"Save it to disk.*ArraySource"):
-            HDF5Source(given, "x")
-    assert ArraySource(h5py.File(memory)["x"])[:].tolist() == [1, 2]
+    with pytest.raises(TypeError, match="the file object that it was opened with"):
+        HDF5Source(h5py.File(memory), "x")
+    assert HDF5Source(memory, "x")[:].tolist() == [1, 2]
 
 
 def test_files_of_other_formats_are_named(tmp_path):

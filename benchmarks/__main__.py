@@ -18,6 +18,7 @@ from . import (
     images,
     layouts,
     ordinary,
+    own_code,
     patches,
     remote,
     report,
@@ -43,6 +44,7 @@ _ALL = [
     *sql.WORKLOADS,
     Reber(),
     *ordinary.WORKLOADS,
+    *own_code.WORKLOADS,
     *growth.WORKLOADS,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -272,6 +272,12 @@ CHECKS: dict[str, Callable[[Setting], None]] = {
         lambda x: x[:, None] == [14, 0, 7],
     ),
     "CodePoints, Pad": _text,
+    "PerSample": _like(
+        _images,
+        [T.PerSample(np.invert), T.Normalize(_MEAN, _STD)],
+        lambda x: _normalized(255 - x),
+        1e-5,
+    ),
     "CenterCrop": _like(_images, T.CenterCrop((30, 42)), lambda x: x[..., 21:51, 23:65]),
     "RandomCrop": _moves(T.RandomCrop((70, 90), padding=5)),
     "RandomHorizontalFlip": _moves(_FLIP),

@@ -45,7 +45,7 @@ _LONG_STALL = 3  # times the wait for any other batch
 _DIAGNOSES = {
     CALLABLES: (
         "your callables, which run on the loop's own thread. Use dali_adapt.transforms in their "
-        "place, or before them: those run ahead of the loop."
+        "place, or before them: those run ahead of the loop, and T.PerSample takes your own code."
     ),
     DATASET: (
         "the Dataset's __getitem__ and collating. Raise num_workers,{cache} or read the data "
@@ -263,6 +263,8 @@ def _cure_for(steps: StepsOfField, settings: Settings) -> str:
         stored = "code points" if _has(steps, CodePoints) else "class numbers"
         cache = "" if settings.cache else ', or pass cache="host", which looks each text up once'
         return f"Store {stored} in place of the text{cache}."
+    if steps.work == "function":
+        return "If your function is mostly Python, give PerSample processes=. Else use more cores."
     if steps.work == "batches":
         return "Store a narrower type, or batch rows of like length with a batch_sampler."
     if _has(steps, OneHot):

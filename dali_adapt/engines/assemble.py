@@ -26,7 +26,7 @@ from ..sources.readers.base import ReadContext, Reader
 from ..sources.windows import Window
 from ..transforms.chain import TransformChain, misfit
 from .base import Failure, Pending, all_pending
-from .per_sample.stage import FunctionStage
+from .per_sample.stage import FunctionFault, FunctionStage
 from .slabs import Slab
 
 _NO_FOOTPRINT = Footprint()
@@ -88,6 +88,7 @@ class Assembler:
         """
         count, assembled = min(len(slab.sizes), most_batches or len(slab.sizes)), None
         work = self._stage if self.backend.uploads_later else self._assemble
+        culprit = None  # the batch that an error is known to belong to
         while assembled is None:
             first, rest = (slab, None) if count == len(slab.sizes) else slab.cut(count)
             try:
@@ -95,13 +96,16 @@ class Assembler:
                     assembled = work(first, numbers, resident)
             except OverAllowance:
                 count = max(1, count // 4)
+            except FunctionFault as fault:
+                culprit = int(np.searchsorted(np.cumsum(first.sizes), fault.place, "right"))
+                assembled = Assembled([Pending(Failure(fault.error), 0)])
             except KeyboardInterrupt:
                 raise
             except BaseException as error:
                 assembled = Assembled([Pending(Failure(error), 0)])
         batches = assembled.batches
         if count > 1 and batches and isinstance(failure := batches[0].value, Failure):
-            again = partial(self._one_by_one, first, numbers, resident, failure.error)
+            again = partial(self._one_by_one, first, numbers, resident, failure.error, culprit)
             if self.backend.uploads_later:  # its size is unknown, so it gets the device to itself
                 assembled = Assembled([], upload=again, footprint=Footprint(math.inf))
             else:
@@ -112,11 +116,19 @@ class Assembler:
         return assembled._replace(rest=later)
 
     def _one_by_one(
-        self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...], error: BaseException
+        self,
+        slab: Slab,
+        numbers: SampleNumbers,
+        resident: tuple[Window, ...],
+        error: BaseException,
+        culprit: int | None = None,
     ) -> Assembled:
         batches: list[Pending] = []
         while slab.sizes:
             one, slab = slab.cut(1)
+            if len(batches) == culprit:
+                batches.append(Pending(Failure(error), 0))
+                continue
             batches += self.assemble(one, numbers.later(len(batches)), resident).uploaded().batches
         recurred = any(isinstance(batch.value, Failure) for batch in batches)
         return Assembled(batches, passing_error=None if recurred else error)

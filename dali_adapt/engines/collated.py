@@ -29,7 +29,7 @@ from ..transforms.chain import TransformChain
 from ..transforms.decode import NO_FRAME
 from ..transforms.image import ImageTransform
 from .base import Engine, EpochStream, Failure, Pending, Sampled, stop_with
-from .per_sample.stage import FunctionStage
+from .per_sample.stage import FunctionFault, FunctionStage
 from .settings import Settings
 
 
@@ -84,6 +84,8 @@ class _Preparer:
                         chains[index] = chain.all_in_caller()
                     if backend.device.type != "cpu":
                         values[index] = map_leaves(upload, values[index])
+        except FunctionFault as fault:
+            return Failure(fault.error)
         except Exception as error:
             return Failure(error)
         return finish

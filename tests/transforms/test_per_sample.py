@@ -388,6 +388,24 @@ def test_a_fault_names_its_row(fault, kind, words, processes):
 
 
 @WHERE
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(lambda: 1 / 0, ZeroDivisionError), (lambda: None, DataError), (NUMBERS.copy, DataError)],
+    ids=["raised", "no array", "another shape"],
+)
+def test_a_fault_that_would_not_come_back_is_raised_all_the_same(fault, kind, processes, tmp_path):
+    def once():
+        try:
+            (tmp_path / "failed").touch(exist_ok=False)
+        except FileExistsError:
+            return np.int64(21)
+        return fault()
+
+    step = T.PerSample(functools.partial(faulty, once), processes=processes)
+    assert_only_row_21_fails(load(ArraySource([NUMBERS]), 2, transform=step), kind, "")
+
+
+@WHERE
 def test_stop_iteration_does_not_end_the_epoch_in_silence(processes):
     step = T.PerSample(functools.partial(faulty, raising(StopIteration)), processes=processes)
     with pytest.raises(RuntimeError, match="raised StopIteration"):

@@ -32,6 +32,14 @@ from .pool import FunctionPool
 NameRow = Callable[[int, int], str]  # from a field's index and a place in the slab
 
 
+class FunctionFault(Exception):
+    """Carries an error to the batch that holds a place in the slab. That batch gets no second try:
+    a function that draws for itself might pass it, and hide its bug."""
+
+    def __init__(self, place: int, error: BaseException) -> None:
+        self.place, self.error = place, error
+
+
 class FunctionStage:
     """Of one engine. ``threads`` share each slab's samples, where its caller is a single thread."""
 
@@ -65,7 +73,8 @@ class FunctionStage:
         numbers: SampleNumbers,
         name_row: NameRow,
     ) -> int:
-        """Replaces the rows in ``fields``. Returns the bytes that they took on the way."""
+        """Replaces the rows in ``fields``. Returns the bytes that they took on the way, or raises
+        FunctionFault."""
         backend, taken = self._backend, 0
         before = [iter(chain.before) for chain in chains]
         for step in calls_in_order(chains) if sum(sizes) else ():
@@ -81,7 +90,7 @@ class FunctionStage:
             steps = StepsOfField("function", (PerSample,), chains[first].label)
             count(steps, perf_counter() - started)
             if isinstance(made, Fault):
-                raise _with_row(made, step, name_row(first, made.place))
+                raise FunctionFault(made.place, _with_row(made, step, name_row(first, made.place)))
             for index, values in zip(step._fields, made, strict=True):
                 with _naming_rows(name_row, index):
                     may_differ = _may_differ(step, chains[index])
@@ -110,7 +119,7 @@ def _naming_rows(name_row: NameRow, index: int) -> Iterator[None]:
     try:
         yield
     except SampleError as error:
-        raise misfit(name_row(index, error.place), error) from None
+        raise FunctionFault(error.place, misfit(name_row(index, error.place), error)) from None
 
 
 def _with_row(fault: Fault, step: PerSample, row: str) -> BaseException:

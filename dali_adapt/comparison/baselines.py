@@ -18,13 +18,11 @@ from torch.utils.data import (
 from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import worker_options
 from ..engines.settings import Settings
-from ..loader.snapshot import keys_of_whole_parts
+from ..loader.snapshot import reader_or_obstacle
 from ..rows.fields import Fields
 from ..rows.nested import moved
 from ..runtime.formatting import counted
-from ..sources.readers.base import Reader
 from ..sources.readers.zipped_fields import ZippedFields
-from ..sources.wrappers import reader_of
 from ..transforms import CodePoints, Labels, Normalize, Pad
 from ..transforms.base import SampleTransform
 from ..transforms.binding import BatchChains, StepsByKey, needs_dali, through_functions
@@ -47,9 +45,7 @@ class Baselines:
         if needs_dali(settings.transform):
             raise ValueError("No DataLoader can run T.Dali. Give compare a baseline of your own.")
         self._dataset, self._settings, self._device = dataset, settings, device
-        self._reader: Reader | None = reader_of(dataset) if settings.collates else None
-        if self._reader is not None and keys_of_whole_parts(self._reader, settings):
-            self._reader = None
+        self._reader = reader_or_obstacle(dataset, settings)[0] if settings.collates else None
 
     def variants(self, cores: int) -> list[Variant]:
         """The likeliest first. Whichever wins is then tried with ``other_worker_counts``."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..sources.base import Source
 from ..sources.readers.base import Reader
 from ..sources.readers.zipped import warn_of_unequal_segments, zipped_in
 from ..sources.readers.zipped_fields import ZippedFields
-from ..sources.wrappers import leaves_of, reader_of
+from ..sources.wrappers import leaves_of, reader_of, wrapped_by
 from ..transforms.base import Transform
 from .build import dataset_engine, source_engine
 from .slow_roads import LOSSES, wasted_source
@@ -40,10 +40,7 @@ class DatasetSnapshot:
         self._settings = settings
         self.is_stream = isinstance(dataset, IterableDataset)
         self.is_as_released = as_released and has_stack(dataset)
-        reader = _batch_reader(dataset, settings)
-        # Why a StackDataset of sources is read sample by sample after all.
-        self.obstacle = reader and _obstacle(reader, dataset, settings, self.is_as_released)
-        self.reader = None if self.obstacle else reader
+        self.reader, self.obstacle = _batch_reader(dataset, settings, self.is_as_released)
         if self.reader is not None:
             _warn_of_stacks(self.reader, settings)
         self.has_own_order = settings.user_sampler is None and not self.is_stream
@@ -140,39 +137,68 @@ def _warn_of_stacks(reader: Reader, settings: Settings) -> None:
             )
 
 
-def keys_of_whole_parts(reader: Reader, settings: Settings) -> list[Any]:
-    """Those of ``transform`` that give a callable a StackDataset's part as a list or a dict."""
-    if not isinstance(fields := reader.fields, ZippedFields) or settings.collate_fn:
-        return []
-    return [
-        key
-        for key, steps in settings.transform.items()
-        if fields.names_a_container(key) and steps and not isinstance(steps[0], Transform)
-    ]
+def reader_or_obstacle(
+    dataset: Any, settings: Settings, find: Callable[[Any], Reader | None] = reader_of
+) -> tuple[Reader | None, str | None]:
+    """What ``find`` gives, or why a StackDataset of sources is read sample by sample after all."""
+    if not has_stack(dataset):
+        return find(dataset), None
+    try:
+        reader = find(dataset)
+    except ValueError as error:
+        if not _has_concat(dataset):
+            raise
+        # Collating promotes types, and a sampler or a collate_fn may keep unlike parts apart.
+        return None, f"{error} Until then, the StackDataset is read one row at a time. {LOSSES}"
+    obstacle = reader and _obstacle(reader, dataset, settings)
+    return None if obstacle else reader, obstacle
 
 
-def _obstacle(reader: Reader, dataset: Any, settings: Settings, as_released: bool) -> str | None:
-    if has_stack(dataset) and (keys := keys_of_whole_parts(reader, settings)):
-        return (
-            f"transform[{keys[0]!r}] gives a callable a whole part of the StackDataset, so that is "
-            f"read one row at a time. {LOSSES} Name a field, or use batch_transform."
-        )
-    # Random clips were drawn once, and with in_order=False the place was not kept.
-    if as_released and (reader.has_clips or not settings.in_order):
-        return f"{_GOES_ON} reading a StackDataset row by row, as an earlier release did. {_ANEW}"
+def _has_concat(dataset: Any) -> bool:
+    return isinstance(dataset, ConcatDataset) or any(map(_has_concat, wrapped_by(dataset)))
+
+
+def _obstacle(reader: Reader, dataset: Any, settings: Settings) -> str | None:
+    """Where reading by the batch would not give what a DataLoader gives."""
+    if settings.collate_fn:
+        for leaf in leaves_of(dataset):
+            if isinstance(leaf, (np.ndarray, TensorDataset)):
+                return (
+                    f"collate_fn gets the samples of the StackDataset's {type(leaf).__name__} as "
+                    f"that gives them, so all parts are read one row at a time. {LOSSES} Make "
+                    "that part an ArraySource, or use batch_transform."
+                )
+        return None
+    if not isinstance(fields := reader.fields, ZippedFields):
+        return None
+    for key, steps in settings.transform.items():
+        named = key if isinstance(key, tuple) else (key,)
+        is_callable = bool(steps) and not isinstance(steps[0], Transform)
+        if is_callable and any(map(fields.names_a_container, named)):
+            return (
+                f"transform[{key!r}] gives a callable a whole part of the StackDataset, so that is "
+                f"read one row at a time. {LOSSES} Name a field, or use batch_transform."
+            )
     return None
 
 
-def _batch_reader(dataset: Any, settings: Settings) -> Reader | None:
-    """None where only a DataLoader's way of reading gives a DataLoader's result."""
-    reader = _reader_for(dataset, settings)
-    is_stack = reader and has_stack(dataset)  # and not Clips of one, whose reader is shared
-    if reader and is_stack and settings.collate_fn and isinstance(reader.fields, ZippedFields):
+def _batch_reader(
+    dataset: Any, settings: Settings, as_released: bool
+) -> tuple[Reader | None, str | None]:
+    """No reader where only a DataLoader's way of reading gives a DataLoader's result."""
+    reader, obstacle = reader_or_obstacle(dataset, settings, partial(_reader_for, settings))
+    if reader is None or not has_stack(dataset):  # Clips of a stack share their reader
+        return reader, obstacle
+    # Random clips were drawn once, and with in_order=False the place was not kept.
+    if as_released and (reader.has_clips or not settings.in_order):
+        way = "reading a StackDataset row by row, as an earlier release did"
+        return None, f"{_GOES_ON} {way}. {_ANEW}"
+    if settings.collate_fn and isinstance(reader.fields, ZippedFields):
         reader.fields = reader.fields.of_samples()
-    return reader
+    return reader, None
 
 
-def _reader_for(dataset: Any, settings: Settings) -> Reader | None:
+def _reader_for(settings: Settings, dataset: Any) -> Reader | None:
     if not settings.collates:
         return None
     if is_of_sources(dataset):

@@ -19,7 +19,7 @@ from ..rows.ranges import checked_pieces, compact_type, range_of
 from ..rows.slab import Rows
 from ..runtime.meter import BYTES_READ, count
 from ..runtime.threads import Once
-from .arrays import array_reader
+from .arrays import ArraySource, array_reader
 from .base import Source
 from .column import MemoryColumn
 from .readers.base import ReadContext, Reader
@@ -195,9 +195,12 @@ def _is_array(part: Any) -> bool:
 
 
 def _array_reader(part: Any) -> Reader:
-    reader = array_reader(Fields.parse("0"), {"0": part})
-    reader.reads_ahead = False
-    return reader
+    return array_reader(Fields.parse("0"), {"0": part})
+
+
+def _holds_its_own_rows(leaf: Any) -> bool:
+    """Whether it is the program's arrays or code, as against one of our sources of files."""
+    return isinstance(leaf, ArraySource) or not type(leaf).__module__.startswith(f"{__package__}.")
 
 
 class _StackDatasetReader(ZippedReader):
@@ -208,6 +211,8 @@ class _StackDatasetReader(ZippedReader):
         self._layout = self._layout_now()
         counted = [_as_counted(p, len(dataset), n, "StackDataset") for n, p in enumerate(parts)]
         super().__init__(counted, self._keys())
+        # Programs change such parts between epochs, as with pseudo-labels.
+        self.reads_ahead &= not any(map(_holds_its_own_rows, leaves_of(dataset)))
 
     def is_current(self) -> bool:
         return self._layout_now() == self._layout and super().is_current()

@@ -13,6 +13,7 @@ from dali_adapt import ArraySource, Clips, DataError, HDF5Source, LoaderWarning,
 from dali_adapt import transforms as T
 from dali_adapt.comparison.baselines import Baselines
 from dali_adapt.sources.segments import Segments
+from dali_adapt.sources.wrappers import reader_of
 
 from ..helpers import Numbers, epoch, load, require, write
 
@@ -188,10 +189,57 @@ def test_a_key_that_is_in_doubt_is_refused(files, key, message):
         )
 
 
-def test_parts_of_a_concat_must_be_nested_alike(files):
+def test_parts_of_a_concat_that_are_nested_differently_are_warned_of(files):
     one, other = (StackDataset(*map(files.h5, f)) for f in ((["x", "n"], "n"), ("x", ["n", "n"])))
-    with pytest.raises(ValueError, match=r"gives \[\['x', 'n'\], 'n'\] and dataset 1 gives \['x'"):
-        load(one + other, 4)
+    with pytest.warns(
+        LoaderWarning, match=r"gives \[\['x', 'n'\], 'n'\] and dataset 1 gives \['x'"
+    ):
+        next(iter(load(one + other, 4)))
+
+
+UNLIKE = {
+    "types": lambda f: StackDataset(f.h5(), f.csv()) + StackDataset(f.h5(), ArraySource(N * 0.5)),
+    "shapes": lambda f: StackDataset(f.h5(), f.csv()) + StackDataset(f.h5("n"), f.csv()),
+    "fields": lambda f: StackDataset(f.h5(), f.csv()) + StackDataset(f.h5()),
+    "within a part": lambda f: StackDataset(f.csv() + ArraySource(N * 0.5), f.h5() + f.h5()),
+}
+
+
+@pytest.mark.parametrize("unlike", UNLIKE)
+def test_parts_of_a_concat_that_are_unlike_are_read_as_a_data_loader_reads_them(files, unlike):
+    dataset, batches = UNLIKE[unlike](files), [[0, 1], [ROWS, ROWS + 1]]
+    loader = load(dataset, batch_sampler=batches)
+    with pytest.warns(LoaderWarning, match="parts of the ConcatDataset.*one row at a time"):
+        assert plain(list(loader)) == plain(list(DataLoader(dataset, batch_sampler=batches)))
+    assert "parts of the ConcatDataset" in loader.explain()
+    baselines = Baselines(dataset, loader._settings, torch.device("cpu"))
+    assert {variant.reading for variant in baselines.variants(2)} == {None}
+
+
+@pytest.mark.parametrize("fields", [["n"], ["n", "x"]], ids=len)
+def test_a_callable_under_a_tuple_key_gets_whole_parts(files, fields):
+    dataset = StackDataset(files.h5(fields), files.h5(fields))
+    with pytest.warns(LoaderWarning, match="gives a callable a whole part"):
+        batch = next(iter(load(dataset, 3, transform={(0, 1): lambda part: part[0]})))
+    assert plain(batch) == plain([torch.arange(3)] * 2)
+
+
+@pytest.mark.parametrize("part", [N, X, TensorDataset(torch.tensor(N))], ids=["n", "x", "tensors"])
+def test_a_collate_fn_gets_the_samples_of_arrays_as_they_give_them(files, part):
+    loader = load(StackDataset(files.h5(), part), collate_fn=lambda samples: type(samples[0][1]))
+    with pytest.warns(LoaderWarning, match="Make that part an ArraySource"):
+        assert next(iter(loader)) is type(part[0])
+
+
+def test_only_a_stack_of_files_is_read_on_into_the_next_epoch(files):
+    labels = np.zeros(ROWS)
+    loader = load(StackDataset(files.h5(), Subset(ArraySource(labels), N)), 100)
+    for value in (1, 2, 3):
+        labels += 1
+        assert [label.unique().item() for _, label in loader] == [value] * 6
+    parts = files.csv(), ArraySource(labels), Numbers(ROWS), labels
+    ahead = [reader_of(StackDataset(files.h5(), part)).reads_ahead for part in parts]
+    assert ahead == [True, False, False, False]
 
 
 def test_a_collate_fn_gets_the_samples_of_torch(files):

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from ..errors import MissingExtraError
 from ..loader import DaliLoader
-from ..loader.snapshot import is_of_sources
 from ..rows.nested import is_text
+from ..sources.wrappers import ordinary_parts
 
 try:
     import accelerate  # noqa: F401
@@ -136,9 +136,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "multiprocessing_context": args.dataloader_multiprocessing_context,
         }
         # A source's batches are what the default collator makes, but for the names of labels.
-        if not (
-            self.data_collator is transformers.default_data_collator and is_of_sources(dataset)
-        ):
+        if self.data_collator is not transformers.default_data_collator or ordinary_parts(dataset):
             options["collate_fn"] = self._get_collator_with_removed_columns(self.data_collator)
         options.update({k: v for k, v in self._loader_options.items() if k not in _ORDER_OPTIONS})
         loader = sharded(self.accelerator, DaliLoader(dataset, **{**options, **batching}))

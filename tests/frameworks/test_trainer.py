@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import StackDataset
 
 import dali_adapt
 from dali_adapt import ArraySource, LoaderWarning
@@ -84,6 +85,26 @@ def test_evaluation_is_the_plain_trainers_but_with_the_transform(make):
     assert predicted.predictions.tolist() == (ROWS / 2).tolist()
     assert predicted.label_ids.tolist() == (ROWS % 3).tolist()
     assert ours.get_eval_dataloader() is ours.get_eval_dataloader()
+
+
+def jitter(x, rng):
+    return x + rng.random() / 2
+
+
+def test_own_code_sees_the_fields_of_a_stack_dataset_and_resumes(make, tmp_path):
+    dataset = StackDataset(x=ArraySource(ROWS), label=ROWS % 3)
+    options = {
+        "transform": {"x": T.PerSample(jitter)},
+        "batch_transform": lambda batch: {"n": batch["x"], "label": batch["label"]},
+    }
+    whole = make(dataset, options, max_steps=3, save_steps=1)
+    whole.train()
+    resumed = make(dataset, options, max_steps=3, save_strategy="no")
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert resumed.model.seen == whole.model.seen[2:]
+    predicted = whole.predict(dataset)
+    assert predicted.predictions.astype(int).tolist() == ROWS.tolist()
+    assert predicted.label_ids.tolist() == (ROWS % 3).tolist()
 
 
 def test_the_trainers_collator_and_sampling_are_followed(make):

@@ -118,7 +118,7 @@ class DatasetSnapshot:
         return budget
 
 
-def is_of_sources(dataset: Any) -> bool:
+def _is_of_sources(dataset: Any) -> bool:
     return all(isinstance(leaf, Source) for leaf in leaves_of(dataset))
 
 
@@ -169,6 +169,13 @@ def _obstacle(reader: Reader, dataset: Any, settings: Settings) -> str | None:
                     "that part an ArraySource, or use batch_transform."
                 )
         return None
+    for kind, label in zip(reader.types, reader.labels, strict=True):
+        if kind is not None and kind.is_text and kind.shape:
+            return (
+                f"A sample of {label} is several texts, which DataLoader groups by their place in "
+                f"the sample, so the StackDataset is read one row at a time. {LOSSES} For clips, "
+                "write Clips(StackDataset(...)), which gives a list for each sample."
+            )
     if not isinstance(fields := reader.fields, ZippedFields):
         return None
     for key, steps in settings.transform.items():
@@ -201,7 +208,7 @@ def _batch_reader(
 def _reader_for(settings: Settings, dataset: Any) -> Reader | None:
     if not settings.collates:
         return None
-    if is_of_sources(dataset):
+    if _is_of_sources(dataset):
         return reader_of(dataset)
     leaves = leaves_of(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]

@@ -231,6 +231,12 @@ def test_a_collate_fn_gets_the_samples_of_arrays_as_they_give_them(files, part):
         assert next(iter(loader)) is type(part[0])
 
 
+def test_clips_of_text_keep_the_layout_that_a_data_loader_gives_them():
+    dataset = StackDataset(Clips(ArraySource({"letter": list("abcd")}), 2))
+    with pytest.warns(LoaderWarning, match="several texts"):
+        assert list(load(dataset, 3)) == [[{"letter": [("a", "b", "c"), ("b", "c", "d")]}]]
+
+
 def test_only_a_stack_of_files_is_read_on_into_the_next_epoch(files):
     labels = np.zeros(ROWS)
     loader = load(StackDataset(files.h5(), Subset(ArraySource(labels), N)), 100)

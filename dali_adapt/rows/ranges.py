@@ -13,6 +13,7 @@ import torch
 
 from ..errors import RowError
 from ..runtime.streams import uploaded
+from .run_index import RunIndex
 
 _INDICES_AT_ONCE = 1 << 16
 
@@ -59,6 +60,16 @@ class RowSet:
         """Where members are. For any other row, where a neighbour is."""
         found = rows - self._first if self._rows is None else np.searchsorted(self._rows, rows)
         return np.asarray(np.clip(found, 0, self._count - 1))
+
+    @cached_property
+    def _index(self) -> RunIndex | None:
+        return None if self._rows is None else RunIndex.of(self._rows)
+
+    def find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where members are, and which of the rows are members."""
+        if self._index is not None:
+            return self._index.find(rows)
+        return (places := self.places(rows)), self.at(places) == rows
 
 
 def storage_order(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

@@ -228,8 +228,9 @@ def pick_from(
     pieces, positions = [], []
     left = np.arange(len(rows))
     for decoded in holders:
-        places = decoded.rows.places(rows[left])
-        held = decoded.rows.at(places) == rows[left]
+        places, held = decoded.rows.find(rows[left] if pieces else rows)
+        if not pieces and held.all() and np.all(decoded.decode(places)):
+            return decoded.take(places)
         held[held] = decoded.decode(places[held])
         if held.any():
             pieces.append(decoded.take(places[held]))

@@ -179,10 +179,20 @@ def csv(folder):
     return TableSource(folder / "data.csv", [range(600), 600], dtypes=types)
 
 
-def parquet(folder):
+def parquet(folder, **options):
     table = require("pyarrow").table({"x": list(X), "y": Y})
     require("pyarrow.parquet").write_table(table, folder / "data.parquet", row_group_size=10)
-    return TableSource(folder / "data.parquet", FIELDS)
+    return TableSource(folder / "data.parquet", FIELDS, **options)
+
+
+def filtered_stream(folder):
+    """Stacked columns in several files, with rows between that the filter leaves out."""
+    columns = [f"x{number}" for number in range(600)]
+    for number, rows in enumerate(np.array_split(np.insert(Y, Y[::5], -1), 2)):
+        table = require("pyarrow").table([*X[rows].T, rows], [*columns, "y"])
+        require("pyarrow.parquet").write_table(table, folder / f"{number}.parquet", 16)
+    kept = require("pyarrow.compute").field("y") >= 0
+    return TableSource(folder / "*.parquet", [columns, "y"], filter=kept, stream=True)
 
 
 def csr(rows=Y):
@@ -235,7 +245,9 @@ SOURCES = {
     "postgres": lambda folder, cluster: postgres(cluster.url, key="y"),
     "postgres without a key": lambda folder, cluster: postgres(cluster.url),
     "csv": csv,
-    "parquet": parquet,
+    "parquet": lambda folder: parquet(folder),
+    "parquet streamed": lambda folder: parquet(folder, stream=True),
+    "parquet streamed and filtered": filtered_stream,
 }
 
 # Text and variable-length rows. Some rows are empty, and the first eight agree in length.
@@ -302,10 +314,10 @@ def ragged_postgres(url, **options):
     return SQLSource(url, f"SELECT * FROM {table}", RAGGED_FIELDS, **options)
 
 
-def ragged_parquet(folder):
+def ragged_parquet(folder, **options):
     table = require("pyarrow").table({"tokens": TOKENS, "word": WORDS, "y": Y})
     require("pyarrow.parquet").write_table(table, folder / "data.parquet", row_group_size=10)
-    return TableSource(folder / "data.parquet", RAGGED_FIELDS)
+    return TableSource(folder / "data.parquet", RAGGED_FIELDS, **options)
 
 
 def ragged_nested(folder):
@@ -325,5 +337,6 @@ RAGGED_SOURCES = {
     "ragged hdf5 compound": ragged_compound,
     "ragged postgres": lambda folder, cluster: ragged_postgres(cluster.url, key="y"),
     "ragged postgres without a key": lambda folder, cluster: ragged_postgres(cluster.url),
-    "ragged parquet": ragged_parquet,
+    "ragged parquet": lambda folder: ragged_parquet(folder),
+    "ragged parquet streamed": lambda folder: ragged_parquet(folder, stream=True),
 }

@@ -58,7 +58,12 @@ def _kind(data: str) -> tuple[str, str]:
     """With the first file, where ``data`` is a pattern."""
     if _is_database(data):
         return "a database", data
-    first = locate([pattern_of(data)], None)[0]
+    try:
+        first = locate([pattern_of(data)], None)[0]
+    except FileNotFoundError:
+        if is_url(data):  # it may be a folder of Parquet files
+            return "a table", data
+        raise
     if isinstance(first, RemoteFile):
         return _remote_kind(first), first.name
     return _local_kind(first), first

@@ -5,6 +5,7 @@
 
 import json
 import pickle
+import platform
 import sys
 import zipfile
 from pathlib import Path
@@ -76,4 +77,5 @@ def record(folder):
 if __name__ == "__main__":
     from . import stacks  # so that pickles name this module, and not __main__
 
+    platform.node = lambda: "another machine"  # where files are known by their lengths
     stacks.record(HERE / sys.argv[1])

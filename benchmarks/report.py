@@ -63,6 +63,12 @@ def machine(device: str) -> dict[str, Any]:
         "spdl",
         "torchdata",
         "connectorx",
+        "anndata",
+        "av",
+        "datasets",
+        "fsspec",
+        "scdataset",
+        "scDataset",
     )
     return {
         "device": device if device == "cpu" else torch.cuda.get_device_name(device),

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
+import operator
 import os
 import random
 import threading
@@ -44,22 +45,20 @@ _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _sessions: set[_Session] = set()
 
 
-class _Collector:
-    """Which thread collects garbage just now.
+class _Collections(threading.local):
+    """Tells a thread that has set ``note`` when it starts and stops collecting garbage.
 
     h5py holds its lock while it waits for a request. If the network's thread then collects one of
     h5py's objects, it waits for that lock. No other thread can collect meanwhile, so a new one is
     safe to make the request in its place.
     """
 
-    thread: int | None = None
-
-    @classmethod
-    def note(cls, phase: str, _: object, ident: Callable[[], int] = threading.get_ident) -> None:
-        cls.thread = ident() if phase == "start" else None
+    # Other threads must run no Python here: a Ctrl-C would be raised in it, and then ignored.
+    note: Callable[[str, Any], object] = operator.is_
+    __call__: Any = property(operator.attrgetter("note"))
 
 
-gc.callbacks.append(_Collector.note)
+gc.callbacks.append(_collections := _Collections())
 
 
 class Failed(Exception):
@@ -150,17 +149,13 @@ class _Session:
         self._client: Client | None = None
         self._connecting, self._room = asyncio.Lock(), asyncio.Semaphore(MOST_CONNECTIONS)
         self._usual_seconds = 0.0  # that a request takes
-        self._is_down = False
+        self._is_down = self.is_collecting = False
         self._owner = Owner()
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(lambda *_: None)  # its log would quote URLs
         _sessions.add(self)
         self._thread = threading.Thread(target=self._serve, name="dali_adapt-network", daemon=True)
         self._thread.start()
-
-    @property
-    def is_collecting(self) -> bool:
-        return _Collector.thread == self._thread.ident
 
     def stop(self) -> None:
         if self._owner.is_here:
@@ -250,7 +245,11 @@ class _Session:
         seconds = min(time.monotonic() - started, PATIENCE_SECONDS[-1])
         self._usual_seconds += (seconds - self._usual_seconds) / 8
 
+    def _note_collection(self, phase: str, _: object) -> None:
+        self.is_collecting = phase == "start"
+
     def _serve(self) -> None:
+        _collections.note = self._note_collection
         self.loop.run_forever()
         closing = self._close(asyncio.all_tasks(self.loop))
         with contextlib.suppress(Exception):

@@ -20,7 +20,7 @@ from dali_adapt.storage import clients, remote, store, urls
 from dali_adapt.storage.block_cache import CachedFile
 from dali_adapt.storage.open_files import OpenFile
 
-from ..helpers import require
+from ..helpers import require, run_python
 
 DATA = np.random.default_rng(0).bytes(300_000)
 PLACES = st.integers(0, len(DATA) + 1000)
@@ -173,6 +173,25 @@ def test_a_file_that_is_text_or_a_pipe_is_refused():
     reading, writing = os.pipe()
     with open(reading, "rb") as pipe, open(writing, "wb"), pytest.raises(TypeError, match="seek"):
         opened(pipe)
+
+
+def test_ctrl_c_during_a_collection_is_not_lost():
+    code = """
+        import _thread, gc, signal, time
+        import dali_adapt.storage.store
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        class Garbage:
+            __del__ = staticmethod(_thread.interrupt_main)
+        cycle = Garbage()
+        cycle.own = cycle
+        try:
+            del cycle
+            gc.collect()
+            time.sleep(0.01)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_python(code).strip() == "interrupted"
 
 
 def test_collecting_h5pys_objects_on_the_networks_thread_is_no_deadlock(url, monkeypatch):

@@ -135,20 +135,21 @@ class Assembler:
 
     def finisher(self) -> Callable[[list[Any]], Any]:
         """For the caller's thread: hands the values over, and runs the callables."""
-        backend, arrange, collate = self.backend, self.reader.fields.arrange, self._collate
+        backend, fields, collate = self.backend, self.reader.fields, self._collate
+        arrange, as_batch = fields.arrange, fields.as_batch
         is_random = self._is_random_in_caller
         late = [(index, chain) for index, chain in enumerate(self._chains) if chain.in_caller]
         if collate is not None:
             return lambda values: collate([arrange(list(one)) for one in zip(*values, strict=True)])
         if not late and backend.device.type != "cuda":
-            return arrange
+            return as_batch
 
         def finish(values: list[Any]) -> Any:
             numbers = values.pop() if is_random else None
             values = backend.hand_over(values)
             for index, chain in late:
                 values[index] = chain.run_in_caller(values[index], backend.place, numbers)
-            return arrange(values)
+            return as_batch(values)
 
         return finish
 

@@ -51,6 +51,10 @@ class Fields:
             return values
         return values[0] if self.form == "single" else dict(zip(self.keys, values, strict=True))
 
+    def as_batch(self, values: list[Any]) -> Any:
+        """As the loop gets them."""
+        return self.arrange(values)
+
     def label(self, index: int) -> str:
         return f"field {self.keys[index] if self.keys else self.entries[index]!r}"
 

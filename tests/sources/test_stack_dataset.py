@@ -231,6 +231,15 @@ def test_a_collate_fn_gets_the_samples_of_arrays_as_they_give_them(files, part):
         assert next(iter(loader)) is type(part[0])
 
 
+@pytest.mark.parametrize("by_key", [False, True])
+@pytest.mark.parametrize("form", [np.array, lambda x: [x, N], lambda x: {"a": x}])
+def test_text_comes_in_the_container_that_a_data_loader_gives_it(files, form, by_key):
+    words = ArraySource(form([f"word {n}" for n in N]))
+    dataset = StackDataset(x=files.h5(), y=words) if by_key else StackDataset(files.h5(), words)
+    got, want = (next(iter(make(dataset, 3))) for make in (load, DataLoader))
+    assert repr(got) == repr(want)
+
+
 def test_clips_of_text_keep_the_layout_that_a_data_loader_gives_them():
     dataset = StackDataset(Clips(ArraySource({"letter": list("abcd")}), 2))
     with pytest.warns(LoaderWarning, match="several texts"):

@@ -51,6 +51,15 @@ class ZippedFields(Fields):
             return dict(zip(self.part_keys, arranged, strict=True))
         return self.sequence(arranged)
 
+    def as_batch(self, values: list[Any]) -> Any:
+        """torch's collation makes a tuple of the texts that stand in a list or a tuple."""
+        each = zip(values, self._in_sequence, strict=True)
+        return self.arrange([tuple(v) if is_in and _is_text(v) else v for v, is_in in each])
+
+    @cached_property
+    def _in_sequence(self) -> list[bool]:
+        return _in_sequence(self, False)
+
     def values_in(self, batch: Any) -> list[Any]:
         """The reverse of ``arrange``."""
         return _values(self, batch)
@@ -107,6 +116,16 @@ class ZippedFields(Fields):
 
 def _is_position(field: Any) -> bool:
     return isinstance(field, int) and not isinstance(field, bool)
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is list and bool(value) and isinstance(value[0], (str, bytes))
+
+
+def _in_sequence(fields: Fields, stands_in_one: bool) -> list[bool]:
+    if isinstance(fields, ZippedFields):
+        return [is_in for p in fields.parts for is_in in _in_sequence(p, not fields.part_keys)]
+    return [stands_in_one if fields.form == "single" else fields.form == "list"] * len(fields)
 
 
 def _plain(fields: Fields) -> Fields:

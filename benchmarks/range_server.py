@@ -7,6 +7,7 @@ import os
 import random
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 FAULTS = ("fail", "cut", "stall", "drop")
@@ -32,11 +34,15 @@ class RangeServer(ThreadingHTTPServer):
     version_header: str | None = "ETag"  # or "Last-Modified"
     query: str | None = None  # that a request must have, as that of a signed URL
     authorization: str | None = None  # likewise
+    location: str | None = None  # that each request is redirected to
+    handshakes_to_spoil = 0
 
-    def __init__(self, folder: str | Path, delay: float = 0.0) -> None:
+    def __init__(
+        self, folder: str | Path, delay: float = 0.0, tls: ssl.SSLContext | None = None
+    ) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.delay = Path(folder), delay
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url, self._tls = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}", tls
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.random = random.Random(0)
         self.connections: set[socket.socket] = set()
@@ -46,6 +52,17 @@ class RangeServer(ThreadingHTTPServer):
     def reset_counts(self) -> None:
         self.requests = self.bytes_sent = self.faults_made = self.most_in_flight = 0
         self.ranges: list[tuple[str, int, int]] = []  # each file, start and stop that was served
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        if self._tls is None:
+            super().finish_request(request, client_address)
+        elif self.handshakes_to_spoil > 0:
+            self.handshakes_to_spoil -= 1
+            request.recv(1 << 16)
+            request.sendall(bytes([21, 3, 3, 0, 2, 2, 80]))  # the alert "internal error"
+        else:
+            with contextlib.suppress(OSError), self._tls.wrap_socket(request, True) as wrapped:
+                super().finish_request(wrapped, client_address)
 
     def __enter__(self) -> RangeServer:
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -100,6 +117,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(503)
         elif fault == "drop":
             return
+        elif server.location:
+            self._start(302, 0, {"Location": server.location})
         elif server.query not in (None, query):
             self._start(403)
         elif server.authorization not in (None, self.headers["Authorization"]):

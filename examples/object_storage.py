@@ -82,7 +82,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the URL of a folder in a bucket")
     parser.add_argument("--write", type=int, metavar="ROWS", help="only put made-up data there")
-    parser.add_argument("--folder", type=Path, default=Path("runs"), help="for the checkpoint")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path("runs"),
+        help="for the checkpoint; all ranks must see it",
+    )
     parser.add_argument("--memory-limit", default="2GiB", help="for each rank")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--stop-after", type=int, help="so many steps, to try resuming")

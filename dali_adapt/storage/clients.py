@@ -45,6 +45,14 @@ class NoRanges(Exception):
     """The answer is not the range that was asked for."""
 
 
+class WebPage(Exception):
+    """The answer is a page for a browser."""
+
+
+class NoLocalFile(Exception):
+    """The client cannot be made without some file of this machine."""
+
+
 class CutShort(Exception):
     def __str__(self) -> str:
         return "the answer was cut short"
@@ -79,6 +87,8 @@ class Transfer:
         given = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
         if given is None and self.version is None and headers.get("content-length") == "0":
             return self.settle(Version(0, tag))
+        if given is None and headers.get("content-type", "").startswith("text/html"):
+            raise WebPage
         if given is None or int(given[1]) != self.start + self.done:
             raise Changed if self.version and tag and tag != self.version.tag else NoRanges
         self.settle(Version(int(given[3]), tag))
@@ -127,6 +137,7 @@ class HTTPClient(Client):
             sock_connect=_LISTING_SILENCE_SECONDS, sock_read=_LISTING_SILENCE_SECONDS
         )
         defaults = {"timeout": timeout, "read_bufsize": _PIECE_BYTES, "auto_decompress": False}
+        defaults["requote_redirect_url"] = False  # which would spoil a signature
         rest["client_kwargs"] = {**defaults, **rest.get("client_kwargs", {})}
         self._files = HTTPFileSystem(**rest, asynchronous=True, skip_instance_cache=True)
         self._session: Any = None
@@ -173,9 +184,13 @@ class S3Client(Client):
     async def connect(self) -> None:
         from fsspec.config import conf as fsspec_settings
 
-        self._session = await self._files.set_session()
         given = {**fsspec_settings.get("s3", {}), **self._options}
-        self._signatures = Signatures(self._files, self._session, given)
+        self._session = await self._files.set_session()
+        try:
+            self._signatures = Signatures(self._files, self._session, given)
+        except OSError as error:
+            await self._session.close()
+            raise NoLocalFile(error.strerror) from None
         self._plain = HTTPClient(self._signatures.http_options)
         await self._plain.connect()
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+import re
 import ssl
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ..errors import AccessError, MissingExtraError, StorageError
-from .clients import Changed, NoRanges, Status
+from .clients import Changed, NoLocalFile, NoRanges, Status, WebPage
 from .urls import public_name, scheme_of, without_secrets
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs", "abfss": "adlfs"}
@@ -28,6 +29,10 @@ class Cause(Enum):
     REFUSED = auto()
     CHANGED = auto()
     NO_RANGES = auto()
+    WEB_PAGE = auto()
+    BAD_REDIRECT = auto()
+    UNTRUSTED = auto()
+    NO_LOCAL_FILE = auto()
     NO_PACKAGE = auto()
     REJECTED = auto()
     PASSING = auto()  # worth another attempt
@@ -48,6 +53,10 @@ def failure_of(error: Exception, url: str, options: Mapping[str, Any]) -> Failur
     name = type(error).__name__
     if isinstance(error, (TimeoutError, asyncio.TimeoutError)):
         return Failure(Cause.PASSING, "no answer came in time", url)
+    if "Redirect" in name:  # its words quote an address that may hold secrets of its own
+        return Failure(Cause.BAD_REDIRECT, name, url)
+    if unverified := re.search(r"certificate verify failed: (.*?) \(_ssl", str(error)):
+        return Failure(Cause.UNTRUSTED, unverified[1], url)
     words = without_secrets(f"{name}: {error}".strip(": "), url, options)[:300]
     if any(word in name for word in _CREDENTIAL_WORDS):
         return Failure(Cause.REFUSED, name, url)
@@ -57,12 +66,18 @@ def failure_of(error: Exception, url: str, options: Mapping[str, Any]) -> Failur
         (PermissionError, Cause.REFUSED),
         (Changed, Cause.CHANGED),
         (NoRanges, Cause.NO_RANGES),
+        (WebPage, Cause.WEB_PAGE),
+        (NoLocalFile, Cause.NO_LOCAL_FILE),
         (ImportError, Cause.NO_PACKAGE),
-        ((TypeError, ValueError, LookupError, NotImplementedError, ssl.SSLError), Cause.REJECTED),
+        ((TypeError, ValueError, LookupError, NotImplementedError), Cause.REJECTED),
     ):
         if isinstance(error, kinds):
             return Failure(cause, words, url)
-    if isinstance(error, OSError) and (error.errno or 0) > 0:
+    if (
+        isinstance(error, OSError)
+        and not isinstance(error, ssl.SSLError)
+        and (error.errno or 0) > 0
+    ):
         words = os.strerror(error.errno or 0)
     return Failure(Cause.REJECTED if "Validation" in name else Cause.PASSING, words, url)
 
@@ -74,7 +89,7 @@ def _status_of(error: BaseException) -> Status | None:
     if isinstance(answer, dict) and "ResponseMetadata" in answer:
         word = str(answer.get("Error", {}).get("Code", ""))
         return Status(answer["ResponseMetadata"]["HTTPStatusCode"], word * word.isalpha())
-    number = getattr(error, "status", None) or getattr(error, "code", None)
+    number = error.status if hasattr(error, "status") else getattr(error, "code", None)
     return Status(number) if isinstance(number, int) and number > 400 else None
 
 
@@ -117,6 +132,23 @@ def explained(failure: Failure) -> str:
         Cause.NO_RANGES: (
             "the server ignores the Range header, so the file cannot be read in place. Serve it "
             "from one that supports byte ranges, or download it and pass its path."
+        ),
+        Cause.WEB_PAGE: (
+            "the server answers with a web page, such as a list of files or a form to sign in. "
+            "Pass the URL of the file itself, with any token as a header in storage_options."
+        ),
+        Cause.BAD_REDIRECT: (
+            "the server redirects in a circle, or to an address that is not HTTP. Pass the URL of "
+            "the file itself."
+        ),
+        Cause.UNTRUSTED: (
+            f"the server's certificate is not trusted ({failure.words}). If your organization "
+            "made it, set SSL_CERT_FILE to the file of its authority before Python starts, or "
+            "AWS_CA_BUNDLE for s3://."
+        ),
+        Cause.NO_LOCAL_FILE: (
+            f"a file that the client needs cannot be read ({failure.words}). Check the path in "
+            "AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE."
         ),
         Cause.CHANGED: "it was replaced while it was being opened. Make the source again.",
         Cause.PASSING: (

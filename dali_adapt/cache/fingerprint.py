@@ -5,6 +5,7 @@ Entries that a release wrote are compared with it, so whatever goes into it is p
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,16 +15,19 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from ..errors import describe_bytes, warn
 from ..order.state import digest
 from ..rows.dtypes import as_array, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
 from ..rows.sparse import SparseRows
 from ..sources.column import Column, MemoryColumn
+from ..sources.hdf5.file import HDF5File
 from ..sources.readers.base import Reader
 from ..sources.readers.stacks import Layer
 from ..sources.sparse import SparseColumn
 from ..storage.files import Stamp
+from ..storage.remote import RemoteFile
 from ..transforms import Labels
 from ..transforms.chain import TransformChain
 
@@ -39,6 +43,7 @@ DIFFERENCES = {
     "samples": "from other samples, or the Dataset draws random numbers for them",
 }
 _SAMPLED_ROWS, _PIECE_BYTES = 32, 16 << 20
+_MOST_BYTES_READ_QUIETLY = 1 << 30
 
 
 def sampled_rows(length: int) -> np.ndarray:
@@ -48,9 +53,11 @@ def sampled_rows(length: int) -> np.ndarray:
 def of_reader(reader: Reader) -> Fingerprint:
     leaves = list(dict.fromkeys(_leaves(reader)))
     kinds = [kind and (kind.dtype.str, kind.shape, kind.ragged) for kind in reader.types]
+    places = {leaf: place for place, leaf in enumerate(leaves)}
+    joins = [_joins(reader, places)] if len(leaves) > 1 else []
     return {
         "rows": str(reader.length),
-        "fields": _digest_of([[leaf.fields.entries for leaf in leaves], kinds]),
+        "fields": _digest_of([[leaf.fields.entries for leaf in leaves], kinds, *joins]),
         "origin": digest(piece for leaf in leaves for piece in _origin(leaf)),
         "values": digest(_values(reader, leaves)),
     }
@@ -91,7 +98,13 @@ def _leaves(reader: Reader) -> Iterator[Reader]:
     return iter([reader]) if parts is None else (leaf for part in parts for leaf in _leaves(part))
 
 
-def _origin(leaf: Reader) -> Iterator[bytes]:
+def _joins(reader: Reader, places: Mapping[Reader, int]) -> list[Any]:
+    """Where each leaf comes, and the keys by which its fields are matched to the others'."""
+    parts = [_joins(part, places) for part in getattr(reader, "parts", ())]
+    return [places.get(reader), reader.fields.keys, parts]
+
+
+def _origin(leaf: Reader) -> Iterator[bytes | memoryview]:
     """A file's folder and inode are left out, so that it may be moved."""
     yield ascii(leaf.asked).encode()
     yield from leaf.origin()
@@ -99,8 +112,30 @@ def _origin(leaf: Reader) -> Iterator[bytes]:
     for file, label in files.items():
         file.check(label)
     for stamp in (file.stamp for file in files):
+        if isinstance(stamp, Stamp) and stamp.live:  # it passes its check though it is written to
+            stamp = Stamp.of(stamp.path)
         version = stamp.written_at if isinstance(stamp, Stamp) else stamp.version
         yield ascii((os.path.basename(stamp.path), stamp.size, version)).encode()
+    stores = (file.bytes if isinstance(file, HDF5File) else file for file in files)
+    yield from _contents([s for s in stores if isinstance(s, RemoteFile) and not s.stamp.version])
+
+
+def _contents(unversioned: Sequence[RemoteFile]) -> Iterator[memoryview]:
+    if unversioned:
+        cause = f"{unversioned[0].name!r} tells no version"
+        cure = "Pass its path, or its URL on a server that sends an ETag."
+        _warn_if_much(sum(file.stamp.size for file in unversioned), cause, cure)
+    for file in unversioned:
+        for start in range(0, file.stamp.size, _PIECE_BYTES):
+            yield file.read(start, start + _PIECE_BYTES, "the cache's fingerprint")
+
+
+def _warn_if_much(size: int, cause: str, cure: str) -> None:
+    if size > _MOST_BYTES_READ_QUIETLY:
+        warn(
+            f"With a cache_key, each run reads {describe_bytes(size)} to see whether the data has "
+            f"changed, since {cause}. {cure}"
+        )
 
 
 def _values(reader: Reader, leaves: list[Reader]) -> Iterator[bytes]:
@@ -112,6 +147,26 @@ def _values(reader: Reader, leaves: list[Reader]) -> Iterator[bytes]:
         for column in leaf.columns:
             if isinstance(column, (MemoryColumn, Layer, SparseColumn)) and not column.files():
                 yield from _whole(column)  # no file vouches for it, and it is quick to read
+            elif isinstance(column, MemoryColumn):
+                yield from _mapped(column)
+            elif any(isinstance(file, HDF5File) and file.written_here for file in column.files()):
+                cause = f"the file of {column.label} is open for writing"
+                _warn_if_much(column.length * column.row_bytes, cause, "Close it first.")
+                yield from _whole(column)  # the disk may not have seen a change yet
+
+
+def _mapped(column: MemoryColumn) -> Iterator[bytes]:
+    """Which part of its file it is. Writing to a mapping need not change the file's time."""
+    part = whole = column.array
+    while isinstance(whole, np.ndarray) and not isinstance(whole.base, mmap.mmap):
+        whole = whole.base
+    if isinstance(whole, np.memmap) and whole.mode == "r":
+        start = whole.offset + part.ctypes.data - whole.ctypes.data
+        yield ascii((start, part.strides, part.dtype.descr)).encode()
+    else:
+        cause = f"{column.label} is a memmap that can be written to"
+        _warn_if_much(column.length * column.row_bytes, cause, 'Open it with the mode "r".')
+        yield from _whole(column)
 
 
 def _whole(column: Column) -> Iterator[bytes]:

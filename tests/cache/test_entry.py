@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import errno
+import io
 import json
 import multiprocessing
 import os
@@ -22,15 +23,24 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
 from benchmarks.range_server import RangeServer
-from dali_adapt import ArraySource, Clips, DataError, HDF5Source, SQLSource, TableSource
+from dali_adapt import (
+    ArraySource,
+    Clips,
+    DataError,
+    HDF5Source,
+    LoaderWarning,
+    SQLSource,
+    TableSource,
+)
 from dali_adapt import transforms as T
-from dali_adapt.cache import media
+from dali_adapt.cache import fingerprint, media
 from dali_adapt.sources.patches.source import Patches
 
 from ..helpers import Numbers, eventually, ids, load, require, write
 from .test_cache import TRANSFORMS, WORDS, assert_equal_batches
 
 FINGERPRINT_ROWS = 32
+ZEROS, BUT_ONE = np.zeros(200, int), np.eye(200, dtype=int)[1]  # alike in every sampled row
 FORK = multiprocessing.get_context("fork")
 
 
@@ -324,6 +334,68 @@ def test_an_entry_of_a_url_holds_no_secret_and_follows_the_objects_version(keyed
         write(path, x=np.arange(200) * (np.arange(200) != 1))
         os.utime(path, (0, 0))
         refused(loader("hunter2"), "these have changed")
+
+
+@pytest.mark.parametrize("where", ["open file", "server"])
+def test_a_file_that_tells_no_version_is_known_by_its_bytes(keyed, tmp_path, monkeypatch, where):
+    def source(x):
+        stored = write(tmp_path / "a.h5", x=x).read_bytes()
+        return HDF5Source(f"{server.url}/a.h5" if where == "server" else io.BytesIO(stored), "x")
+
+    require("aiohttp")
+    monkeypatch.setattr(fingerprint, "_PIECE_BYTES", 1000)
+    with RangeServer(tmp_path) as server:
+        server.version_header = None
+        assert ids(keyed(source(ZEROS))) == ids(keyed(source(ZEROS))) == ZEROS.tolist()
+        refused(keyed(source(BUT_ONE)), "these have changed")
+        monkeypatch.setattr(fingerprint, "_MOST_BYTES_READ_QUIETLY", 1000)
+        with pytest.warns(LoaderWarning, match="tells no version"):
+            list(keyed(source(ZEROS)))
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+@pytest.mark.parametrize("other", [np.s_[200:, 0], np.s_[:200, 1], np.s_[::2, 0]], ids=str)
+def test_another_part_of_a_memmap_is_refused(keyed, tmp_path, mode, other):
+    values = np.zeros((400, 2), int)
+    values[other][1] = 1
+    np.save(path := tmp_path / "a.npy", values)
+    for _ in range(2):
+        assert ids(keyed(ArraySource(np.load(path, mode)[:200, 0]))) == values[:200, 0].tolist()
+    refused(keyed(ArraySource(np.load(path, mode)[other])), "other")
+
+
+@pytest.mark.parametrize("mode", ["r+", "c"])
+def test_a_memmap_that_has_been_written_to_is_refused(keyed, tmp_path, mode):
+    np.save(path := tmp_path / "a.npy", ZEROS)
+    (mapped := np.load(path, mode))[1] = 1
+    os.utime(path, (0, 0))
+    source = ArraySource(mapped)
+    assert ids(keyed(source)) == BUT_ONE.tolist()
+    mapped[1] = 2
+    refused(keyed(source), "other")
+
+
+def test_a_change_that_h5py_has_not_flushed_is_refused(keyed, tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        x = file.create_dataset("x", data=ZEROS, chunks=(50,))
+        file.flush()
+        assert ids(keyed(HDF5Source(path, "x"))) == ZEROS.tolist()
+        x[1] = 1
+        refused(keyed(HDF5Source(path, "x")), "other")
+
+
+def test_the_same_sources_joined_in_another_way_are_refused(keyed, tmp_path):
+    zeros, but_one = ArraySource(ZEROS), ArraySource(BUT_ONE)
+    list(keyed(ConcatDataset([zeros, but_one, zeros])))
+    refused(keyed(ConcatDataset([zeros, but_one, but_one])), "other fields")
+    shutil.rmtree(keyed.entry)
+
+    def named(keys):
+        return HDF5Source(path, dict(zip(keys, "xy", strict=True)))
+
+    path = write(tmp_path / "a.h5", x=ZEROS, y=ZEROS + 1)
+    list(keyed(ConcatDataset([named("ab"), named("ab")])))
+    refused(keyed(ConcatDataset([named("ab"), named("ba")])), "other fields")
 
 
 def test_a_stack_and_its_patches(keyed):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
@@ -90,7 +91,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._eval_loaders[name][1]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._loader(test_dataset, {"batch_size": self.args.eval_batch_size})
+        options = {"batch_size": self.args.eval_batch_size}
+        return self._loader(test_dataset, {**options, "cache_key": self._eval_key(test_dataset)})
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not self._is_restored:
@@ -109,6 +111,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if checkpoint and self._train_loader is not None and not self.args.ignore_data_skip:
             rank = self.args.process_index
             self._is_restored = self._train_loader._load(checkpoint, _STATE_NAME, rank)
+
+    def _eval_key(self, dataset: Any) -> str | None:
+        """A key holds one dataset, and only the Trainer's own are the same in the next run."""
+        key, own = self._loader_options.get("cache_key"), self.eval_dataset
+        for name, one in own.items() if isinstance(own, dict) else [(None, own)]:
+            if key is not None and one is dataset:
+                return f"{key}.eval" + ("" if name is None else f".{quote(str(name), safe='')}")
+        return None
 
     def _training_order(self) -> dict[str, Any]:
         """The Trainer's sampler, or the loader's own order where that does the same."""

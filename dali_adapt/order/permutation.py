@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..kernels.library import compiled
+from ..rows.ranges import compact_type
 
 MOST_SORTED = 1 << 18
 _PIECE = 1 << 14  # stays in the processor's cache through all passes
@@ -112,11 +113,14 @@ def spread_permutation(count: int, key: int) -> np.ndarray:
     Neighbours go to opposite halves, neighbouring pairs to different quarters and so on, a coin
     deciding each time. On sorted data, a window then holds every class in its true proportion.
     """
-    items = np.arange(count, dtype=np.int64)
-    places = np.zeros(count, np.int64)
-    levels = np.arange(max(count - 1, 1).bit_length(), dtype=np.int64)
-    for level, level_key in enumerate(scrambled(levels, key).tolist()):
-        above = items >> level
-        coins = scrambled((above >> 1 << level) | places, level_key)
-        places = (places << 1) | ((above ^ coins) & 1)
-    return np.argsort(places)
+    keys = scrambled(np.arange(max(count - 1, 1).bit_length(), dtype=np.int64), key).tolist()
+    by_place = np.full(1 << len(keys), -1, compact_type(count))
+    for first in range(0, count, _PIECE):
+        items = np.arange(first, min(first + _PIECE, count), dtype=np.int64)
+        places = np.zeros_like(items)
+        for level, level_key in enumerate(keys):
+            above = items >> level
+            coins = scrambled((above >> 1 << level) | places, level_key)
+            places = (places << 1) | ((above ^ coins) & 1)
+        by_place[places] = items
+    return np.asarray(by_place[by_place >= 0])

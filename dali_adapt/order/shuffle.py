@@ -124,11 +124,13 @@ class EpochOrder:
         steps = (shares / np.maximum(1, counts)).repeat(counts)
         inner = (runs[:-1].repeat(counts) + numbers * steps)[numbers > 0]
         if order.blocks is not None:
-            self._block_order = np.arange(len(order.blocks))
             if order.shuffle:
                 self._block_order = spread_permutation(len(order.blocks), seed.key(_BLOCKS))
+            else:
+                self._block_order = np.arange(len(order.blocks))
             ends = self._block_edges = edges_of(order.blocks.sizes[self._block_order])
-            inner = ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, inner)]
+            after = np.searchsorted(ends, inner).clip(1)  # each goes to the nearer end of its block
+            inner = ends[after - (inner <= (ends[after - 1] + ends[after]) / 2)]
         self._edges = np.unique(np.concatenate([runs, inner.astype(np.int64)]))
 
     def stretches(self, spans: Iterable[range]) -> Iterator[Stretch]:

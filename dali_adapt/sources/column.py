@@ -157,6 +157,7 @@ class MemoryColumn(Column):
         super().__init__(label, delivered, self._rows.length)
         self._is_delivered_as_stored = delivered == kind
         self._files = [file] if file else []
+        self.array = stored
 
     def described(self) -> list[str]:
         return [f"gathered from {'a memory map' if self._files else 'memory'}"]

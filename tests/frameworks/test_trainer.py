@@ -122,3 +122,20 @@ def test_wrong_arguments(make):
         make(ArraySource({"n": ROWS}), {"batch_size": 2})
     with pytest.raises(TypeError, match="fields as a dict"):
         make(ArraySource([ROWS])).evaluate()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_cache_key_gives_each_of_its_datasets_an_entry(make, tmp_path, named):
+    options = {"cache": "disk", "cache_dir": tmp_path, "cache_key": "rows"}
+    for _ in range(2):
+        trainer = make(ArraySource({"n": ROWS}), options, num_train_epochs=1, save_strategy="no")
+        own = ArraySource({"n": ROWS + 20})
+        trainer.eval_dataset = {"a/b": own, "c": ArraySource({"n": ROWS + 40})} if named else own
+        trainer.train()
+        trainer.evaluate()
+        assert sorted(np.concatenate(trainer.model.seen)) == list(range(60 if named else 40))
+        for n in (ROWS + 60, ROWS + 80):
+            predicted = trainer.predict(ArraySource({"n": n, "labels": n})).predictions
+            assert predicted.tolist() == n.tolist()
+    keys = ["rows", "rows.eval.a%2Fb", "rows.eval.c"] if named else ["rows", "rows.eval"]
+    assert sorted(path.stem for path in tmp_path.glob("*.dali-cache")) == keys

@@ -12,7 +12,7 @@ from ..sources.video.films import decoded, film, pictures
 from .command import inspected, run_its_code
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "avi", "ts", "flv", "h264"])
+@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "avi", "ts", "m2ts", "flv", "h264"])
 def test_a_video_is_known_by_its_content(tmp_path, capsys, suffix):
     frames = decoded(path := film(tmp_path / f"a.{suffix}"))[0]
     printed = inspected(capsys, path.rename(tmp_path / "recording"))
@@ -49,3 +49,10 @@ def test_a_table_is_not_taken_for_a_video(tmp_path, capsys):
     assert {len(line) for line in lines} == {188}
     numbers = run_its_code(inspected(capsys, tmp_path / "a.csv"))["source"][:][-1]
     np.testing.assert_array_equal(numbers[-3:], [17, 18, 19])
+
+
+def test_a_phone_video_has_the_size_at_which_it_is_shown(tmp_path, capsys):
+    film(tmp_path / "a.mp4", turn=(-90, False))
+    film(tmp_path / "b.mp4", pictures(20, 48, 64))
+    printed = inspected(capsys, tmp_path / "*.mp4")
+    assert printed.count("48 x 64") == 2 and "differ in size" not in printed

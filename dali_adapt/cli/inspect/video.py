@@ -14,12 +14,13 @@ from ...sources.clips import Clips
 from ...sources.video.source import VideoSource
 from .recipe import Choice, Recipe, Survey, Wrapper, split_names
 
-START_BYTES = 3 * 188 + 1
+START_BYTES = 3 * 192 + 5
 _SIGNATURES = re.compile(
     rb"\0...(?:ftyp|moov|mdat|wide|free)"  # MP4 and QuickTime
     rb"|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS\0|\x30\x26\xb2\x75"  # Matroska, ..., WMV
     rb"|\0{2,3}\x01"  # MPEG program streams, and bare H.264
-    rb"|(?=.*\0)(?:G.{187}){3}G",  # MPEG transport streams
+    rb"|YUV4MPEG2 |DKIF\0"  # Y4M and IVF
+    rb"|(?=.*\0)(?:(?:G.{187}){3}|(?:....G.{187}){3}....)G",  # transport streams: .ts and .mts
     re.S,
 )
 _CLIP_FRAMES, _BATCH_SIZE = 16, 8
@@ -37,7 +38,7 @@ def survey_video(data: str, choice: Choice) -> Survey:
     indexes = source._indexes()
     survey = Survey(f"{counted(len(indexes), 'video')} at {data!r}", _HEADER)
     for path, index in zip(source.segment_names, indexes, strict=True):
-        frames, size = len(index.times), f"{index.width} x {index.height}"
+        frames, size = len(index.times), f"{index.shape[2]} x {index.shape[1]}"
         apart = f"{frames / len(index.starts):,.0f}"
         row = [os.path.basename(path), f"{frames:,}", size, index.codec, _rate(index), apart]
         survey.rows.append(row)
@@ -52,7 +53,7 @@ def survey_video(data: str, choice: Choice) -> Survey:
             f"Making the source decodes all of {counted(decoded, 'file')}, whose time stamps do "
             "not tell the frames. Cure: pickle the source, or encode again as H.264 in MP4."
         )
-    is_uneven = len({(index.height, index.width) for index in indexes}) > 1
+    is_uneven = len({index.shape for index in indexes}) > 1
     if is_uneven:
         survey.remarks.append(
             "The videos differ in size. For batches of several clips, give them one size with "

@@ -1,4 +1,4 @@
-"""From a decoded frame to channel-first RGB, with the values of PyAV's ``rgb24``."""
+"""From a decoded frame to upright, channel-first RGB, with the values of PyAV's ``rgb24``."""
 
 from __future__ import annotations
 
@@ -11,14 +11,29 @@ from av.video.reformatter import VideoReformatter
 
 _WORTH_TRYING_PLANES = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
+# Whether a picture is transposed to show it, and then the steps along its rows and its columns.
+Orientation = tuple[bool, int, int]
+
+
+def orientation_of(frame: Any) -> Orientation:
+    """Phones store what their sensor saw, and a matrix that turns it. Only right angles count."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.sign(np.frombuffer(matrix, np.int32)[:5]).tolist() if matrix else [0] * 5
+    if a and d and not (b or c):
+        return False, d, a
+    return (True, b, c) if b and c and not (a or d) else (False, 1, 1)
+
 
 class Converter:
     """For one thread at a time. It keeps swscale's tables from frame to frame."""
 
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
+    def __init__(self, orientation: Orientation = (False, 1, 1)) -> None:
+        self._reformatter, self._orientation = VideoReformatter(), orientation
 
     def write(self, frame: Any, out: np.ndarray) -> None:
+        is_transposed, down, across = self._orientation
+        out = out[:, ::down, ::across]
+        out = out.transpose(0, 2, 1) if is_transposed else out
         kind = frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range
         planar = not frame.interlaced_frame and _planes_are_exact(*kind)
         (self.by_planes if planar else self.by_pixels)(frame, out)

@@ -66,7 +66,7 @@ class FrameColumn(Column):
     def __init__(self, videos: list[VideoFile], label: str) -> None:
         self._videos, indexes = videos, [video.index for video in videos]
         self._edges = edges_of([len(index.times) for index in indexes])
-        self._shapes = np.array([(3, index.height, index.width) for index in indexes])
+        self._shapes = np.array([index.shape for index in indexes])
         kind = RowType(np.dtype(np.uint8), tuple(self._shapes[0].tolist()))
         alike = (self._shapes == self._shapes[0]).all()
         super().__init__(label, kind if alike else RowType(OBJECT, (), True), int(self._edges[-1]))
@@ -127,6 +127,8 @@ class FrameColumn(Column):
         for video in self._videos:
             yield video.index.checksums.astype("<u4").tobytes()
             yield video.index.rows.astype("<i4").tobytes()
+            if video.index.orientation != (False, 1, 1):
+                yield np.int8(video.index.orientation).tobytes()
 
     def _video_of(self, row: int) -> tuple[VideoFile, int]:
         """With the number of its first row."""

@@ -22,6 +22,7 @@ _TEXT_AS_PICTURES = ("tty", "bin")
 _SEGMENT, _CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x18538067, 0x1F43B675, 0xA0, (0xA1, 0xA3)
 _TRACKS, _TRACK, _TRACK_NUMBER = 0x1654AE6B, 0xAE, 0xD7
 _TS_SYNC, _TS_PACKET_BYTES = b"G", 188
+_TS_PREFIX_BYTES = (0, 4)  # camcorders and Blu-ray (.mts, .m2ts) put a time before each packet
 _FLV_TAGS = (8, 9, 18)  # sound, picture and metadata
 
 
@@ -75,7 +76,7 @@ def check_whole(path: str, format_name: str, packets: int, listed: int = 0) -> N
         size, kind = os.fstat(file.fileno()).st_size, format_name.split(",")[0]
         if kind in ("mov", "avi"):
             _require_bytes(_end_of_boxes(file, size, is_riff=kind == "avi"), size)
-        elif kind == "mpegts" and file.read(1) == _TS_SYNC:
+        elif kind == "mpegts":
             _check_transport_packets(file, size)
         elif kind == "flv":
             _check_tags(file, size)
@@ -89,10 +90,16 @@ def _damaged_at(place: int) -> Unreadable:
 
 
 def _check_transport_packets(file: BinaryIO, size: int) -> None:
-    _require_bytes(size + -size % _TS_PACKET_BYTES, size)
-    for place in range(file.seek(0), size, step := _TS_PACKET_BYTES << 12):
-        if rest := file.read(step)[::_TS_PACKET_BYTES].lstrip(_TS_SYNC):
-            raise _damaged_at(min(place + step, size) - len(rest) * _TS_PACKET_BYTES)
+    head = file.read(3 * _TS_PACKET_BYTES)
+    for prefix in _TS_PREFIX_BYTES:
+        if not head[prefix :: (length := prefix + _TS_PACKET_BYTES)].lstrip(_TS_SYNC):
+            break
+    else:
+        return  # it starts within a packet, or its packets are of another size
+    _require_bytes(size + -size % length, size)
+    for place in range(file.seek(0), size, step := length << 12):
+        if rest := file.read(step)[prefix::length].lstrip(_TS_SYNC):
+            raise _damaged_at(min(place + step, size) - len(rest) * length)
 
 
 def _check_tags(file: BinaryIO, size: int) -> None:

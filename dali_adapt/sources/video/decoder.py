@@ -43,7 +43,7 @@ class Decoder:
     def __init__(self, file: Hashable, path: str, index: FrameIndex) -> None:
         self.file, self.nbytes = file, decoder_bytes(index)
         self._path, self._index = path, index
-        self._converter = Converter()
+        self._converter = Converter(index.orientation)
         self._decoded: deque[Any] = deque()
         self._next_row = 0  # after the last that was asked for
         self._open()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import av
 import numpy as np
 from av.video.frame import PictureType
 
+from .colours import Orientation, orientation_of
 from .container import ENCODE_AGAIN, NEW_COPY, Unreadable, check_whole, open_video
 
 NO_ROW = -1
@@ -19,6 +21,13 @@ _NO_STAMP = np.iinfo(np.int64).min
 _FRAME_A_PACKET = ("av1", "h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vp9")
 _MPEG4_PLACEHOLDER_BYTES = 19  # a packet of up to this size may stand for no frame
 _PROGRESSIVE_ORDERS = (0, 1)  # otherwise a packet may be half a frame
+# What starts a picture, and then the bits that make it a B-frame.
+_MPEG_B_FRAME = re.compile(rb"\0+\0\x01\0.[\x18-\x1f\x58-\x5f\x98-\x9f\xd8-\xdf]", re.S)
+_B_FRAMES = {
+    "mpeg1video": _MPEG_B_FRAME,
+    "mpeg2video": _MPEG_B_FRAME,
+    "mpeg4": re.compile(rb"\0+\0\x01\xb6[\x80-\xbf]"),
+}
 MOST_DELAY = 64  # packets that a decoder may take before it gives a frame
 _PACKET = np.dtype(
     [
@@ -45,6 +54,12 @@ class FrameIndex(NamedTuple):
     starts: np.ndarray
     keyframes: np.ndarray  # each one's packet, place in the file and time stamp
     is_timed: bool  # whether the container's time stamps tell the rows
+    orientation: Orientation = (False, 1, 1)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of a frame as it is shown. ``height`` and ``width`` are as it is stored."""
+        return (3, self.width, self.height) if self.orientation[0] else (3, self.height, self.width)
 
     def chunk_of(self, rows: Any) -> Any:
         return np.searchsorted(self.starts, rows, side="right") - 1
@@ -94,16 +109,15 @@ def _index_of(path: str) -> FrameIndex:
         packets = np.fromiter(map(record, packets_of(container, stream)), _PACKET)
         check_whole(path, container.format.name, len(packets), listed)
         decoded = (frame for packet in head for frame in codec.decode(packet))
-        first = next(decoded, None) or next(iter(codec.decode(None)), None)
+        first: Any = next(decoded, None) or next(iter(codec.decode(None)), None)
         name, tick = codec.codec.canonical_name, stream.time_base
         rate = float(stream.guessed_rate or stream.average_rate or 0)
         shown = _shown_by_stamps(packets, codec, first)
-        size: Any = first and (first.height, first.width)
         if len(key_packets) == 2 and _refreshes_gradually(codec, key_packets[1]):
             packets["is_key"] = False
     is_timed = shown is not None
     if shown is None:
-        shown, size = _shown_by_decoding(path, packets)
+        shown, first = _shown_by_decoding(path, packets)
     if not len(shown):
         raise Unreadable(f"has a video stream with no frame that can be decoded. {NEW_COPY}")
     stamps = packets["stamp"][shown]
@@ -118,8 +132,8 @@ def _index_of(path: str) -> FrameIndex:
     starts = np.append(0, rows[keys[1:]])
     keyframes = np.column_stack([keys, packets["position"][keys], packets["stamp"][keys]])
     checksums = packets["checksum"].copy()
-    height, width = size
-    return FrameIndex(name, height, width, times, rows, checksums, starts, keyframes, is_timed)
+    places = times, rows, checksums, starts, keyframes
+    return FrameIndex(name, first.height, first.width, *places, is_timed, orientation_of(first))
 
 
 def _record(packet: Any) -> tuple[Any, ...]:
@@ -161,23 +175,27 @@ def _shown_by_stamps(packets: np.ndarray, codec: Any, first: Any) -> np.ndarray 
 
 
 def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]:
-    """The packet of each row, and the frames' size."""
+    """The packet of each row, and the first frame."""
     container, stream = open_video(path)
     shown: list[int] = []
     codec = stream.codec_context
-    size = None
+    first: Any = None
+    b_frame = _B_FRAMES.get(codec.codec.canonical_name)
+    needs_no_earlier_gop = []  # of the first packets; known only of MPEG-1, 2 and 4
     with container:
         for number, packet in enumerate(itertools.chain(packets_of(container, stream), [None])):
             if packet is not None:
                 packet.pts = number  # its frame will bear it
+                if b_frame and len(shown) < 2 and packets["is_key"][: number + 1].any():
+                    needs_no_earlier_gop += [] if b_frame.match(bytes(packet)) else [number]
             for frame in stream.decode(packet):
-                size = size or (frame.height, frame.width)
-                if (frame.height, frame.width) != size:
-                    raise size_change(len(shown), frame, *size)
+                first = first or frame
+                if (frame.height, frame.width) != (first.height, first.width):
+                    raise size_change(len(shown), frame, first.height, first.width)
                 if frame.is_corrupt:
                     raise Unreadable(f"is damaged or cut short at frame {len(shown):,}. {NEW_COPY}")
                 shown.append(NO_ROW if frame.pts is None else frame.pts)
-        owed = _packets_owed(packets, codec, shown)
+        owed = _packets_owed(packets, codec, shown, needs_no_earlier_gop)
     if packets["is_corrupt"].any():
         raise Unreadable(
             f"has lost data near frame {packets['is_corrupt'].argmax():,}, or is joined there from "
@@ -190,10 +208,12 @@ def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]
         )
     if len(lost := np.setdiff1d(owed, shown)):
         raise Unreadable(f"is damaged: a frame near frame {lost[0]:,} does not decode. {NEW_COPY}")
-    return np.array(shown, np.int64), size
+    return np.array(shown, np.int64), first
 
 
-def _packets_owed(packets: np.ndarray, codec: Any, shown: list[int]) -> np.ndarray:
+def _packets_owed(
+    packets: np.ndarray, codec: Any, shown: list[int], needs_no_earlier_gop: list[int]
+) -> np.ndarray:
     """Those that must give a frame. Decoders pass over some damage without a word."""
     name = codec.codec.canonical_name
     owed = ~packets["is_hidden"] & (name in _FRAME_A_PACKET or codec.codec.intra_only)
@@ -202,5 +222,6 @@ def _packets_owed(packets: np.ndarray, codec: Any, shown: list[int]) -> np.ndarr
     if name == "h264" and codec.field_order not in _PROGRESSIVE_ORDERS:
         owed[:] = False
     # A file that was cut from another may start with frames that lean on what is gone.
-    owed[: max(sorted(shown)[:2], default=0)] = False
-    return np.flatnonzero(owed)
+    excused = np.arange(len(packets)) < max(sorted(shown)[:2], default=0)
+    excused[needs_no_earlier_gop] = False
+    return np.flatnonzero(owed & ~excused)

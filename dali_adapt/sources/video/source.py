@@ -39,8 +39,9 @@ class VideoSource(BuiltInSource):
         path: A file, a list of files or a glob pattern. Each is read through once, to find its
             frames.
         fields: A name, or a list or dict of names. ``"frames"`` is uint8 RGB of shape
-            (3, height, width), and ``"time"`` is the frame's time stamp in seconds, as float64.
-            ``"#row"`` and ``"#segment"`` number the frame and its file.
+            (3, height, width), turned upright as a player shows it. ``"time"`` is the frame's time
+            stamp in seconds, as float64. ``"#row"`` and ``"#segment"`` number the frame and its
+            file.
 
     Raises:
         DataError: If a file is cut short, has no video stream or is no video. A damaged frame, or

@@ -18,16 +18,19 @@ def pictures(count, width=64, height=48, seed=0):
 
 
 def film(path, frames=43, codec="libx264", *, stamps=None, muxer=None, audio=False, **options):
-    """``stamps`` are in thirtieths of a second. ``x264`` is short for its parameters."""
+    """``stamps`` are in thirtieths of a second. ``x264`` is short for its parameters. ``turn`` is
+    the degrees by which a player turns it to the left, and whether that then mirrors it."""
     av = require("av")
     frames = pictures(frames) if isinstance(frames, int) else frames
-    pixels = options.pop("pixels", "yuv420p")
+    pixels, turn = options.pop("pixels", "yuv420p"), options.pop("turn", None)
     if codec == "libx264":
         options = {"x264-params": options.pop("x264", B_FRAMES), **options}
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, 30, options={"g": "10", **options})
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
         stream.thread_count = 1
+        if turn:
+            stream.set_display_rotation(turn[0], hflip=turn[1])
         if audio:
             add_silence(container)
         for stamp, picture in zip(stamps or range(len(frames)), frames, strict=True):

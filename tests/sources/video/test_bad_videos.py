@@ -20,6 +20,7 @@ MUXERS = {
     "live.mkv": {"live": "1"},
     "plain.avi": {},
     "plain.ts": {},
+    "plain.m2ts": {},
     "plain.flv": {},
 }
 
@@ -27,7 +28,7 @@ MUXERS = {
 @pytest.mark.parametrize("name", MUXERS)
 def test_a_video_that_is_cut_short_is_refused_when_it_is_opened(name, tmp_path):
     places = packets(path := film(tmp_path / name, muxer=MUXERS[name]))
-    between_frames = [] if name.endswith((".ts", ".flv")) else [places[33][0]]
+    between_frames = [] if name.endswith(("ts", ".flv")) else [places[33][0]]
     for size in (places[37][0] + 9, *between_frames, places[1][0] - 50):
         os.truncate(path, size)
         with pytest.raises(DataError, match=rf"field 'frames'.*{name}.*cut short"):
@@ -56,20 +57,32 @@ def test_damage_costs_only_frames_of_its_own_gop(tmp_path, codec, number, part):
     assert failed and set(failed) <= set(range(10, 20))
 
 
-def test_a_frame_that_decodes_to_nothing_does_not_renumber_the_others(tmp_path):
+@pytest.mark.parametrize("number", [1, 23])
+def test_a_frame_that_decodes_to_nothing_does_not_renumber_the_others(tmp_path, number):
     """Only decoding all of such a file tells which packets are frames."""
-    overwrite(path := packed(tmp_path / "a.avi"), packets(path)[23][0], b"no start")
+    overwrite(path := packed(tmp_path / "a.avi"), packets(path)[number][0], b"no start")
     with pytest.raises(DataError, match=r"a\.avi' is damaged: a frame near frame"):
         VideoSource(path)
 
 
-@pytest.mark.parametrize("name", ["plain.mkv", "plain.ts", "plain.flv", "fragments.mp4"])
+@pytest.mark.parametrize(
+    "name", ["plain.mkv", "plain.ts", "plain.m2ts", "plain.flv", "fragments.mp4"]
+)
 def test_a_damaged_header_does_not_drop_a_frame(tmp_path, name):
     place = packets(path := film(tmp_path / name, muxer=MUXERS[name]))[-1][0]
     place = path.read_bytes().rindex(b"moof") - 4 if name == "fragments.mp4" else place
     overwrite(path, place, b"\x85" if name == "plain.mkv" else bytes(8))  # there, another track
     with pytest.raises(DataError, match=rf"{name}' is damaged"):
         VideoSource(path)
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_damage_at_the_start_is_not_taken_for_a_cut(tmp_path, number):
+    path = film(tmp_path / "a.mkv", codec="mpeg2video", bf="2")
+    place, size, _ = packets(path)[number]
+    overwrite(path, place + 4, bytes(size))  # behind the block's header
+    with pytest.raises(DataError, match=r"a\.mkv' is damaged"):
+        VideoSource(path)[:]
 
 
 def test_the_loop_goes_on_after_a_damaged_batch(tmp_path):

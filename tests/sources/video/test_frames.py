@@ -47,6 +47,10 @@ KINDS = {
     "fragments.mp4": lambda path: film(path, muxer={"movflags": "frag_keyframe+empty_moov"}),
     "cut-at-an-open-gop.mp4": lambda path: cut(path, 9, x264=OPEN_GOP),
     "cut-within-a-gop.mp4": lambda path: cut(path, 4),
+    "mpeg2-cut-at-an-open-gop.ts": lambda path: cut(path, 10, codec="mpeg2video", bf="2"),
+    "mpeg2-cut-within-a-gop.ts": lambda path: cut(path, 4, codec="mpeg2video", bf="2"),
+    "mpeg4-cut-at-an-open-gop.mp4": lambda path: cut(path, 10, codec="mpeg4", bf="2", b="2M"),
+    "camcorder.m2ts": lambda path: film(path, audio=True),
     "still.mp4": lambda path: film(path, pictures(1).repeat(43, axis=0)),
     "one-frame.mp4": lambda path: film(path, 1),
     "odd-size.mp4": lambda path: film(path, pictures(23, 37, 21), pixels="yuv444p"),
@@ -248,3 +252,19 @@ def test_a_state_belongs_to_its_videos(films):
     load(VideoSource(films), 4).load_state_dict(state)
     with pytest.raises(ValueError, match="other data"):
         load(VideoSource(films[::-1]), 4).load_state_dict(state)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_phone_video_is_turned_as_a_player_shows_it(tmp_path, degrees, mirrored):
+    path = film(tmp_path / "a.mov", 12, turn=(degrees, mirrored))
+    shown = np.rot90(decoded(path)[0], degrees // 90, (2, 3))[..., :: -1 if mirrored else 1]
+    assert_same(pickle.loads(pickle.dumps(VideoSource(path)))[:].numpy(), shown)
+
+
+def test_upright_and_turned_videos_share_a_batch_but_no_cache(tmp_path):
+    turned = film(tmp_path / "a.mp4", 12, turn=(-90, False))
+    upright = film(tmp_path / "b.mp4", pictures(12, 48, 64))
+    shown = np.concatenate([np.rot90(decoded(turned)[0], -1, (2, 3)), decoded(upright)[0]])
+    frames, rows = epoch(load(VideoSource([turned, upright], ["frames", "#row"]), 5, True))
+    assert_same(frames, shown[rows])

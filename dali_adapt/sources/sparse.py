@@ -139,7 +139,7 @@ class SciPyMatrix(Matrix):
 
 
 class SparseColumn(Column):
-    """The rows of these matrices, one after another."""
+    """The rows of these matrices of one type, one after another."""
 
     is_sparse = True
 
@@ -327,15 +327,15 @@ def is_sparse_field(reader: Reader, index: int) -> bool:
 
 
 def first_with_rows(matrices: Sequence[Matrix]) -> Matrix:
-    """All others that have rows must be like it."""
+    """All others that have rows must be as wide."""
     first, *others = [matrix for matrix in matrices if matrix.length] or matrices[:1]
     for other in others:
-        if (other.width, other.dtype) != (first.width, first.dtype):
+        if other.width != first.width:
             raise DataError(
-                f"The segments disagree: the {first.label} has {first.width:,} columns of "
-                f"{first.dtype}, but the {other.label} has {other.width:,} of {other.dtype}. Write "
-                "them with the same columns and type, or give each a source of its own, with a "
-                "region= of the columns that they share, and join those in a ConcatDataset."
+                f"The segments disagree: the {first.label} has {first.width:,} columns, but the "
+                f"{other.label} has {other.width:,}. Write them with the same columns, or give "
+                "each a source of its own, with a region= of the columns that they share, and join "
+                "those in a ConcatDataset."
             )
     return first
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import posixpath
+
 import h5py
 
 from ...errors import DataError
+from ...sources.hdf5.annotations import EarlyCategorical
 from ...sources.hdf5.source import HDF5Source
 from ...sources.hdf5.sparse import csr_shape, is_10x, is_sparse_matrix, text_attribute
 from .hdf5_conventions import SPARSE, is_anndata
@@ -18,16 +21,19 @@ def recipe_for_cells(
     data: str, root: h5py.Group, found: list[DatasetSummary], remarks: list[str]
 ) -> Recipe | None:
     """The matrix, with the columns that are likely its labels. None if there is no such matrix."""
-    in_anndata = is_anndata(root) and isinstance(root.get("obs"), h5py.Group)
-    name = _matrix_of_anndata(root) if in_anndata else _largest_if_sparse(root, found)
+    study = _anndata_in(root, found)
+    name = _largest_if_sparse(root, found) if study is None else _matrix_of_anndata(root, study)
     if name is None or not _has_rows(matrix := root[name]):
         return None
-    others = []
-    if in_anndata:
-        kinds = {
-            key: text_attribute(one, "encoding-type") for key, one in root["obs"].items() if one
-        }
-        others = [f"obs/{key}" for key, kind in kinds.items() if kind == "categorical"]
+    others, options = [], {}
+    if study is not None:
+        obs = root[table := posixpath.join(study, "obs")]
+        for key in obs if isinstance(obs, h5py.Group) else obs.dtype.names or ():
+            column = obs.get(key) if isinstance(obs, h5py.Group) else None
+            if EarlyCategorical.at(root, field := f"{table}/{key}", column and column.id):
+                others, options = [*others, field], {"decode": True}
+            elif column and text_attribute(column, "encoding-type") == "categorical":
+                others.append(field)
         remarks.append(
             f"A sample is a cell, with a value of {name!r} for each gene. Any other column of obs, "
             "layer or array of obsm can be a field too."
@@ -35,17 +41,33 @@ def recipe_for_cells(
     elif is_10x(matrix):
         others = [f"{name}/barcodes"]
         remarks.append(f"A sample is a cell, with a count of {name!r} for each gene.")
-    if in_anndata and others:
+    if study is not None and others:
         remarks.append(
             "Categories of text come as lists of strings. For class numbers, give such a field "
             f"the transform T.Labels.fit(source, {others[0]!r})."
         )
-    return Recipe(HDF5Source, (data,), [name, *others[:_MOST_LABELS]])
+    return Recipe(HDF5Source, (data,), [name, *others[:_MOST_LABELS]], options)
 
 
-def _matrix_of_anndata(root: h5py.Group) -> str | None:
-    layers = (f"layers/{name}" for name in root.get("layers", ()))
-    return next((name for name in ("X", *layers, "raw/X") if root.get(name) is not None), None)
+def _anndata_in(root: h5py.Group, found: list[DatasetSummary]) -> str | None:
+    """Its group: the root, or the largest modality of a MuData file."""
+
+    def weight(name: str) -> int:
+        return sum(one.weight for one in found if f"{one.group}/".startswith(f"/{name}/"))
+
+    modalities = root.get("mod")
+    names = [f"mod/{name}" for name in modalities] if isinstance(modalities, h5py.Group) else []
+    for name in ("", *sorted(names, key=weight, reverse=True)):
+        group = root.get(name or "/")
+        if isinstance(group, h5py.Group) and is_anndata(group) and group.get("obs") is not None:
+            return name
+    return None
+
+
+def _matrix_of_anndata(root: h5py.Group, study: str) -> str | None:
+    layers = (f"layers/{name}" for name in root.get(posixpath.join(study, "layers"), ()))
+    names = (posixpath.join(study, name) for name in ("X", *layers, "raw/X"))
+    return next((name for name in names if root.get(name) is not None), None)
 
 
 def _largest_if_sparse(root: h5py.Group, found: list[DatasetSummary]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,25 +33,65 @@ class Annotation(NamedTuple):
         return len(self.codes)
 
 
+class EarlyCategorical(NamedTuple):
+    """Before 0.8, anndata wrote the codes as a plain column, and the categories elsewhere."""
+
+    codes: h5py.Dataset
+    member: str | None  # before 0.7, all of obs was one compound dataset
+    categories: h5py.Dataset
+
+    @classmethod
+    def at(cls, parent: h5py.Group, name: str, found: Any) -> EarlyCategorical | None:
+        """``found`` is the identifier of what has that name, if anything has."""
+        if isinstance(found, h5py.h5d.DatasetID) and h5py.h5a.exists(found, b"categories"):
+            codes, member = h5py.Dataset(found), None
+            link = codes.attrs["categories"]
+            categories = codes.file[link] if isinstance(link, h5py.Reference) and link else None
+        elif found is None and posixpath.dirname(name) in ("obs", "/obs"):
+            table, member = posixpath.split(name)
+            codes, categories = parent.get(table), parent.file.get(f"uns/{member}_categories")
+            if not isinstance(codes, h5py.Dataset) or member not in (codes.dtype.names or ()):
+                return None
+        else:
+            return None
+        kind = (codes.dtype[member] if member else codes.dtype).kind
+        fits = isinstance(categories, h5py.Dataset) and codes.ndim == 1 and kind in "iu"
+        return cls(codes, member, categories) if fits else None
+
+    def read(self, label: str, open_dataset: OpenDataset) -> Annotation:
+        files = _files([self.codes, self.categories], open_dataset)
+        codes = self.codes[self.member or ()]
+        return _categorical(label, _values(self.categories, "categories", label), codes, files)
+
+
 def is_annotation(group: h5py.Group) -> bool:
     return text_attribute(group, "encoding-type") in ("categorical", *_NULLABLE)
 
 
 def read_annotation(group: h5py.Group, label: str, open_dataset: OpenDataset) -> Annotation:
-    # Opening also loads the plug-ins that filters need.
-    datasets = [one for one in group.values() if isinstance(one, h5py.Dataset) and one.shape]
-    files = tuple(dict.fromkeys(file for one in datasets for file in open_dataset(one).files))
+    files = _files(group.values(), open_dataset)
     if text_attribute(group, "encoding-type") in _NULLABLE:
-        values, mask = _values(group, "values", label), _values(group, "mask", label)
+        values, mask = (_values(group.get(name), name, label) for name in ("values", "mask"))
         if mask.shape != values.shape or mask.dtype.kind not in "biu":
             raise _broken(
                 label, f"it has {len(values):,} values, and {len(mask):,} {mask.dtype} as its mask"
             )
         return coded(label, values, files, mask != 0)
-    categories, codes = group.get("categories"), _values(group, "codes", label)
+    categories, codes = group.get("categories"), _values(group.get("codes"), "codes", label)
     # With pandas' own type of strings, the categories are a nullable column themselves.
-    place = (categories, "values") if isinstance(categories, h5py.Group) else (group, "categories")
-    values = _values(*place, label)
+    categories = categories.get("values") if isinstance(categories, h5py.Group) else categories
+    return _categorical(label, _values(categories, "categories", label), codes, files)
+
+
+def _files(members: Iterable[Any], open_dataset: OpenDataset) -> tuple[Watched, ...]:
+    """Opening also loads the plug-ins that filters need."""
+    datasets = [one for one in members if isinstance(one, h5py.Dataset) and one.shape]
+    return tuple(dict.fromkeys(file for one in datasets for file in open_dataset(one).files))
+
+
+def _categorical(
+    label: str, values: np.ndarray, codes: np.ndarray, files: tuple[Watched, ...]
+) -> Annotation:
     if codes.dtype.kind not in "iu":
         raise _broken(label, f"its codes are {codes.dtype}, not integers")
     if (outside := (codes < -1) | (codes >= len(values))).any():
@@ -111,8 +152,7 @@ class AnnotationColumn(Column):
         out[...] = self._values[self._codes[rows]]
 
 
-def _values(group: h5py.Group, name: str, label: str) -> np.ndarray:
-    dataset = group.get(name)
+def _values(dataset: Any, name: str, label: str) -> np.ndarray:
     if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1:
         raise _broken(label, f"it has no dataset {name!r} with one axis")
     if h5py.check_string_dtype(dataset.dtype):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import h5py
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from ...errors import DataError
 from ...kernels.runs import join_runs
 from ...kernels.sparse import Layout, Placed
+from ...rows.conversion import cast_exactly
 from ...rows.ranges import compact_type, consecutive, edges_of, range_of, run_edges
 from ...runtime.buffers import Allocate
 from ...runtime.meter import DECODE, touching_pages
@@ -82,12 +83,13 @@ def csr_shape(group: h5py.Group, label: str) -> tuple[int, int]:
     return rows, columns
 
 
-def digest_of_genes(group: h5py.Group) -> bytes | None:
+def digest_of_genes(matrix: h5py.HLObject) -> bytes | None:
     """Of the names of a matrix's columns, where AnnData or 10x has them."""
-    names = group.get("features/id", group.get("genes")) if is_10x(group) else None
-    folder, name = posixpath.split(group.name)
+    in_10x = isinstance(matrix, h5py.Group) and is_10x(matrix)
+    names = matrix.get("features/id", matrix.get("genes")) if in_10x else None
+    folder, name = posixpath.split(matrix.name)
     if name == "X" or posixpath.basename(folder) == "layers":
-        genes = (group.parent if name == "X" else group.parent.parent).get("var")
+        genes = (matrix.parent if name == "X" else matrix.parent.parent).get("var")
         if isinstance(genes, h5py.Group):
             names = genes.get(text_attribute(genes, "_index") or "_index")
     names = names.get("values") if isinstance(names, h5py.Group) else names
@@ -128,11 +130,19 @@ class HDF5Matrix(Matrix):
         runs = _joined(starts, sizes)
         indices, values = (array.read(*runs, allocate) for array in (self._indices, self._values))
         indices = indices.astype(f"{indices.dtype.kind}{max(4, indices.itemsize)}", copy=False)
-        return StoredEntries(indices, values.astype(self.dtype, copy=False), edges_of(sizes)[:-1])
+        values = cast_exactly(values, self.dtype, f"The field that has the {self.label}")
+        return StoredEntries(indices, values, edges_of(sizes)[:-1])
 
     def in_memory(self) -> tuple[Placed, Placed, Placed] | None:
         indices, values = self._indices.mapped(), self._values.mapped()
         return (self._placed_indptr, indices, values) if indices and values else None
+
+
+def give_one_type(matrices: Sequence[HDF5Matrix]) -> None:
+    """Some tools save counts as integers and others as floats. NumPy's common type holds both."""
+    dtype = np.result_type(*{one.dtype for one in matrices if one.length} or [matrices[0].dtype])
+    for matrix in matrices:
+        matrix.dtype = dtype
 
 
 class _Array:

@@ -66,3 +66,24 @@ def write_csr(path, data, indices, indptr, shape, form="csr_matrix", **options):
         group.create_dataset("indices", data=indices, **options)
         group["indptr"] = indptr
     return path
+
+
+def write_early_h5ad(path, version, categories, codes):
+    """With a categorical column 'c', as anndata 0.6 or 0.7 lays it out."""
+    rows = len(codes)
+    with h5py.File(path, "w") as file:
+        file["X"] = np.ones((rows, 2), np.float32)
+        if version == "0.6":
+            cells = [(f"c{n}", code) for n, code in enumerate(codes)]
+            file["obs"] = np.array(cells, [("index", "S4"), ("c", "i1")])
+            file["var"] = np.array([("g0",), ("g1",)], [("index", "S4")])
+            file["uns/c_categories"] = np.array(categories, "S")
+            return path
+        for name, length, columns in (("obs", rows, ["c"]), ("var", 2, [])):
+            file[f"{name}/_index"] = [f"{name}{n}" for n in range(length)]
+            file[name].attrs.update({"encoding-type": "dataframe", "encoding-version": "0.1.0"})
+            file[name].attrs.update({"_index": "_index", "column-order": columns})
+        file["obs/__categories/c"], file["obs/c"] = categories, np.int8(codes)
+        file["obs/__categories/c"].attrs["ordered"] = False
+        file["obs/c"].attrs["categories"] = file["obs/__categories/c"].ref
+    return path

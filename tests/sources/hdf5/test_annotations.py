@@ -1,17 +1,18 @@
 """The categorical and nullable columns of AnnData, against anndata and against a table of them."""
 
 import pickle
+import warnings
 
 import h5py
 import numpy as np
 import pytest
 from torch.utils.data import StackDataset
 
-from dali_adapt import DataError, HDF5Source, TableSource
+from dali_adapt import DataError, HDF5Source, LoaderWarning, TableSource
 from dali_adapt import transforms as T
 
 from ...helpers import assert_same, epoch, load, require
-from .cells import categorical, counts, write_h5ad
+from .cells import categorical, counts, write_early_h5ad, write_h5ad
 
 
 def nullable(values, dtype):
@@ -114,3 +115,30 @@ def test_a_broken_column(tmp_path, dtype, name, values, words):
             file["obs/c"][name] = values
     with pytest.raises(DataError, match=rf"'/obs/c' of .*0\.h5ad' is broken: {words}"):
         HDF5Source(path, "obs/c")
+
+
+@pytest.mark.parametrize("version", ["0.6", "0.7"])
+def test_the_categories_of_an_early_anndata(tmp_path, version):
+    paths = [
+        write_early_h5ad(tmp_path / "a.h5ad", version, ["B", "T"], [1, 0, 1]),
+        write_early_h5ad(tmp_path / "b.h5ad", version, ["NK", "B"], [1, -1, 0]),
+        *files_with(tmp_path, categorical(["T", "T"])),
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the old format
+        columns = [require("anndata").read_h5ad(path).obs["c"] for path in paths]
+    expected = [one if isinstance(one, str) else None for column in columns for one in column]
+    assert pickle.loads(pickle.dumps(HDF5Source(paths, "obs/c", decode=True)))[:] == expected
+    with pytest.warns(LoaderWarning, match=r"'/obs/c' of .*a\.h5ad'.*codes.*decode=True"):
+        released = HDF5Source(paths[:2], "obs/c")
+    for source in (released, HDF5Source(paths[:2], "obs/c", decode=False)):
+        assert source[:].tolist() == [1, 0, 1, 1, -1, 0]
+
+
+def test_early_codes_are_not_mixed_with_categories_that_are_numbers(tmp_path):
+    early = write_early_h5ad(tmp_path / "a.h5ad", "0.7", [30, 10], [1, 0])
+    paths = [early, *files_with(tmp_path, categorical([10, 30]))]
+    for order in (1, -1):
+        with pytest.raises(DataError, match=r"a\.h5ad'.*decode=True"):
+            HDF5Source(paths[::order], "obs/c")
+    assert HDF5Source(paths, "obs/c", decode=True)[:].tolist() == [10, 30, 10, 30]

@@ -319,8 +319,7 @@ def test_an_index_out_of_range_fails_only_its_batch(
 def test_files_that_disagree(tmp_path):
     first, matrix = write_h5ad(tmp_path / "a.h5ad", counts(9, 3, 0.9)), counts(9, 3, 0.9, seed=1)
     for other, words in (
-        (counts(9, 4), "has 3 columns of float32, but .*b.h5ad' has 4 of float32"),
-        (matrix.astype(np.int32), "b.h5ad' has 3 of int32"),
+        (counts(9, 4), "has 3 columns, but .*b.h5ad' has 4"),
         (matrix.toarray(), "both the sparse matrix '/X' .* and the dataset '/X' of .*b.h5ad"),
     ):
         with pytest.raises(DataError, match=words):
@@ -332,6 +331,36 @@ def test_files_that_disagree(tmp_path):
     anndata = require("anndata")
     expected = anndata.concat(list(map(anndata.read_h5ad, (first, other))), index_unique="-")
     assert_same(joined(load(cured, 4)), expected[:, ["g0", "g1", "g2"]].X.toarray())
+
+
+def test_dense_files_that_name_different_genes(tmp_path):
+    dense = counts(9, 2).toarray()
+    names = {"a": ["g0", "g1"], "b": ["g0", "g1"], "c": ["g1", "g0"]}
+    paths = [write_h5ad(tmp_path / f"{n}.h5ad", dense, genes=genes) for n, genes in names.items()]
+    with pytest.warns(LoaderWarning, match=r"a\.h5ad' and .*c\.h5ad' name different genes"):
+        HDF5Source(paths, "X")
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("types", [("i4", "f4"), ("f4", "f8"), ("f4", "u2"), ("i8", "f4")], ids=str)
+def test_files_that_differ_in_type(tmp_path, types, compression):
+    matrices = [counts(20, 9, 0.5, dtype, seed) for seed, dtype in enumerate(types)]
+    paths = [
+        write_h5ad(tmp_path / f"{number}.h5ad", matrix, compression=compression)
+        for number, matrix in enumerate(matrices)
+    ]
+    expected = np.concatenate([matrix.toarray() for matrix in matrices])
+    source = HDF5Source(paths, ["X", "#row"])
+    for x, rows in [*load(source, 8), *load(source, 8, True)]:
+        assert_same(x.numpy(), expected[rows])
+
+
+def test_an_integer_that_the_common_type_would_round(tmp_path):
+    large = counts(9, 3, 0.9, np.int64)
+    large.data[0] = 2**53 + 1
+    paths = [write_h5ad(tmp_path / "a.h5ad", large), write_h5ad(tmp_path / "b.h5ad", counts(9, 3))]
+    with pytest.raises(DataError, match=r"'/X' of .*a\.h5ad'.*cannot hold the integer"):
+        HDF5Source(paths, "X")[:]
 
 
 @pytest.mark.parametrize("options", [{"axis": 1}, {"axis": None}, {"constants": ["X"]}], ids=str)

@@ -25,7 +25,7 @@ def recipe_for_cells(
     name = _largest_if_sparse(root, found) if study is None else _matrix_of_anndata(root, study)
     if name is None or not _has_rows(matrix := root[name]):
         return None
-    others, options = [], {}
+    others, options = list[str](), {}
     if study is not None:
         obs = root[table := posixpath.join(study, "obs")]
         for key in obs if isinstance(obs, h5py.Group) else obs.dtype.names or ():

@@ -128,7 +128,7 @@ class FrameColumn(Column):
             yield video.index.checksums.astype("<u4").tobytes()
             yield video.index.rows.astype("<i4").tobytes()
             if video.index.orientation != (False, 1, 1):
-                yield np.int8(video.index.orientation).tobytes()
+                yield np.array(video.index.orientation, np.int8).tobytes()
 
     def _video_of(self, row: int) -> tuple[VideoFile, int]:
         """With the number of its first row."""

@@ -113,7 +113,9 @@ class _Opener:
         self._attributes: dict[str, list[np.ndarray]] = defaultdict(list)
         # A cycle would keep the files open until the garbage collector runs.
         opens = partial(_Opener._open, weakref.proxy(self))
-        self._groups = GroupFields(arguments.axis, arguments.constants, opens, warns)
+        self._groups = GroupFields(
+            arguments.axis, arguments.constants, arguments.decode, opens, warns
+        )
         self._segment_count = 0
         self._warns = warns
         self._ambiguous: set[str] = set()
@@ -185,6 +187,7 @@ class _Opener:
                     part = opened[key] = self._open(dataset, file, axis)
                 self._models[name] = MappedModel.of(name, dataset, part)
             self._parts[name].append(part)
+            self._groups.note_genes(name, group, file, self._segment_count)
             if not constant:
                 lengths[name] = part.info.length
         return lengths

@@ -38,7 +38,8 @@ class HDF5Source(BuiltInSource):
         decode: With True, a dataset that has netCDF's ``scale_factor``, ``add_offset``,
             ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
             value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
-            a field is packed or an integer field has a fill value.
+            a field is packed or an integer field has a fill value. It chooses in the same way
+            between the categories and the codes of a column that anndata 0.7 or earlier wrote.
         region: A dict from a field to the part of each row that is wanted, as in
             ``{"t2m": np.s_[40:104, 100:164]}``. One axis may take a list of indices, and an integer
             drops its axis. Only what lies under it is read.

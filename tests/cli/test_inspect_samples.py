@@ -145,12 +145,22 @@ def unwritten(path, **shapes):
     ("files", "shapes"),
     [
         ([{"raw": (2, 40, 200, 200), "label": (40, 200, 200)}], [(2, 40, 64, 64), (40, 64, 64)]),
+        ([{"label": (99, 128, 128), "raw": (99, 128, 128)}], [(64,) * 3] * 2),
+        ([{"raw": (99, 128, 128), "label": (3, 99, 128, 128)}], [(64,) * 3, (3, 64, 64, 64)]),
         ([{"volumes/raw": (99, 128, 128), "volumes/labels/ids": (99, 128, 128)}], [(64,) * 3] * 2),
         ([{"image": (33, 70, 70)}, {"image": (50, 80, 48)}], [(33, 64, 48)]),
         ([{f"ct{n}": (40 + n, 70, 70 + n) for n in range(3)}], [(40, 64, 64)]),
         ([{"x": (2, 128, 128, 128), "y": (2,)}], [(64, 64, 64), ()]),
     ],
-    ids=["one volume", "nested labels", "a file each", "a dataset each", "a row each"],
+    ids=[
+        "one volume",
+        "labels as large",
+        "larger labels",
+        "nested labels",
+        "a file each",
+        "a dataset each",
+        "a row each",
+    ],
 )
 def test_volumes_come_as_patches(tmp_path, capsys, files, shapes):
     for number, stored in enumerate(files):

@@ -244,6 +244,8 @@ def _row_sets(found: list[DatasetSummary]) -> list[_Set]:
 
 
 def _sets_of(members: list[DatasetSummary]) -> list[_Set]:
+    sides = (members[0].shape or ())[-3:]  # a volume's labels may well outweigh it
+    members.sort(key=lambda one: not (samples.is_a_volume(one) and (one.shape or ())[-3:] == sides))
     shapes = [one.shape or () for one in members]
     by_length = defaultdict(list)
     are_named = all(one.dimension is not None for one in members if one.shape)

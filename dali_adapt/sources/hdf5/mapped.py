@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -167,7 +168,9 @@ class TransposedRows(StoredRows):
 
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
         info = self.info
-        if (mapping := info.file.mapped(info.label)) is None:
-            return H5pyRows(info, "the file cannot be mapped").read_boxes(boxes, out)
-        stored = np.ndarray(info.shape, info.dtype, mapping, self._offset)
-        copy_boxes(info.by_row(stored), *boxes, out)
+        if (mapping := info.file.mapped(info.label)) is not None:
+            stored = np.ndarray(info.shape, info.dtype, mapping, self._offset)
+            return copy_boxes(info.by_row(stored), *boxes, out)
+        order = np.argsort(info.rows_first(range(len(info.shape)), 0))
+        as_stored = MappedRows(replace(info, axis=0), np.zeros(1, int), np.array([self._offset]))
+        as_stored.read_boxes(Boxes(*(part[:, order] for part in boxes)), out.transpose(order))

@@ -79,13 +79,13 @@ class Clips(BuiltInSource):
     def _new_reader(self) -> Reader:
         inner = require_reader(self._source, "Clips", checked_often=True)
         reader = self._clips_of(inner)
-        if isinstance(earlier := self._source_reader, _ClipReader):  # the source has changed
+        if isinstance(earlier := self._source_reader, ClipReader):  # the source has changed
             reader.warn_of_short_segments(known=len(earlier.short_lengths))
         return reader
 
-    def _clips_of(self, inner: Reader) -> _ClipReader:
+    def _clips_of(self, inner: Reader) -> ClipReader:
         options = self._step, self._per_segment, self._repeats, self._across_segments
-        return _ClipReader(inner, self._offsets, *options)
+        return ClipReader(inner, self._offsets, *options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} clips of {self._source!r})"
@@ -118,7 +118,7 @@ def _offsets_by_field(
     return [chosen[index] for index in inner.all_fields]
 
 
-class _ClipReader(ReaderView):
+class ClipReader(ReaderView):
     def __init__(
         self,
         inner: Reader,
@@ -128,7 +128,7 @@ class _ClipReader(ReaderView):
         repeats: bool,
         across: bool,
     ) -> None:
-        self._offsets = offsets
+        self.offsets = offsets
         self._runs = {own: even_runs(own) for own in set(offsets)}
         self._step = step
         self._per_segment = per_segment
@@ -171,7 +171,7 @@ class _ClipReader(ReaderView):
             )
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
-        anchors = self._anchors(rows, context.seed)
+        anchors = self.anchors(rows, context.seed)
         found = {}
         for offsets, sharing in self._by_offsets(wanted).items():
             shape = (len(anchors), *np.shape(offsets))
@@ -186,18 +186,18 @@ class _ClipReader(ReaderView):
         count, (inner,) = len(anchors) * np.size(offsets), self.parts
         kinds = [kind for index in wanted if (kind := inner.types[index]) and not kind.ragged]
         if count <= FRAMES_AT_ONCE or len(kinds) < len(wanted):
-            return inner.fetch(self._frames(anchors, offsets), wanted, context)
+            return inner.fetch(self.frames(anchors, offsets), wanted, context)
         read = [context.allocate((count, *kind.shape), kind.dtype) for kind in kinds]
         filled = 0
         for frames in self._all_frames(anchors, offsets):
             for out, piece in zip(read, inner.fetch(frames, wanted, context), strict=True):
                 if piece.row_type != RowType(out.dtype, out.shape[1:]):  # from a Source subclass
-                    return inner.fetch(self._frames(anchors, offsets), wanted, context)
+                    return inner.fetch(self.frames(anchors, offsets), wanted, context)
                 cast(DenseRows, piece).gather_into(out[filled : filled + len(frames)])
             filled += len(frames)
         return list(map(DenseRows, read))
 
-    def _frames(self, anchors: np.ndarray, offsets: Offsets) -> np.ndarray:
+    def frames(self, anchors: np.ndarray, offsets: Offsets) -> np.ndarray:
         frames = np.add.outer(anchors, np.ravel(offsets))
         if self._repeats:
             segment = range_of(self._segments, anchors)[:, None]
@@ -208,13 +208,13 @@ class _ClipReader(ReaderView):
         if not self._repeats:
             return all_frames(anchors, offsets)
         some = np.split(anchors, range(step := clips_at_once(offsets), len(anchors), step))
-        return (self._frames(own, offsets) for own in some)
+        return (self.frames(own, offsets) for own in some)
 
-    def _merged_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
+    def distinct_frames(self, anchors: np.ndarray, offsets: Offsets) -> Iterator[np.ndarray]:
         """The frames of these clips, with few repeats."""
         if self._repeats:
             ends = int(np.min(offsets)), int(np.max(offsets))
-            moved = self._frames(anchors, ends).reshape(-1, 2) != np.add.outer(anchors, ends)
+            moved = self.frames(anchors, ends).reshape(-1, 2) != np.add.outer(anchors, ends)
             yield from self._all_frames(anchors[at_an_edge := moved.any(axis=1)], offsets)
             anchors = anchors[~at_an_edge]
         for run in self._runs[offsets] if len(anchors) else ():
@@ -223,13 +223,13 @@ class _ClipReader(ReaderView):
     def stored_rows(
         self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
     ) -> Iterator[tuple[Column, np.ndarray]]:
-        for anchors in self._possible_anchors(rows, seed):
+        for anchors in self.possible_anchors(rows, seed):
             for offsets, sharing in self._by_offsets(wanted).items():
-                for frames in self._merged_frames(anchors, offsets):
+                for frames in self.distinct_frames(anchors, offsets):
                     yield from super().stored_rows(frames, sharing, seed)
 
     def clip_columns(self, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
-        for anchors in self._possible_anchors(rows, None):
+        for anchors in self.possible_anchors(rows, None):
             for offsets, sharing in self._by_offsets(wanted).items():
                 for frames in self._telling_frames(anchors, offsets):
                     yield from super().clip_columns(frames, sharing)
@@ -240,7 +240,7 @@ class _ClipReader(ReaderView):
             yield from self._all_frames(anchors, offsets)
             return
         if self._across:
-            yield from self._merged_frames(anchors, offsets)
+            yield from self.distinct_frames(anchors, offsets)
             return
         # A segment's rows all have the same columns, so its first clip stands for the others.
         firsts = np.sort(np.unique(range_of(self._first_anchors, anchors), return_index=True)[1])
@@ -252,7 +252,7 @@ class _ClipReader(ReaderView):
             return rows  # where a clip lies changes with the epoch
         overlap = self._span > self._step
         least = max(least * self._step, _SPANS_PER_BLOCK * self._span if overlap else 1)
-        return super().block_keys(self._anchors(rows, EpochSeed()), choose, least)
+        return super().block_keys(self.anchors(rows, EpochSeed()), choose, least)
 
     def stored_at(self, index: int, row: int) -> str:
         return ""
@@ -261,7 +261,7 @@ class _ClipReader(ReaderView):
         return self.edges
 
     def identity(self) -> Iterator[bytes]:
-        yield repr((self._offsets, self._step, self._per_segment)).encode()
+        yield repr((self.offsets, self._step, self._per_segment)).encode()
         if self._repeats or self._across:  # states of the other clips were saved without this
             yield repr((self._repeats, self._across)).encode()
         yield from super().identity()
@@ -269,10 +269,10 @@ class _ClipReader(ReaderView):
     def _by_offsets(self, wanted: Sequence[int]) -> dict[Offsets, list[int]]:
         grouped: dict[Offsets, list[int]] = {}
         for index in wanted:
-            grouped.setdefault(self._offsets[index], []).append(index)
+            grouped.setdefault(self.offsets[index], []).append(index)
         return grouped
 
-    def _anchors(self, clips: np.ndarray, seed: EpochSeed) -> np.ndarray:
+    def anchors(self, clips: np.ndarray, seed: EpochSeed) -> np.ndarray:
         segment = range_of(self.edges, clips)
         choice = clips - self.edges[segment]
         if self._per_segment is not None:
@@ -285,9 +285,9 @@ class _ClipReader(ReaderView):
             choice = (low + jitter.astype(np.int64) + rotation.astype(np.int64)) % choices
         return np.asarray(self._first_anchors[segment] + choice * self._step)
 
-    def _possible_anchors(self, clips: np.ndarray, seed: EpochSeed | None) -> Iterator[np.ndarray]:
+    def possible_anchors(self, clips: np.ndarray, seed: EpochSeed | None) -> Iterator[np.ndarray]:
         if seed is not None or self._per_segment is None:
-            yield self._anchors(clips, seed or EpochSeed())
+            yield self.anchors(clips, seed or EpochSeed())
             return
         for segment in np.unique(range_of(self.edges, clips)):
             yield self._first_anchors[segment] + np.arange(self._choices[segment]) * self._step

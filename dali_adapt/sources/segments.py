@@ -206,7 +206,7 @@ def _constants_of(reader: Reader) -> Reader:
         return _FirstOfEach(reader)
     if isinstance(reader, ColumnReader):
         located = {
-            n: at for n, at in reader._located.items() if not isinstance(at.column, NumberColumn)
+            n: at for n, at in reader.located.items() if not isinstance(at.column, NumberColumn)
         }
         names = reader.fields.names(sorted(reader.constant_fields))
         if all(located[name].per_segment for name in names if name in located):

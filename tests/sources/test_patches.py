@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from benchmarks.range_server import RangeServer
 from dali_adapt import ArraySource, Clips, DataError, HDF5Source, LoaderWarning, Patches, Source
 from dali_adapt import transforms as T
 from dali_adapt.sources.hdf5.chunked import ChunkedRows
+from dali_adapt.sources.hdf5.via_h5py import H5pyRows
 
 from ..helpers import assert_same, epoch, load, require, traced_memory, write
 from .volumes import LAYOUTS, damage_chunks_outside, kernels, stored_as  # noqa: F401
@@ -422,3 +424,41 @@ def test_patches_and_regions_of_a_remote_file(tmp_path, layout):
         assert_same(source[[4, 0]].numpy(), X[[4, 0], 1:, 2:])
         patches = torch.cat(list(load(Patches(source, SIZE), 16))).numpy()
     assert_same(patches, grid(X[:, 1:, 2:], SIZE))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_patch_at_a_url_costs_a_few_requests_for_its_own_bytes(tmp_path, layout, monkeypatch):
+    require("fsspec")
+    require("aiohttp")
+    monkeypatch.delattr(H5pyRows, "read_boxes")  # h5py asks for each run of bytes by itself
+    monkeypatch.delattr(H5pyRows, "read")
+    values = np.random.default_rng(0).integers(0, 900, (3, 40, 64, 64), np.int16)
+    path, options = stored_as(layout, tmp_path, values)
+    with RangeServer(tmp_path) as server:
+        patches = Patches(HDF5Source(f"{server.url}/{path.name}", "x", **options), (4, 8, 64))
+        server.reset_counts()
+        assert_same(patches[[91, 3]].numpy(), np.array(grid(values, (4, 8, 64)))[[91, 3]])
+        assert server.requests <= 8 and server.bytes_sent < values[0].nbytes
+
+
+@pytest.mark.parametrize("cache", ["host", "disk"])
+def test_a_cache_holds_the_volumes_of_patches_that_were_joined(tmp_path, cache):
+    volumes = [X[:2], X[2:5, :4, :9], X[5:, :3, :8, :9]]
+    parts = [ArraySource([one, np.arange(len(one))]) for one in volumes]
+    joined = ConcatDataset([Patches(parts[0], SIZE), Patches(parts[1], SIZE), parts[2]])
+    options = {"cache_dir": tmp_path} if cache == "disk" else {}
+    for batch_size in (1, 50):
+        patches, rows = epoch(load(joined, batch_size, cache=cache, **options))
+        assert_same(patches, grid([row for one in volumes for row in one], SIZE))
+        assert rows.tolist() == [0] * 24 + [1] * 24 + [0] * 16 + [1] * 16 + [2] * 16 + [0, 1]
+
+
+@pytest.mark.parametrize("widths", [(20, 34), (34, 20)], ids=["growing", "shrinking"])
+def test_the_frames_of_a_clip_must_be_alike(tmp_path, widths):
+    for number, width in enumerate(widths):
+        write(tmp_path / f"{number}.h5", x=X[:3, ..., :width])
+    source = HDF5Source(tmp_path / "*.h5", "x")
+    with pytest.raises(DataError, match=r"clip 2 of field 'x'.*\(5, 21, \d+\).*row 0 of .*1\.h5"):
+        Patches(Clips(source, 2, across_segments=True), SIZE)
+    clips = [X[first : first + 2, ..., :width] for width in widths for first in (0, 1)]
+    assert_same(Patches(Clips(source, 2), SIZE)[:].numpy(), grid(clips, SIZE))

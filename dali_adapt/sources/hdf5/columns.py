@@ -252,15 +252,11 @@ def _deliver(stored: np.ndarray, out: np.ndarray, label: str, rows: np.ndarray) 
         out[...] = objects([np.asarray(row, dtype) for row in stored.flat]).reshape(stored.shape)
 
 
-def member_of(info: DatasetInfo, member: Member) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    return info.member_type(member)
-
-
 def _member_type(
     info: DatasetInfo, member: Member, unpacked: np.dtype[Any] | None
 ) -> tuple[RowType, np.dtype[Any]]:
     """The type of a row, and of the numbers in it."""
-    dtype, shape = member_of(info, member)
+    dtype, shape = info.member_type(member)
     if unpacked is not None and info.dtype.kind in "iuf":
         return RowType(unpacked, shape), unpacked
     label = f"The {info.label}" + (f" (member {'/'.join(member)!r})" if member else "")

@@ -24,7 +24,7 @@ from ..readers.numbers import NUMBER_FIELDS, ComputedNames, no_rows_error
 from ..regions import RegionSpec, resolve, value_under
 from .alike import MappedModel
 from .attributes import attribute_of, segment_column
-from .columns import HDF5Column, member_of
+from .columns import HDF5Column
 from .dataset import DatasetInfo, StoredRows
 from .default_fill import warn_of_default_fill
 from .file import HDF5File, OpenFiles
@@ -295,7 +295,7 @@ class _Opener:
 def _rows_are_alike(parts: list[StoredRows], member: Member) -> bool:
     """Whether the member has one shape, so that it can be read in records with others."""
     filled = [part.info for part in parts if part.info.length]
-    return len({member_of(info, member)[1] for info in filled}) < 2
+    return len({info.member_type(member)[1] for info in filled}) < 2
 
 
 def _differ_in_number_type(parts: list[StoredRows]) -> bool:

@@ -117,7 +117,7 @@ def _steps(step: Any, size: Size, per_row: int | None) -> tuple[int, ...]:
 
 
 def _indices(inner: Reader, fields: Any) -> list[int]:
-    listed = [fields] if isinstance(fields, (str, int)) else list(fields)
+    listed = [fields] if isinstance(fields, (str, int, np.integer)) else list(fields)
     if not listed:
         raise ValueError("fields is empty: name at least one field to cut")
     return sorted({index for field in listed for index in inner.fields.indices_of(field, "fields")})

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import DataError
 from ...order.shuffle import EpochSeed
 from ..boxes import Boxes
-from ..clips import _ClipReader
+from ..clips import ClipReader
+from ..frames import clips_at_once
 from ..readers.base import ReadContext, Reader
 from ..readers.columns import ColumnReader
 from ..readers.views import ReaderView
@@ -35,14 +37,14 @@ class Cutters:
             if all(layers):
                 return StackCutter(list(filter(None, layers)), label)
         elif isinstance(reader, ZippedReader):
-            number, own = reader._owners[index]
+            number, own = reader.owners[index]
             return self.of(reader.parts[number], own, size, frames)
-        elif isinstance(reader, _ClipReader):
-            frames *= int(np.size(reader._offsets[index]))
+        elif isinstance(reader, ClipReader):
+            frames *= int(np.size(reader.offsets[index]))
             return ClipCutter(reader, index, self.of(reader.parts[0], index, size, frames))
         elif isinstance(reader, ReaderView) and type(reader).stored_rows is ReaderView.stored_rows:
             parts = {
-                number: self.of(part, reader._own[number][index], size, frames)
+                number: self.of(part, reader.index_in(number, index), size, frames)
                 for number, part in enumerate(reader.parts)
                 if part.length
             }
@@ -52,7 +54,7 @@ class Cutters:
     def _of_name(
         self, reader: ColumnReader, name: str, size: Size, frames: int
     ) -> ColumnCutter | None:
-        column, _, _, member, per_segment = reader._located[name]
+        column, _, _, member, per_segment = reader.located[name]
         if (key := (column, size)) not in self._made:
             access = None if member else column.box_access()
             segments = reader.edges if per_segment else None
@@ -66,7 +68,7 @@ class RoutingCutter(Cutter):
         self._view, self._by_number, self._label = view, parts, label
 
     def shapes(self, rows: np.ndarray) -> np.ndarray:
-        routes = self._view._route(rows)
+        routes = self._view.route(rows)
         tables = [self._by_number[number].shapes(own) for number, _, own in routes]
         places = np.concatenate([np.arange(len(rows))[places] for _, places, _ in routes])
         return np.asarray(shapes_with_equal_axes(tables, self._label)[np.argsort(places)])
@@ -80,11 +82,11 @@ class RoutingCutter(Cutter):
             yield from part.stored_under(own, seed)
 
     def stored_in(self, rows: np.ndarray) -> StoredRows:
-        for number, _, own in self._view._route(rows):
+        for number, _, own in self._view.route(rows):
             yield from self._by_number[number].stored_in(own)
 
     def _routed(self, boxes: Boxes) -> Iterator[tuple[Cutter, Boxes]]:
-        for number, places, own in self._view._route(boxes.rows):
+        for number, places, own in self._view.route(boxes.rows):
             yield self._by_number[number], boxes.take(places).in_rows(own)
 
 
@@ -127,14 +129,36 @@ class StackCutter(Cutter):
 class ClipCutter(Cutter):
     """A box of a clip is a box of each of some frames."""
 
-    def __init__(self, clips: _ClipReader, index: int, frames: Cutter) -> None:
+    def __init__(self, clips: ClipReader, index: int, frames: Cutter) -> None:
         super().__init__(frames)
-        self._clips, self._offsets = clips, clips._offsets[index]
+        self._clips, self._offsets = clips, clips.offsets[index]
+        self._index = index
 
     def shapes(self, rows: np.ndarray) -> np.ndarray:
-        shapes = self.parts[0].shapes(self._frames(rows, EpochSeed())[:, 0])
+        kind, step = self._clips.types[self._index], clips_at_once(self._offsets)
+        if kind and not kind.ragged:
+            shapes = self.parts[0].shapes(self._clips.anchors(rows, EpochSeed()))
+        else:
+            tables = [self._frame_shapes(rows[at : at + step]) for at in range(0, len(rows), step)]
+            shapes = shapes_with_equal_axes(tables, self._clips.labels[self._index])
         time = np.array(np.shape(self._offsets), np.int64)
         return np.column_stack([np.tile(time, (len(rows), 1)), shapes])
+
+    def _frame_shapes(self, clips: np.ndarray) -> np.ndarray:
+        """The one shape of each clip's frames."""
+        frames = self._frames(clips, EpochSeed())
+        distinct, places = np.unique(frames, return_inverse=True)
+        shapes = self.parts[0].shapes(distinct)[places.reshape(frames.shape)]
+        for clip, frame in np.argwhere((shapes != shapes[:, :1]).any(axis=2))[:1]:
+            first, other = map(tuple, shapes[clip, [0, frame]].tolist())
+            row = int(frames[clip, frame])
+            place = self._clips.parts[0].stored_at(self._index, row) or f"row {row:,}"
+            raise DataError(
+                f"Patches cannot cut clip {clips[clip]:,} of {self._clips.labels[self._index]}: "
+                f"its frames have the shapes {first} and {other}, the latter at {place}. Keep each "
+                "clip to rows of one shape, or give all rows one with region=."
+            )
+        return np.asarray(shapes[:, 0])
 
     def cut(self, boxes: Boxes, out: np.ndarray, context: ReadContext) -> None:
         by_frame = out.reshape(-1, *out.shape[1 + np.ndim(self._offsets) :])
@@ -144,13 +168,13 @@ class ClipCutter(Cutter):
         return self.parts[0].stored_under(self._of_frames(boxes, seed), seed)
 
     def stored_in(self, rows: np.ndarray) -> StoredRows:
-        for anchors in self._clips._possible_anchors(rows, None):
-            for frames in self._clips._merged_frames(anchors, self._offsets):
+        for anchors in self._clips.possible_anchors(rows, None):
+            for frames in self._clips.distinct_frames(anchors, self._offsets):
                 yield from self.parts[0].stored_in(frames)
 
     def _frames(self, clips: np.ndarray, seed: EpochSeed) -> np.ndarray:
-        anchors = self._clips._anchors(clips, seed)
-        return self._clips._frames(anchors, self._offsets).reshape(len(clips), -1)
+        anchors = self._clips.anchors(clips, seed)
+        return self._clips.frames(anchors, self._offsets).reshape(len(clips), -1)
 
     def _of_frames(self, boxes: Boxes, seed: EpochSeed) -> Boxes:
         frames = self._frames(boxes.rows, seed)

@@ -70,8 +70,12 @@ class ReaderView(Reader):
     def inner_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows
 
+    def index_in(self, number: int, index: int) -> int:
+        """That of a field in one of the parts, whose dicts may each have their own order."""
+        return self._own[number][index]
+
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
-        routes = self._route(rows)
+        routes = self.route(rows)
         found = {
             number: self.parts[number].fetch(own, [self._own[number][i] for i in wanted], context)
             for number, _, own in routes
@@ -110,19 +114,19 @@ class ReaderView(Reader):
     def stored_rows(
         self, rows: np.ndarray, wanted: Sequence[int], seed: EpochSeed | None
     ) -> Iterator[tuple[Column, np.ndarray]]:
-        for number, _, own in self._route(rows):
+        for number, _, own in self.route(rows):
             indices = [self._own[number][index] for index in wanted]
             yield from self.parts[number].stored_rows(own, indices, seed)
 
     def clip_columns(self, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:
         """``columns_of`` for a view that has clips, which need not list their frames for it."""
-        for number, _, own in self._route(rows):
+        for number, _, own in self.route(rows):
             indices = [self._own[number][index] for index in wanted]
             yield from columns_of(self.parts[number], own, indices)
 
     def block_keys(self, rows: np.ndarray, choose: ChooseBlocks, least: int = 1) -> np.ndarray:
         keys = np.empty(len(rows), np.int64)
-        for number, places, own in self._route(rows):
+        for number, places, own in self.route(rows):
             own_keys = self.parts[number].block_keys(own, choose, least)
             keys[places] = own_keys + self._key_edges[number]
         return keys
@@ -149,7 +153,7 @@ class ReaderView(Reader):
             yield from part.describe(own[index])
 
     def stored_at(self, index: int, row: int) -> str:
-        ((number, _, (own,)),) = self._route(np.array([row]))
+        ((number, _, (own,)),) = self.route(np.array([row]))
         part, index = self.parts[number], self._own[number][index]
         if len(self.parts) == 1 and (own == row or part.has_clips):
             return part.stored_at(index, int(own))
@@ -160,7 +164,7 @@ class ReaderView(Reader):
         for part in self.parts:
             part.release()
 
-    def _route(self, rows: np.ndarray) -> list[tuple[int, Any, np.ndarray]]:
+    def route(self, rows: np.ndarray) -> list[tuple[int, Any, np.ndarray]]:
         """For each part that holds some of the rows: their places, and their numbers within it."""
         rows = self.inner_rows(rows)
         if len(self.parts) == 1 or not len(rows):
@@ -198,6 +202,15 @@ class ReaderView(Reader):
                 "Join only data of one type and shape."
             )
         return next(iter(holders), None)
+
+
+class StoredParts(ReaderView):
+    """The parts that samples are cut from. Their rows may differ in shape where samples do not."""
+
+    def _common_type(
+        self, index: int, types: Mapping[int, RowType | None], may_be_ragged: bool = False
+    ) -> RowType | None:
+        return super()._common_type(index, types, may_be_ragged=True)
 
 
 def rows_in_a_sample(reader: Reader) -> int:

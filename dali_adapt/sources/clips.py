@@ -28,7 +28,7 @@ class Clips(BuiltInSource):
     """Samples that are windows of one segment's rows. One starts every ``step`` rows.
 
     Args:
-        source: A source, or a Subset or ConcatDataset of sources.
+        source: A source, or a Subset, ConcatDataset or StackDataset of sources.
         window: A length, or a dict from each field to its row offsets, where an integer drops the
             time axis.
         step: The number of rows from one clip to the next.

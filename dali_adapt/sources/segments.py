@@ -37,7 +37,7 @@ class Segments(BuiltInSource):
     of strings, and a constant stays a single value.
 
     Args:
-        source: A source, or a Subset or ConcatDataset of sources.
+        source: A source, or a Subset, ConcatDataset or StackDataset of sources.
         last: The most rows that a sample has. A longer segment gives its last ones.
 
     Raises:
@@ -75,12 +75,14 @@ class _SegmentReader(ReaderView):
         self.key_limit = max(self.length, inner.key_limit)
         self.rows_in_a_sample *= max(1, int(self._counts.sum()) // max(1, self.length))
         self._constants, self.constant_fields = self.constant_fields, frozenset()
-        # Clips that are drawn afresh are equally many in each segment. As dense rows, they can
-        # be drawn from a cache too.
-        self.has_clips = inner.has_clips and len(np.unique(self._counts)) == 1
+        # A cache then holds the rows under the clips or patches, so that draws stay fresh. It
+        # would have no row for the constants of an empty segment.
+        self.has_clips = inner.has_clips and bool(self._counts.all() or not self._constants)
+        self._are_dense = self.has_clips and len(np.unique(self._counts)) == 1
+        self.assembles |= self.has_clips and not self._are_dense
         for index in set(self.all_fields) - self._constants:
             kind = self.types[index]
-            if kind and self.has_clips:
+            if kind and self._are_dense:
                 self.types[index] = kind._replace(shape=(int(self._counts[0]), *kind.shape))
             elif kind:
                 self.types[index] = RowType(OBJECT, (), ragged=not kind.is_text)
@@ -102,7 +104,7 @@ class _SegmentReader(ReaderView):
 
     def _joined(self, read: Rows, samples: np.ndarray, index: int, context: ReadContext) -> Rows:
         counts = self._counts[samples]
-        if self.has_clips:
+        if self._are_dense:
             return read.grouped((len(samples), int(self._counts[0])), context.allocate)
         if isinstance(read, RaggedRows):
             return self._joined_ragged(read.compacted(), samples, index)

@@ -12,7 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
-from dali_adapt import ArraySource, Clips, DataError, HDF5Source, Segments, SQLSource, TableSource
+from dali_adapt import (
+    ArraySource,
+    Clips,
+    DataError,
+    HDF5Source,
+    Patches,
+    Segments,
+    SQLSource,
+    TableSource,
+)
 from dali_adapt import transforms as T
 
 from ..helpers import ids, load, write
@@ -176,3 +185,26 @@ def test_bad_arguments():
         Segments(series([3]), last=0)
     with pytest.raises(TypeError, match="Segments takes a Source"):
         Segments([1, 2])
+
+
+@pytest.mark.parametrize("cache", ["host", "device", "disk"])
+@pytest.mark.parametrize("kind", ["patches", "clips"])
+def test_unequal_segments_of_fresh_draws_stay_fresh_under_a_cache(tmp_path, kind, cache):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, count in enumerate([9, 30, 20]):
+            file[f"g{number}/x"] = 1000 * number + np.arange(count * 30).reshape(count, 30)
+            file[f"g{number}/word"] = ["ab"[row % 2] for row in range(count)]
+            file[f"g{number}"].attrs["label"] = number
+    rows = HDF5Source(tmp_path / "a.h5", ["x", "word", "@label"], group="g*")
+    if kind == "patches":
+        bags = Segments(Patches(rows, 4, per_row=2))
+    else:
+        bags = Segments(ConcatDataset([Clips(rows, 2, per_segment=k) for k in (2, 3)]))
+
+    def two_epochs(**options):
+        transform = {"x": T.Pad(), "word": [T.Labels(["a", "b"]), T.Pad(value=-1)]}
+        loader = load(bags, 3, transform=transform, seed=0, **options)
+        return [[[field.tolist() for field in batch] for batch in loader] for _ in range(2)]
+
+    first, second = two_epochs(cache=cache, **({"cache_dir": tmp_path} if cache == "disk" else {}))
+    assert first != second and [first, second] == two_epochs()

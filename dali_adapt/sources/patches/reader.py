@@ -44,7 +44,7 @@ class PatchReader(ReaderView):
         self.grid = Grid(edges, extents, size, step, per_row)
         super().__init__([inner], self.grid.first_samples(inner.edges))
         self.key_limit = max(self.length, inner.key_limit * self.grid.most_in_a_row)
-        self.has_clips = True
+        self.has_clips = self.assembles = True
         self.constant_fields -= set(self._cutters)
         self.list_fields -= set(self._cutters)
         self._tiles = [tiles for cutter in self._cutters.values() for tiles in cutter.tiles()]
@@ -206,8 +206,3 @@ def _without(reader: Reader, columns: set[Column]) -> Reader:
     if isinstance(other, (ReaderView, ZippedReader)):
         other.parts = [_without(part, columns) for part in other.parts]
     return other
-
-
-def has_patches(reader: Reader) -> bool:
-    parts = reader.parts if isinstance(reader, ReaderView) else ()
-    return isinstance(reader, PatchReader) or any(map(has_patches, parts))

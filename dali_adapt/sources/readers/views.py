@@ -47,7 +47,8 @@ class ReaderView(Reader):
         if len(parts) == 1:
             self.labels = first.labels
         self.has_clips = any(part.has_clips for part in parts)
-        self.rows_in_a_sample = max(map(rows_in_a_sample, parts))
+        self.assembles = any(map(assembles, parts))
+        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
         self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]
@@ -213,9 +214,9 @@ class StoredParts(ReaderView):
         return super()._common_type(index, types, may_be_ragged=True)
 
 
-def rows_in_a_sample(reader: Reader) -> int:
-    """How many stored rows a sample has on average, where its type does not tell: in Segments."""
-    return reader.rows_in_a_sample
+def assembles(reader: Reader) -> bool:
+    """Whether its samples are made on the host, since no table of row numbers gathers them."""
+    return isinstance(reader, ReaderView) and reader.assembles
 
 
 def columns_of(reader: Reader, rows: np.ndarray, wanted: Sequence[int]) -> Iterator[Column]:

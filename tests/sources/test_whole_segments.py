@@ -202,7 +202,7 @@ def test_unequal_segments_of_fresh_draws_stay_fresh_under_a_cache(tmp_path, kind
         bags = Segments(ConcatDataset([Clips(rows, 2, per_segment=k) for k in (2, 3)]))
 
     def two_epochs(**options):
-        transform = {"x": T.Pad(), "word": [T.Labels(["a", "b"]), T.Pad(value=-1)]}
+        transform = {"x": T.Pad(), "word": [T.Labels.fit(bags, "word"), T.Pad(value=-1)]}
         loader = load(bags, 3, transform=transform, seed=0, **options)
         return [[[field.tolist() for field in batch] for batch in loader] for _ in range(2)]
 

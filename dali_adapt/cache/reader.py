@@ -15,9 +15,8 @@ from ..rows.fields import Fields
 from ..rows.ranges import compact_type, listed_on
 from ..rows.slab import Rows
 from ..runtime.streams import on_side_stream
-from ..sources.patches.reader import has_patches
 from ..sources.readers.base import ReadContext, Reader
-from ..sources.readers.views import ReaderView, map_stored
+from ..sources.readers.views import ReaderView, StoredParts, assembles, map_stored
 from ..transforms.chain import TransformChain
 from . import fingerprint
 from .columns import CachedColumn, Filled
@@ -37,7 +36,7 @@ def stored_part(reader: Reader) -> Reader:
         return part
 
     map_stored(reader, note)
-    return parts[0] if len(parts) == 1 else ReaderView(parts)
+    return parts[0] if len(parts) == 1 else StoredParts(parts)
 
 
 class CachedReader(ReaderView):
@@ -50,7 +49,7 @@ class CachedReader(ReaderView):
         super().__init__([reader])
         self.chains = [chain.after_encoding() for chain in chains]
         stored = stored_part(reader)
-        medium = Host() if medium.device and has_patches(reader) else medium  # they are cut there
+        medium = Host() if medium.device and assembles(reader) else medium
 
         def identify() -> fingerprint.Fingerprint:
             own = stored.identify() if isinstance(stored, RowNumbers) else None
@@ -73,7 +72,7 @@ class CachedReader(ReaderView):
 
         self._frames = map_stored(reader, numbered)
         self._patches = None
-        if has_patches(reader):
+        if assembles(reader):
             self._patches = over_cached_rows(reader, stored.fields, self._cached, places)
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:

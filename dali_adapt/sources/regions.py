@@ -133,6 +133,12 @@ def _entry(index: Any, name: str) -> tuple[Any, ...]:
     indices = tuple((np.flatnonzero(listed) if is_mask else listed).tolist())
     if not indices:
         raise ValueError(f"{name} has a list that selects nothing. Select at least one index.")
+    if -1 in indices:
+        raise ValueError(
+            f"{name} has -1 at place {indices.index(-1)} of a list, which is what pandas' "
+            "get_indexer gives for a name that it lacks. Leave that name out. If you mean the last "
+            "entry, count it from the front."
+        )
     return ("mask", len(listed), indices) if is_mask else ("list", indices)
 
 

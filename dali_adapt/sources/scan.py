@@ -17,7 +17,7 @@ from .chunks import Chunking, aligned
 from .column import Column
 from .readers.base import ChooseBlocks, Reader
 from .readers.columns import ColumnReader
-from .readers.views import columns_of, rows_in_a_sample
+from .readers.views import columns_of
 
 _PIECE_BYTES = 16 << 20
 _MOST_BLOCK_BYTES = 256 << 20
@@ -166,7 +166,7 @@ def scan_rows(
 
 def _storage_pieces(reader: Reader, wanted: Sequence[int], row_bytes: int) -> Iterator[np.ndarray]:
     used = set(columns_in_use(reader, wanted))
-    many = rows_in_a_sample(reader)
+    many = reader.rows_in_a_sample
     row_bytes = max([row_bytes, 64, *(column.row_bytes * many for column in used)])
 
     def choose(columns: Sequence[Column], least: int) -> Chunking | None:

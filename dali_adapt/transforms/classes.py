@@ -152,7 +152,7 @@ def _checked_unknown(unknown: Any) -> int | None:
 
 def _distinct(rows: Rows, label: str) -> list[Any]:
     values = rows.compacted().values if isinstance(rows, RaggedRows) else rows.gather().ravel()
-    if values.size and isinstance(values[0], list):  # the texts of whole segments
+    while values.size and isinstance(values[0], list):  # the texts of whole segments
         values = objects(list(itertools.chain.from_iterable(values)))
     if values.dtype == object:
         return list(set(_without_repeats(values)[0].tolist()))

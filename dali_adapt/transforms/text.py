@@ -37,6 +37,8 @@ class CodePoints(Transform):
             wrong = np.array([not isinstance(text, kind) for text in listed])
             found = listed[wrong.argmax()]
             cure = " Give missing text a value with the source's fill=." if found is None else ""
+            if isinstance(found, list):
+                cure = " For the lists of texts that Segments give, use T.Labels, or else Clips."
             message = f"{self!r} takes text, but got {found!r:.80}.{cure}"
             raise SampleError(message, wrong.reshape(texts.shape)) from None
         if isinstance(joined, str):

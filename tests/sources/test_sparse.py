@@ -60,7 +60,8 @@ def test_every_way_of_reading_means_what_scipy_does(matrix, data):
     length, width = matrix.shape
     rows = np.array(data.draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=8)))
     genes = st.integers(-width, width - 1)
-    index = data.draw(st.none() | genes | st.lists(genes, min_size=1) | st.just(np.s_[::-2]))
+    listed = st.lists(genes.filter(lambda gene: gene != -1), min_size=1)
+    index = data.draw(st.none() | genes | listed | st.just(np.s_[::-2]))
     region = None
     if index is not None:
         region = resolve(parse_regions({"x": index}, Fields.parse("x"))["x"], (width,), "matrix")

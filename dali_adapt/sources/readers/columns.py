@@ -63,7 +63,7 @@ class ColumnReader(NamedReader):
 
     def __init__(self, fields: Fields, located: Mapping[str, Located], edges: np.ndarray) -> None:
         computed = number_columns(fields.names(), located, edges)
-        self._located = located = {**located, **whole_located(computed)}
+        self.located = located = {**located, **whole_located(computed)}
         types = {name: found.row_type for name, found in located.items()}
         super().__init__(fields, edges, [field_type(entry, types) for entry in fields.entries])
         self.columns = list(dict.fromkeys(found.column for found in located.values()))
@@ -76,7 +76,7 @@ class ColumnReader(NamedReader):
     def with_constants(self, names: Collection[str]) -> ColumnReader:
         """Itself, once it has noted which names the user has called constants."""
         for index in self.all_fields:
-            if all(n in names or self._located[n].per_segment for n in self.fields.names([index])):
+            if all(n in names or self.located[n].per_segment for n in self.fields.names([index])):
                 self.constant_fields |= {index}
         return self
 
@@ -86,7 +86,7 @@ class ColumnReader(NamedReader):
         picked = {column: context.pick(column, at) for column, at in self._stored(rows, names)}
         named = {}
         for name in names:
-            column, row_type, _, member, _ = self._located[name]
+            column, row_type, _, member, _ = self.located[name]
             named[name] = found = picked[column]
             if member is not None and isinstance(found, DenseRows):
                 own = DenseRows(found.base[member], found.indices, borrowed=True)
@@ -104,7 +104,7 @@ class ColumnReader(NamedReader):
         return rows if blocks is None else blocks.start_of(rows)
 
     def row_columns(self) -> list[Column]:
-        return list(dict.fromkeys(f.column for f in self._located.values() if not f.per_segment))
+        return list(dict.fromkeys(f.column for f in self.located.values() if not f.per_segment))
 
     def identity(self) -> Iterator[bytes]:
         yield from super().identity()
@@ -115,7 +115,7 @@ class ColumnReader(NamedReader):
         return not self.is_superseded
 
     def describe(self, index: int) -> Iterator[tuple[str, Column | None]]:
-        columns = dict.fromkeys(self._located[name].column for name in self.fields.names([index]))
+        columns = dict.fromkeys(self.located[name].column for name in self.fields.names([index]))
         return ((route, column) for column in columns for route in column.described())
 
     def stored_at(self, index: int, row: int) -> str:
@@ -125,7 +125,7 @@ class ColumnReader(NamedReader):
     def _stored(
         self, rows: np.ndarray, names: Sequence[str]
     ) -> Iterator[tuple[Column, np.ndarray]]:
-        wanted = {self._located[name].column: self._located[name].per_segment for name in names}
+        wanted = {self.located[name].column: self.located[name].per_segment for name in names}
         for column, per_segment in wanted.items():
             yield column, range_of(self.edges, rows) if per_segment else rows
 

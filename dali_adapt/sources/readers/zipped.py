@@ -24,8 +24,8 @@ class ZippedReader(Reader):
 
     def __init__(self, parts: list[Reader], keys: Sequence[Hashable]) -> None:
         self.parts = parts
-        self._owners = [(n, index) for n, part in enumerate(parts) for index in part.all_fields]
-        owned = [(parts[number], index) for number, index in self._owners]
+        self.owners = [(n, index) for n, part in enumerate(parts) for index in part.all_fields]
+        owned = [(parts[number], index) for number, index in self.owners]
         fields = ZippedFields.of([part.fields for part in parts], keys)
         edges = max((part.edges for part in parts), key=len)
         super().__init__(fields, edges, [part.types[index] for part, index in owned])
@@ -87,11 +87,11 @@ class ZippedReader(Reader):
         return all(part.is_current() for part in self.parts)
 
     def describe(self, index: int) -> Iterator[tuple[str, Column | None]]:
-        number, own = self._owners[index]
+        number, own = self.owners[index]
         return self.parts[number].describe(own)
 
     def stored_at(self, index: int, row: int) -> str:
-        number, own = self._owners[index]
+        number, own = self.owners[index]
         return self.parts[number].stored_at(own, row)
 
     def release(self) -> None:
@@ -101,8 +101,8 @@ class ZippedReader(Reader):
     def _shares(self, wanted: Sequence[int]) -> Iterator[tuple[Reader, list[int], list[int]]]:
         """Each part that has some of these fields, with their indices here and there."""
         for number, part in enumerate(self.parts):
-            if indices := [index for index in wanted if self._owners[index][0] == number]:
-                yield part, indices, [self._owners[index][1] for index in indices]
+            if indices := [index for index in wanted if self.owners[index][0] == number]:
+                yield part, indices, [self.owners[index][1] for index in indices]
 
     def _finest(self) -> tuple[Reader, np.ndarray]:
         """The part whose segments serve for all, since none reaches across another part's."""

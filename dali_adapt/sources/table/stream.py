@@ -147,7 +147,7 @@ class StreamReader(ColumnReader):
         self._of_field: list[Column] = []
         for index, entry in enumerate(fields.entries):
             if isinstance(entry, str):
-                column = self._located[entry].column
+                column = self.located[entry].column
             else:
                 label = f"the stack of {entry[0]!r} to {entry[-1]!r} of {table.label}"
                 row_type = cast(RowType, self.types[index])

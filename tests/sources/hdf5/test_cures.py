@@ -9,7 +9,7 @@ import pytest
 
 from dali_adapt import ArraySource, DataError, HDF5Source
 
-from ...helpers import write
+from ...helpers import require, write
 from .oracle import netcdf4
 
 URL = "nothing://me:hunter2@folder/a.h5?signature=hunter2"
@@ -63,14 +63,22 @@ def test_a_sparse_matrix_is_not_told_to_name_its_parts(tmp_path):
     assert "X/data" not in str(raised.value)
 
 
-@pytest.mark.parametrize(("field", "words"), [("x/@unit", "of a group"), ("x/a", "Name it alone")])
-def test_a_plain_dataset_has_no_members(tmp_path, field, words):
-    with pytest.raises(DataError, match=f"'x' has no members.*{words}"):
-        HDF5Source(write(tmp_path / "a.h5", x=[1]), field)
+def test_a_plain_dataset_has_no_members(tmp_path):
+    with pytest.raises(DataError, match=r"'x' has no members.*Name it alone"):
+        HDF5Source(write(tmp_path / "a.h5", x=[1]), "x/a")
 
 
-def test_volumes_of_differing_sizes_are_told_of_axis_none(tmp_path):
+def test_a_gene_that_pandas_did_not_find_is_not_taken_for_the_last(tmp_path):
+    path = write(tmp_path / "a.h5", x=[[5, 6, 7]])
+    genes = require("pandas").Index(["a", "b", "c"]).get_indexer(["c", "typo"])
+    with pytest.raises(ValueError, match=r"-1 at place 1.*Leave that name out"):
+        HDF5Source(path, "x", region={"x": genes})
+    assert HDF5Source(path, "x", region={"x": genes[:1]})[0].tolist() == [7]
+
+
+def test_volumes_of_differing_sizes_load_by_the_slice_or_whole(tmp_path):
     path = write(tmp_path / "a.h5", **{"a/x": np.ones((2, 3, 4)), "b/x": np.ones((2, 5, 4))})
-    with pytest.raises(DataError, match="pass axis=None"):
-        HDF5Source(path, "x", group="*")
+    with pytest.raises(DataError, match="Index one row at a time"):
+        HDF5Source(path, "x", group="*")[:]
+    assert HDF5Source(path, "x", group="*")[2].shape == (5, 4)
     assert HDF5Source(path, "x", group="*", axis=None)[1].shape == (2, 5, 4)

@@ -20,6 +20,8 @@ def kept_groups(
 ) -> list[Group]:
     """Those with rows that the filter keeps. Only the filter's own columns are read."""
     scan = _Scan(table, row_filter, types)
+    for place in table.mentioned(row_filter).values():
+        table.warn_if_lacking(place, "filter sees missing values there, and may drop all its rows")
     possible = [group for part in range(len(table.files)) for group in scan.possible_groups(part)]
     return [group for group in table.each(scan.filtered, possible) if group is not None]
 

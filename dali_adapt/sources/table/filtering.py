@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from .base import Table, Wanted
 # None of these is true of NaN, which Parquet leaves out of its statistics.
 _FALSE_FOR_NAN = {"equal", "less", "less_equal", "greater", "greater_equal"}
 _CONNECTIVES = {"and_kleene", "or_kleene"}
+_COMPARES_A_RESULT = re.compile(r"\) [<=>]=? | [<=>]=? \(")  # as (x < 5) == False does
 
 
 class RowFilter:
@@ -61,6 +63,8 @@ class RowFilter:
     @cached_property
     def drops_nan(self) -> bool:
         """Whether it is sure to keep no row for the sake of a NaN."""
+        if _COMPARES_A_RESULT.search(str(self.expression)):
+            return False
         return set(filter(self.mentions, pc.list_functions())) <= _FALSE_FOR_NAN | _CONNECTIVES
 
     def marks(self, columns: Mapping[str, Any], length: int, label: str, names: Any) -> np.ndarray:

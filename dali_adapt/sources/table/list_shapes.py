@@ -12,6 +12,7 @@ from .streamed_columns import Converter, StreamedColumn
 
 _VALUES_LOOKED_AT = 1 << 19
 _ROWS_LOOKED_AT_FOR_A_STACK = 1024
+_FEWEST_ROWS_OF_NESTED_LISTS = 1024  # larger rows are read as fast with a shape for each
 
 
 def common_shape(table: PartsTable, lists: Converter, is_stacked: bool) -> tuple[int, ...] | None:
@@ -25,6 +26,9 @@ def common_shape(table: PartsTable, lists: Converter, is_stacked: bool) -> tuple
     count = -(-_VALUES_LOOKED_AT // size) if size else _ROWS_LOOKED_AT_FOR_A_STACK
     rows = np.arange(min(count, table.edges[-1]))
     shapes = StreamedColumn(table, lists).read_ragged(rows).shapes
+    is_small_sample = count < min(_FEWEST_ROWS_OF_NESTED_LISTS, table.edges[-1])
+    if shapes.shape[1] > 1 and is_small_sample and not is_stacked:
+        return None  # the footers count as many values for an image that stands upright
     return tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else None
 
 

@@ -17,7 +17,7 @@ from ...runtime.threads import in_threads
 from ..tabular import CellError, Cells, Kind, plain_name
 from .arrow import ArrowTable, column_of
 from .arrow_cells import taken
-from .base import Wanted
+from .base import ColumnPosition, Wanted, place_among
 from .files import PARQUET, Part
 from .joining import Piece
 from .members import Member, find_member
@@ -25,6 +25,7 @@ from .parquet import Footers, ParquetFile
 from .stored import ArrowFile, StoredFile
 
 _REMOTE_READS_AT_ONCE = 8
+_ONLY_ITS_FILES = "or name only the files that belong to the table."
 
 
 class Group(NamedTuple):
@@ -41,8 +42,9 @@ class Group(NamedTuple):
 
 
 class PartsTable(ArrowTable):
-    """Its columns are those of all its files, matched by name, and then those that folders name.
+    """Its columns are its first file's, those that folders name, and then those of other files.
 
+    Columns are matched by name. Negative positions do not count the last kind.
     Opening it reads only the files' schemas. Its rows are those of its ``groups``.
     """
 
@@ -53,8 +55,10 @@ class PartsTable(ArrowTable):
         stored = [tuple(file.schema.names) for file in self.files]
         folders = [part.partitions for part in parts]
         matched = {
-            own: _matched(own, names) for own in dict.fromkeys([*stored, *map(tuple, folders)])
+            own: _matched(own, names) for own in dict.fromkeys([stored[0], *map(tuple, folders)])
         }
+        self._first_width = len(names)
+        matched |= {own: _matched(own, names) for own in dict.fromkeys(stored)}
         super().__init__(label, names)
         self._in_files = [matched[own] for own in stored]
         self._in_folders = [
@@ -98,6 +102,8 @@ class PartsTable(ArrowTable):
         return int.from_bytes(group.kept, "little").bit_count()
 
     def place(self, name: str, argument: str) -> int:
+        if isinstance(name, ColumnPosition) and int(name) < 0:
+            return place_among(self._by_name, self._first_width, name, argument, self.label)
         try:
             return super().place(name, argument)
         except DataError as error:
@@ -193,19 +199,41 @@ class PartsTable(ArrowTable):
                 self.column_label(name), lambda part: f"the path {self.files[part].label}"
             ) from None
 
-    def warn_if_lacking(self, place: int, kind: Kind, fill: Any) -> None:
+    def lacking(self, place: int) -> str | None:
+        """Words that name a file without the column, if one with rows is among the groups."""
         parts = range(len(self.files))
         having = [p for p in parts if place in self._in_folders[p] or self.member(p, place)]
-        if fill is None and kind.dtype.kind in "fO" and len(having) < len(parts):
-            with_rows = {group.part for group in self.groups if self.length_of(group)}
-            if lacking := with_rows.difference(having):
-                name = self.name_at(place)
-                warn(
-                    f"{self.files[having[0]].label} has a column {name!r}, but "
-                    f"{self.files[min(lacking)].label} has none, so its rows have missing values "
-                    f"there. Say what those become with fill={{{name!r}: ...}}, or name only the "
-                    "files that belong to the table."
-                )
+        if len(having) == len(parts):
+            return None
+        without = {group.part for group in self.groups if self.length_of(group)}.difference(having)
+        if not without:
+            return None
+        return (
+            f"{self.files[having[0]].label} has a column {self.name_at(place)!r}, but "
+            f"{self.files[min(without)].label} has none"
+        )
+
+    def report_lacking(self, name: str, kind: Kind, fill: Any, stream: bool = False) -> None:
+        """Floats and text in memory get only a warning, since programs rely on their gaps."""
+        if fill is not None or not (lacking := self.lacking(self.place(name, "fields"))):
+            return
+        example = "[]" if kind.shape is None else '""' if kind.dtype.hasobject else "0"
+        words = (
+            f"{lacking}, so its rows have missing values there. Say what those become with "
+            f"fill={{{str(name)!r}: {example}}}, {_ONLY_ITS_FILES}"
+        )
+        if stream or kind.shape is None or kind.dtype.kind not in "fO":
+            raise DataError(words)
+        warn(words)
+
+    def warn_if_lacking(self, place: int, outcome: str) -> None:
+        if lacking := self.lacking(place):
+            warn(f"{lacking}, so {outcome}. Add the column there, {_ONLY_ITS_FILES}")
+
+    def column(self, name: str, wanted: Wanted, fill: Any) -> tuple[Kind, Cells]:
+        kind, cells = super().column(name, wanted, fill)
+        self.report_lacking(name, kind, fill)
+        return kind, cells
 
     def load(self, places: Sequence[int]) -> None:
         """Read these columns. A place comes once for each time that it will be asked for."""
@@ -230,11 +258,8 @@ class PartsTable(ArrowTable):
         if self.is_in_folders(place):
             kind, cells = self.folder_cells(place, wanted, fill)
             parts = np.array([group.part for group in self.groups], np.int64)
-            cells = cells.take(parts.repeat(self.lengths))
-        else:
-            kind, cells = column_of(pieces, wanted, fill)
-        self.warn_if_lacking(place, kind, fill)
-        return kind, cells
+            return kind, cells.take(parts.repeat(self.lengths))
+        return column_of(pieces, wanted, fill)
 
     def _pieces(self, place: int) -> list[Piece]:
         """A column is let go at its last use."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 from pyarrow import types
 
 from ...errors import describe_bytes
@@ -61,8 +62,14 @@ def bytes_to_load(table: PartsTable, fields: Fields, places: Mapping[str, int]) 
     return sum(sizes.values()) + max(each)
 
 
+def free_swap() -> int:
+    """It counts as room, since loading needs its peak only for a while."""
+    return int(psutil.swap_memory().free)
+
+
 def require_room(table: PartsTable, fields: Fields, places: Mapping[str, int]) -> None:
-    if (needed := bytes_to_load(table, fields, places)) > (free := free_memory()):
+    needed, free = bytes_to_load(table, fields, places), free_memory()
+    if needed > free and needed > free + free_swap():
         raise MemoryError(
             f"Loading these fields of {table.label} takes at least {describe_bytes(needed)}, but "
             f"{describe_bytes(free)} of memory are free. Pass stream=True, which reads the rows as "

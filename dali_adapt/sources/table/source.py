@@ -41,7 +41,8 @@ class TableSource(BuiltInSource):
 
     Raises:
         DataError: If a value cannot be delivered unchanged, or a file can be read in two ways. The
-            message names the argument that settles it.
+            message names the argument that settles it. Also if one of several files lacks a
+            column that has no ``fill``; for floats and text in memory, that is a warning.
         MemoryError: If Parquet files will not fit in memory, and ``stream`` is False.
 
     Example:
@@ -97,6 +98,9 @@ class TableSource(BuiltInSource):
         named += [(name, "fields") for name in names if name not in NUMBER_FIELDS]
         opened = open_table(table, named, options, types, row_filter, storage_options, stream)
         names, self._holder = stored_names(opened, names, bool(series)), opened.label
+        if series and isinstance(opened, PartsTable):
+            place = opened.place(series[0], "segment_by")
+            opened.warn_if_lacking(place, "segment_by finds no segments within it")
         if stream:
             assert isinstance(opened, PartsTable)
             self._rows, self._source_reader = open_stream(

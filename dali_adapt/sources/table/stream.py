@@ -187,12 +187,11 @@ class StreamReader(ColumnReader):
     def report_early(self) -> None:
         """The errors and warnings of a table in memory, as far as the footers give them away."""
         for name, converter in self._converters.items():
+            self._table.report_lacking(converter.name, converter.kind, converter.fill, stream=True)
             if not converter.rule.takes_missing and converter.kind.shape == ():
                 for rows in self._groups_where(converter, _has_nulls):
-                    self._single[name].pick(
-                        rows, np.empty
-                    )  # it raises, unless the filter has helped
-            self._table.warn_if_lacking(converter.place, converter.kind, converter.fill)
+                    # It raises, unless the filter has left those rows out.
+                    self._single[name].pick(rows, np.empty)
         for entry, kind in zip(self.fields.entries, self.types, strict=True):
             if not isinstance(entry, str) and kind is not None and kind.dtype.kind == "f":
                 for name in filter(self._converters.__contains__, entry):

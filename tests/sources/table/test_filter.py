@@ -5,7 +5,7 @@ import datetime as dt
 import numpy as np
 import pytest
 
-from dali_adapt import DataError, TableSource
+from dali_adapt import DataError, LoaderWarning, TableSource
 
 from ...helpers import require
 
@@ -25,6 +25,7 @@ FILTERS = {
     "a set": F("word").isin(["b", "d"]),
     "unequal": F("x") != 0.5,
     "negated": ~(F("x") <= 1.5),
+    "a comparison compared": (F("x") < 1) == pc.scalar(False),
     "missing": F("x").is_null(),
     "not a number": F("x").is_nan(),
     "a function": pc.bit_wise_and(F("n"), 3) == 1,
@@ -105,7 +106,9 @@ def test_files_that_differ(tmp_path, stream):
         table = pa.table({**own, "n": [2 * number, 2 * number + 1]})
         parquet.write_table(table, tmp_path / f"{number}.parquet")
     for expression, expected in ((F("k") > 1, [1, 5]), (F("k").is_null(), [2, 3])):
-        assert TableSource(tmp_path, "n", filter=expression, stream=stream)[:].tolist() == expected
+        with pytest.warns(LoaderWarning, match=r"1\.parquet' has none, so filter sees missing"):
+            source = TableSource(tmp_path, "n", filter=expression, stream=stream)
+        assert source[:].tolist() == expected
 
 
 def test_dtypes_says_how_the_filter_sees_text(tmp_path):

@@ -100,8 +100,8 @@ COLUMNS = {
     "text and numbers": ([["a", "b"], [3, 4, 5]], {}),
     "two kinds of text": ([["a"], as_type(pa.large_string(), "b", "c", "d")], {}),
     "two kinds of lists": ([as_type(pa.list_(pa.int8(), 1), [1]), [[2], [3], [400, 5]]], {}),
-    "a file without floats": ([[0.5], None], {}),
-    "a first file without text": ([None, ["a"]], {}),
+    "a file without floats, filled": ([[0.5], None], {"fill": np.nan}),
+    "a first file without text, filled": ([None, ["a"]], {"fill": ""}),
     "a file without integers, filled": ([None, [1]], {"fill": -1}),
     "a file without lists, filled": ([[[1, 2]], None], {"fill": []}),
     "no rows": ([as_type(pa.float32())], {}),
@@ -116,7 +116,8 @@ FAULTS = {
     "a struct": ([[{"a": 1}]], {}, "one of its members"),
     "lists of text": ([[["a"]]], {}, "lists of text"),
     "uneven lists": ([[[[1]], [[2]], [[3], [4, 5]]]], {}, "row 2: its inner lists differ"),
-    "a file without integers": ([[1], None], {}, "1.parquet': a value is missing"),
+    "a file without integers": ([[1], None], {}, "1.parquet' has none"),
+    "a file without lists": ([[[1]], None], {}, "1.parquet' has none"),
     "dates and numbers": ([[MOMENT], [1]], {}, "files with one type"),
     "ids and fractions": ([[1, 2, 2**60 + 1], [0.5]], {}, "would round"),
 }
@@ -144,6 +145,40 @@ def test_a_column_has_the_errors_that_it_has_in_memory(tmp_path, name):
     assert words in compared(tmp_path, files, options)[1]
 
 
+@pytest.mark.parametrize("values", [[0.5], ["a"], [1], [[1, 2]], [{"m": 0.5}]], ids=repr)
+def test_a_part_with_other_columns_is_refused_at_once(tmp_path, values):
+    write(tmp_path / "0.parquet", x=values)
+    write(tmp_path / "1.parquet", other=values)
+    name = "x.m" if isinstance(values[0], dict) else "x"
+    with pytest.raises(DataError, match=rf"has a column '{name}', but .*1\.parquet' has none"):
+        TableSource(tmp_path, name, stream=True)
+
+
+@pytest.mark.parametrize("options", [{"filter": pc.field("x") > 0}, {"segment_by": "x"}], ids=min)
+def test_a_part_without_the_column_of_an_argument_brings_a_warning(tmp_path, options):
+    write(tmp_path / "0.parquet", x=[1], n=[0])
+    write(tmp_path / "1.parquet", n=[1])
+    (warning,) = same_both_ways(tmp_path, ["n"], **options)[-1]
+    assert f"1.parquet' has none, so {next(iter(options))}" in warning
+
+
+def test_positions_count_the_columns_of_the_first_file_and_of_folders(tmp_path):
+    write(tmp_path / "k=7" / "0.parquet", x=[1], y=[2])
+    write(tmp_path / "k=8" / "1.parquet", x=[3], y=[4], __index_level_0__=[5])
+    for stream in (False, True):
+        columns = TableSource(tmp_path, [2, -1, -2], stream=stream)[:]
+        assert [column.tolist() for column in columns] == [[7, 8], [7, 8], [2, 4]]
+    with pytest.raises(DataError, match="names column -4"):
+        TableSource(tmp_path, -4)
+
+
+def test_a_few_large_nested_lists_do_not_settle_the_shape(tmp_path, monkeypatch):
+    monkeypatch.setattr("dali_adapt.sources.table.list_shapes._VALUES_LOOKED_AT", 4)
+    images = [[[1, 2]], [[3, 4]], [[5], [6]]]
+    source = TableSource(write(tmp_path / "a.parquet", x=images), "x", stream=True)
+    assert [row.tolist() for row in source.column("x")] == images
+
+
 def test_lists_of_one_length_are_plain_arrays(tmp_path):
     path = write(tmp_path / "a.parquet", x=[[[1.0, 2]], [[3, 4]], [[5, 6]]])
     source = TableSource(path, "x", stream=True)
@@ -167,6 +202,15 @@ def test_a_bad_value_fails_only_its_own_batch(tmp_path):
     with pytest.raises(DataError, match=r"'x' of .*a\.parquet' in row 5"):
         next(batches)
     assert next(batches).tolist() == [6, 7]
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_rows_depend_on_their_own_files_alone(tmp_path, count):
+    paths = [write(tmp_path / f"{n}.parquet", x=[2 * n, 2 * n + 1]) for n in range(count)]
+    source = TableSource(paths, "x", stream=True)
+    (column,) = source._reader().columns
+    found = column.files(np.array([2 * count - 1, 1, 4, 0]))
+    assert [file.stamp.path for file in found] == [str(paths[n]) for n in (0, 2, -1)]
 
 
 def test_stacks_and_names(tmp_path):

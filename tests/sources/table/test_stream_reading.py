@@ -327,11 +327,14 @@ def test_every_format_through_a_url_and_an_open_file(tmp_path, http):
 def test_a_table_that_will_not_fit_is_refused_before_it_is_read(tmp_path, http, monkeypatch):
     path, url = write(tmp_path / "a.parquet"), f"{http.url}/a.parquet"
     monkeypatch.setattr(sizes, "free_memory", lambda: 600_000)
+    monkeypatch.setattr(sizes, "free_swap", lambda: 0)
     with pytest.raises(MemoryError, match=r"a\.parquet' takes at least .* Pass stream=True"):
         TableSource(url, ["image", "n"])
     assert not any(group for _, group in chunks_fetched(http, path))
     assert len(TableSource(url, ["text", "n"])) == len(TableSource(url, "image", stream=True))
     assert len(TableSource(url, "image", filter=pc.field("n") < 100)) == 100
+    monkeypatch.setattr(sizes, "free_swap", lambda: 1 << 30)
+    assert len(TableSource(url, "image")) == len(TableSource(url, "n"))
 
 
 def test_peak_memory_is_the_same_for_ten_times_the_rows(tmp_path):

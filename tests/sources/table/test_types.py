@@ -107,7 +107,7 @@ def test_columns_in_another_order_or_case_and_columns_that_a_part_lacks(tmp_path
         [2, 4, -1],
         [0, 0.5, 1.5],
     ]
-    with pytest.raises(DataError, match=r"row 0 of '.*2\.parquet'.*fill="):
+    with pytest.raises(DataError, match=r"2\.parquet' has none.*fill="):
         TableSource(tmp_path, "b")
     with pytest.warns(LoaderWarning, match=r"1\.parquet' has a column 'c', but .*0\.parquet"):
         assert_same(TableSource(tmp_path, "c")[:].numpy(), [np.nan, 0.5, 1.5])

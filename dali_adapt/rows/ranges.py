@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -25,6 +26,7 @@ class RowSet:
         self._first, self._last, self._count = int(rows[0]), int(rows[-1]), len(rows)
         self._given: np.ndarray = np.empty(0, np.int64) if self._is_run else np.asarray(rows)
         self._packed = False
+        self._latest: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}  # by thread
 
     @classmethod
     def marked(cls, marks: np.ndarray) -> RowSet:
@@ -66,7 +68,16 @@ class RowSet:
         return None if self._rows is None else RunIndex.of(self._rows)
 
     def find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where members are, and which of the rows are members."""
+        """Where members are, and which of the rows are members.
+
+        Columns that share the set ask for the same rows in turn, so the latest answer is kept.
+        """
+        latest = self._latest.get(thread := threading.get_ident())
+        if latest is None or not np.array_equal(latest[0], rows):
+            latest = self._latest[thread] = rows.copy(), *self._looked_up(rows)
+        return latest[1].copy(), latest[2].copy()
+
+    def _looked_up(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._index is not None:
             return self._index.find(rows)
         return (places := self.places(rows)), self.at(places) == rows
@@ -102,6 +113,8 @@ def bounds_of(lengths: Sequence[int]) -> list[tuple[int, int]]:
 
 def consecutive(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """All numbers of the ranges that have these starts and lengths."""
+    if len(starts) == 1 and starts.dtype == np.int64:
+        return np.arange(int(starts[0]), int(starts[0]) + int(lengths[0]), dtype=np.int64)
     return np.asarray(
         np.repeat(starts - edges_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
     )

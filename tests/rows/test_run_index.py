@@ -17,6 +17,16 @@ def test_members_and_their_places(gaps_and_lengths):
     assert np.array_equal(members[places[held]], asked[held])
 
 
+def test_an_answer_that_is_kept_follows_no_array_that_changes():
+    members, asked = RowSet(np.r_[0:100, 5000:5100]), np.array([5001, 200, 3])
+    for _ in range(2):
+        places, held = members.find(asked)
+        assert (places[held].tolist(), held.tolist()) == ([101, 3], [True, False, True])
+        places[:], held[:] = 0, False
+    asked[1] = 7
+    assert members.find(asked)[0].tolist() == [101, 7, 3]
+
+
 def test_only_long_runs_get_an_index():
     assert RunIndex.of(np.r_[0:100, 5000:5100]) is not None
     assert RunIndex.of(np.arange(0, 200, 2)) is None

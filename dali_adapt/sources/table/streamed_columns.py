@@ -33,6 +33,7 @@ RAGGED = RowType(OBJECT, (), ragged=True)
 _ROWS_SAMPLED_FOR_SIZE = 64
 _TILE_BYTES, _FEWEST_TILE_ROWS = 2 << 20, 1024  # of a stack, which stay in the processor's cache
 _SCRATCH_BYTES = 16 << 20
+_MOST_FILES_COMPARED = 32  # for more, looking each row up is quicker
 
 
 class Converter:
@@ -168,8 +169,12 @@ class GroupColumn(Column):
             return []
         edges = self._part_edges
         first, last = range_of(edges, np.array([rows.min(), rows.max()])).tolist()
-        parts = [first] if first == last else np.flatnonzero(np.bincount(range_of(edges, rows)))
-        return [files[part].part.file for part in parts]
+        if last - first < _MOST_FILES_COMPARED:
+            below = [np.count_nonzero(rows < edge) for edge in edges[first + 1 : last + 1]]
+            parts = first + np.flatnonzero(np.diff([0, *below, len(rows)]))
+        else:
+            parts = np.flatnonzero(np.bincount(range_of(edges, rows)))
+        return [files[part].part.file for part in parts.tolist()]
 
     @cached_property
     def _part_edges(self) -> np.ndarray:

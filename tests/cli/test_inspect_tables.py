@@ -122,3 +122,13 @@ def test_a_folder_in_a_bucket(tmp_path, capsys, s3, monkeypatch):
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     assert loaded(inspected(capsys, folder)) == [[0.5], [7]]
+
+
+def test_a_column_that_a_streamed_part_lacks_takes_no_others_along(tmp_path, capsys, monkeypatch):
+    columns = {"a": [0.5], "b": [1.5], "y": [1]}
+    parquet.write_table(pa.table({"c": [2.5], **columns}), tmp_path / "0.parquet")
+    parquet.write_table(pa.table(columns), tmp_path / "1.parquet")
+    monkeypatch.setattr("dali_adapt.cli.inspect.table._BYTES_WORTH_STREAMING", 0)
+    printed = inspected(capsys, tmp_path)
+    assert "has a column 'c', but" in remarks(printed)
+    assert loaded(printed) == [[[0.5, 1.5]] * 2, [1, 1]]

@@ -66,10 +66,11 @@ def _survey(data: str, choice: Choice) -> Survey:
         for doubt in doubts:
             warnings.warn(doubt.message, stacklevel=1)
     names, unnamed, length, needed = list(table.names), False, None, 0
+    lacking: dict[str, str] = {}
     if isinstance(table, CsvTable):
         names, unnamed = names[: table.used_width], not table.has_header
     elif isinstance(table, PartsTable):
-        names, length, needed = _loaded_for_listing(table)
+        names, length, needed, lacking = _loaded_for_listing(table)
     survey = Survey(f"{parts[0].format} table {data!r}", ["column", "rows", "type"])
     if needed:
         options["stream"] = True
@@ -78,6 +79,9 @@ def _survey(data: str, choice: Choice) -> Survey:
             "where it is. Only its first rows have been looked at."
         )
     kinds = _listed_columns(table, names, unnamed, survey, length)
+    for name, words in lacking.items():
+        if kinds.pop(name, None) is not None and not choice.fields:
+            survey.remarks.append(f"Left out: {words}. To stream it, give it a value in fill.")
     fields: list[Any] = split_names(choice.fields, set(names))
     if unnamed:
         fields = [int(name) if name.lstrip("-").isdecimal() else name for name in fields]
@@ -93,9 +97,10 @@ def _survey(data: str, choice: Choice) -> Survey:
     return survey
 
 
-def _loaded_for_listing(table: PartsTable) -> tuple[list[str], int | None, int]:
+def _loaded_for_listing(table: PartsTable) -> tuple[list[str], int | None, int, dict[str, str]]:
     """The names of its columns and members. Of a table that is best streamed, only the first rows
-    are loaded, and its length and the bytes that loading takes come too."""
+    are loaded, and its length and the bytes that loading takes come too, with words for each
+    column that one of its files lacks."""
     from ...sources.table.sizes import bytes_to_load
 
     members = {place: table.members_to_list(place) for place in range(len(table.names))}
@@ -106,13 +111,15 @@ def _loaded_for_listing(table: PartsTable) -> tuple[list[str], int | None, int]:
     needed = bytes_to_load(table, Fields.parse(list(sized)), sized) if sized else 0
     if needed <= min(_BYTES_WORTH_STREAMING, free_memory() // 2):
         table.load(places)
-        return names, None, 0
+        return names, None, 0, {}
     length = int(table.edges[-1])
+    pairs = zip(names, map(table.lacking, places), strict=True)
+    lacking = {name: words for name, words in pairs if words}
     first = next(group for group in table.groups if table.length_of(group))
     marks = np.ones(min(_ROWS_LOOKED_AT, table.length_of(first)), bool)
     table.choose([first._replace(kept=np.packbits(marks).tobytes())])
     table.load(places)
-    return names, length, needed
+    return names, length, needed, lacking
 
 
 def _cut_at_spaces(table: Table, data: str) -> Table | None:

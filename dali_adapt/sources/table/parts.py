@@ -25,6 +25,7 @@ from .parquet import Footers, ParquetFile
 from .stored import ArrowFile, StoredFile
 
 _REMOTE_READS_AT_ONCE = 8
+_FILLS = {"f": 'float("nan")', "O": '""'}
 _ONLY_ITS_FILES = "or name only the files that belong to the table."
 
 
@@ -217,7 +218,7 @@ class PartsTable(ArrowTable):
         """Floats and text in memory get only a warning, since programs rely on their gaps."""
         if fill is not None or not (lacking := self.lacking(self.place(name, "fields"))):
             return
-        example = "[]" if kind.shape is None else '""' if kind.dtype.hasobject else "0"
+        example = "[]" if kind.shape is None else _FILLS.get(kind.dtype.kind, "0")
         words = (
             f"{lacking}, so its rows have missing values there. Say what those become with "
             f"fill={{{str(name)!r}: {example}}}, {_ONLY_ITS_FILES}"

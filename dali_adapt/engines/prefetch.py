@@ -21,7 +21,7 @@ from ..runtime.meter import PLAN, timed
 from ..runtime.threads import Job, ThreadPool
 from ..sources.readers.base import Reader
 from ..sources.scan import rows_in_use
-from ..sources.windows import LEAST_SLACK, Window
+from ..sources.windows import LEAST_SLACK, Window, WindowBuffers
 from ..storage.pacing import fetching_threads
 from .assemble import Assembled, Assembler
 from .base import Engine, EpochStream, Failure, Pending, Sampled, Workers, stop_with
@@ -72,6 +72,7 @@ class Prefetcher(Engine):
         limit = settings.memory_limit
         slack = max(LEAST_SLACK, _MOST_KEPT_SHARE * limit / max(1, limit - budget.slab_bytes))
         self._resident = (Window(budget.resident.copy, slack),) if budget.resident else ()
+        self._window_buffers = WindowBuffers()
         # Where kept rows only just fit, slabs of one batch would be dozens of times slower.
         self._memory = max(budget.slab_bytes, min(limit // 8, _SLAB_BYTES))
         self._deepest = max(1, threads) * (settings.prefetch_factor or _SLABS_PER_THREAD)
@@ -153,6 +154,7 @@ class Prefetcher(Engine):
         self._stop()
         self._next_epoch = self._assembler = None
         self._resident = ()
+        self._window_buffers.release()
         for queue in list(self._queues):  # an iterator that is still about must not keep them
             queue.planned = queue.planned and not queue.in_flight
             queue.in_flight = deque()
@@ -171,7 +173,7 @@ class Prefetcher(Engine):
         settings, budget, reader = self._settings, self._budget, self._open_assembler().reader
         make_window: MakeWindow | None = None
         if budget.windowed:
-            make_window = partial(_window, reader, budget, epoch.seed)
+            make_window = partial(_window, reader, budget, self._window_buffers, epoch.seed)
         if sampled is not None:
             origin = "The batch_sampler" if settings.sampler is None else "The sampler"
             rows = budget.window_rows
@@ -278,6 +280,10 @@ class _Slabs(EpochStream):
 
 
 def _window(
-    reader: Reader, budget: Budget, seed: EpochSeed, rows: Callable[[], np.ndarray]
+    reader: Reader,
+    budget: Budget,
+    buffers: WindowBuffers,
+    seed: EpochSeed,
+    rows: Callable[[], np.ndarray],
 ) -> Window:
-    return Window(lambda: rows_in_use(reader, rows(), seed, budget.windowed))
+    return Window(lambda: rows_in_use(reader, rows(), seed, budget.windowed), buffers=buffers)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..rows.ranges import RowSet, consecutive, range_of
 from ..rows.slab import Rows, as_ragged, concatenate
 from ..rows.sparse import SparseRows
 from ..runtime.allowance import OverAllowance, allowance, bytes_left
-from ..runtime.buffers import Allocate, AppendBuffer, allocate_unpooled
+from ..runtime.buffers import Allocate, AppendBuffer, BufferPool, allocate_unpooled
 from ..runtime.meter import WAIT, timed
 from ..runtime.threads import Once, ThreadPool
 from ..storage.pacing import FETCHED_AT_ONCE_BYTES
@@ -25,6 +27,21 @@ _GROUP_BYTES, _MOST_PARTS_IN_A_GROUP = 1 << 20, 64  # what one thread decodes at
 _MOST_CHUNKS_IN_A_PART = 32  # a batch waits for every part that it touches
 _WAITING, _BUSY, _DONE, _FAILED, _LEFT_OUT = range(5)
 LEAST_SLACK = 1.25
+_WINDOWS_POOLED = 2.25  # two, with what a pool rounds their sizes up by
+
+
+class WindowBuffers:
+    """A window takes over the memory of one that has gone, since fresh pages are slow to fill."""
+
+    def __init__(self) -> None:
+        self._pools: dict[Column, BufferPool] = {}
+
+    def allocate(self, column: Column, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        limit = int(_WINDOWS_POOLED * math.prod(shape) * dtype.itemsize)
+        return self._pools.setdefault(column, BufferPool(limit)).allocate(shape, dtype)
+
+    def release(self) -> None:
+        self._pools = {}
 
 
 class DecodedRows:
@@ -34,7 +51,7 @@ class DecodedRows:
     sample. They may take ``slack`` times that estimate, and parts beyond it are left out.
     """
 
-    def __init__(self, column: Column, rows: RowSet, slack: float) -> None:
+    def __init__(self, column: Column, rows: RowSet, slack: float, allocate: Allocate) -> None:
         self.rows = rows
         self._column, row_bytes = column, max(1, column.row_bytes)
         self._room = slack * len(rows) * row_bytes + _GROUP_BYTES
@@ -43,7 +60,7 @@ class DecodedRows:
             if column.is_sparse
             else _KeptRagged(column, len(rows), int(self._room))
             if column.row_type.ragged
-            else _KeptDense(column, len(rows))
+            else _KeptDense(column, len(rows), allocate)
         )
         tallest = column.chunking.tallest
         part_rows = max(1, min(_GROUP_BYTES // row_bytes, _MOST_CHUNKS_IN_A_PART * tallest))
@@ -128,9 +145,9 @@ class DecodedRows:
 
 
 class _KeptDense:
-    def __init__(self, column: Column, count: int) -> None:
+    def __init__(self, column: Column, count: int, allocate: Allocate) -> None:
         self._column = column
-        values = allocate_unpooled((count, *column.row_type.shape), column.row_type.dtype)
+        values = allocate((count, *column.row_type.shape), column.row_type.dtype)
         self.rows: Any = DenseRows(values, borrowed=True)
 
     def read(self, rows: np.ndarray, places: slice | np.ndarray) -> None:
@@ -187,9 +204,16 @@ class Window:
     """The decoded rows for a stretch of an epoch, freed with the last slab that needs them."""
 
     def __init__(
-        self, find_rows: Callable[[], dict[Column, RowSet]], slack: float = LEAST_SLACK
+        self,
+        find_rows: Callable[[], dict[Column, RowSet]],
+        slack: float = LEAST_SLACK,
+        buffers: WindowBuffers | None = None,
     ) -> None:
-        self.columns = Once(lambda: {c: DecodedRows(c, r, slack) for c, r in find_rows().items()})
+        def decoded(column: Column, rows: RowSet) -> DecodedRows:
+            allocate = allocate_unpooled if buffers is None else partial(buffers.allocate, column)
+            return DecodedRows(column, rows, slack, allocate)
+
+        self.columns = Once(lambda: {c: decoded(c, r) for c, r in find_rows().items()})
         self._filling = False
         self._listed: list[DecodedRows] = []
         self._columns_filled = 0

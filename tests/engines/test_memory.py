@@ -11,10 +11,21 @@ import torch
 from dali_adapt import ArraySource, Clips, HDF5Source, Source
 from dali_adapt import transforms as T
 from dali_adapt.runtime.buffers import BufferPool
+from dali_adapt.sources.windows import WindowBuffers
 
 from ..helpers import load, traced_memory, write
 
 BYTE = np.dtype(np.uint8)
+
+
+def test_a_window_takes_over_the_memory_of_one_that_has_gone():
+    buffers, shape = WindowBuffers(), (1 << 20,)
+    first, second = (buffers.allocate("column", shape, BYTE) for _ in range(2))
+    first[:], second[:] = 1, 2
+    del first
+    assert buffers.allocate("column", shape, BYTE)[0] == 1
+    buffers.release()
+    assert buffers.allocate("column", shape, BYTE)[0] == 0
 
 
 def test_a_buffer_is_reused_only_once_nothing_refers_to_it():

@@ -88,12 +88,12 @@ def test_the_order_does_not_depend_on_threads_backend_or_batch_size(tmp_path, ba
 def test_decoded_rows_stay_within_the_limit_at_ten_times_the_file(tmp_path, monkeypatch, sampled):
     held, peaks = weakref.WeakValueDictionary(), []
 
-    def allocate(shape, dtype):
+    def allocate(buffers, column, shape, dtype):
         held[object()] = array = np.empty(shape, dtype)
         peaks.append(sum(one.nbytes for one in list(held.values())))
         return array
 
-    monkeypatch.setattr(keeping, "allocate_unpooled", allocate)
+    monkeypatch.setattr(keeping.WindowBuffers, "allocate", allocate)
     limit = X.nbytes // 3
     for x in (X, np.tile(X, (10, 1))):
         order = {"sampler": range(len(x) - 1, -1, -1)} if sampled else {"shuffle": True}

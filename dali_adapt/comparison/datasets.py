@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from torch.utils.data import Dataset, Subset
 
 from ..rows.conversion import decode_texts
-from ..rows.dtypes import as_tensor, holds_arrays
+from ..rows.dtypes import RowType, as_tensor, holds_arrays
 from ..rows.ranges import edges_of, range_of, runs_of, storage_order
 from ..sources.hdf5.byte_order import foreign_item_type
 from ..sources.hdf5.opening import Segment
@@ -68,12 +69,14 @@ class H5pyBatches(Batches):
             return False
         names, segments = source._fields().entries, _segments_of(source)
         arguments, files = source._hdf5_arguments(), {one.path for one in segments}
-        if arguments.constants or arguments.decode or len(files) > _MOST_OPEN_FILES:
+        if arguments.constants or arguments.decode or arguments.regions:
+            return False
+        if len(files) > _MOST_OPEN_FILES or not all(isinstance(name, str) for name in names):
             return False
         try:
             with h5py.File(segments[0].path, "r") as file:
-                group = file[segments[0].group]
-                return all(isinstance(name, str) and _is_plain(group[name]) for name in names)
+                stored = (file[posixpath.join(segments[0].group, name)] for name in names)
+                return all(map(_is_plain, stored, source._reader().types))
         except (OSError, KeyError):  # such as a file under a writer, or a member of a compound
             return False
 
@@ -83,7 +86,10 @@ class H5pyBatches(Batches):
         cache = {"rdcc_nbytes": self._memory // datasets, "rdcc_nslots": 521 + 500_000 // datasets}
         paths = dict.fromkeys(one.path for one in self._segments)
         files = {path: h5py.File(path, "r", **cache) for path in paths}
-        return [[files[s.path][s.group][name] for name in self._names] for s in self._segments]
+        return [
+            [files[one.path][posixpath.join(one.group, name)] for name in self._names]
+            for one in self._segments
+        ]
 
     def _read(self, rows: np.ndarray) -> list[np.ndarray]:
         for indices in self._subsets:
@@ -134,8 +140,13 @@ def _segments_of(source: HDF5Source) -> list[Segment]:
     return list(map(Segment._make, source._segments))
 
 
-def _is_plain(dataset: h5py.Dataset) -> bool:
+def _is_plain(dataset: h5py.Dataset | h5py.Group, kind: RowType | None) -> bool:
+    """Whether indexing it gives the source's rows, which are of that ``kind``."""
+    if not isinstance(dataset, h5py.Dataset):  # a sparse matrix or a categorical column
+        return False
     dtype = dataset.dtype
+    if kind and kind.ragged and not dtype.hasobject:  # its shape differs between segments
+        return False
     if foreign_item_type(dtype) is not None:  # h5py gives such rows with their bytes swapped
         return False
     return bool(dtype.kind in "biufcS" or h5py.check_vlen_dtype(dtype) is not None)

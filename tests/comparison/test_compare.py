@@ -110,6 +110,13 @@ def test_the_baseline_gives_the_same_batches_for_every_source(name, request):
     assert_baselines_match(loader, every_variant=name in ("hdf5", "sqlite"))
 
 
+def test_and_for_regions_matched_datasets_and_rows_that_differ_in_shape(tmp_path):
+    path = write(tmp_path / "a.h5", x=X, **{"g/a": X, "g/b": -X, "h0/x": X, "h1/x": X[:, :3]})
+    assert_baselines_match(load(HDF5Source(path, "x", region={"x": np.s_[::-1]}), 7), False)
+    assert_baselines_match(load(HDF5Source(path, ".", group="g/*"), 7), False)
+    assert_baselines_match(load(HDF5Source(path, "x", group="h*"), 7, transform=T.Pad()), False)
+
+
 def test_and_for_text_images_subsets_samplers_and_ordinary_datasets(tmp_path):
     require("PIL")
     from ..transforms.images.pictures import encoded, in_hdf5, noise

@@ -10,7 +10,8 @@ from .remote import RemoteStamp
 FETCHED_AT_ONCE_BYTES = 2 << 20  # by one thread that fills a window
 LARGE_ROW_BYTES = 4 << 20  # one such row makes several requests, and needs no block
 _MOST_FETCHING_THREADS = 32
-_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 512 << 10, 8 << 20
+# Blocks of half this size cost half as much again in processor time.
+_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 1 << 20, 8 << 20
 _BLOCKS_FOR_A_FULL_MIX = 1024
 
 

@@ -12,12 +12,14 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import psycopg
 
 from benchmarks.cluster import throwaway_cluster
+from benchmarks.range_server import served_apart
 from dali_adapt import LoaderWarning
 from dali_adapt import transforms as T
 
@@ -29,11 +31,11 @@ IMAGES = np.stack([noise(3, 80, 80, seed=row) for row in range(ROWS)])
 MOST_GROWTH = {"MB": 30, "threads": 0, "descriptors": 0, "connections": 0}
 
 
-def every_dataset(folder, cluster):
+def every_dataset(folder, cluster, server):
     for number, (name, make) in enumerate(SOURCES.items()):
         (own := folder / str(number)).mkdir()
-        needs_cluster = "cluster" in inspect.signature(make).parameters
-        yield name, make(own, *[cluster] * needs_cluster)
+        servers = {"cluster": cluster, "http": SimpleNamespace(url=f"{server}/{number}")}
+        yield name, make(own, *map(servers.get, list(inspect.signature(make).parameters)[1:]))
     yield "ordinary", list(zip(X, range(ROWS), strict=True))
     yield "images", Listed(x=list(map(encoded, IMAGES)), y=list(range(ROWS)))
 
@@ -90,8 +92,12 @@ def usage(cluster):
 
 def soak(seconds, seed, periods=12):
     chance, samples, rows = random.Random(seed), [], 0
-    with tempfile.TemporaryDirectory() as folder, throwaway_cluster() as cluster:
-        datasets = dict(every_dataset(Path(folder), cluster))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        throwaway_cluster() as cluster,
+        served_apart(Path(folder), 0) as server,
+    ):
+        datasets = dict(every_dataset(Path(folder), cluster, server))
         lasting = [Subject(name, dataset, chance) for name, dataset in datasets.items()]
         for _ in range(periods):
             deadline = time.monotonic() + seconds / periods

@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/ready
 PARALLEL ?= --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick test-oldest test-newest soak fuzz lint bench gpu
+.PHONY: demo test test-quick test-oldest test-newest soak fuzz lint docs bench gpu
 
 demo: $(READY)
 	$(BIN)/python -c "from dali_adapt.kernels.library import wait_for_kernels; wait_for_kernels()"
@@ -40,6 +40,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ruff, which lays out the signatures of the API reference, is looked for on the PATH.
+docs: $(READY)
+	PATH="$(BIN):$$PATH" $(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt -r benchmarks/requirements.txt

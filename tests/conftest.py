@@ -18,7 +18,8 @@ from .storage.servers import counted, http, impatient, s3  # noqa: F401
 # Tests that start new interpreters or servers, train models or need much data, and the contract's
 # repeats on slow sources.
 SLOW = re.compile(
-    r"frameworks/|endurance/|cli/|comparison/|dataset/|contract/.*(sqlite|csv|postgres|dali|on_gpu)"
+    r"frameworks/|endurance/|cli/|comparison/|dataset/|docs/"
+    r"|contract/.*(sqlite|csv|postgres|dali|on_gpu)"
     r"|test_(examples|field_reports|package|loading|truncation|long_rows|postgres|sizes)"
     r"|sql/test_(alchemy|differential|joins|names|order|sessions|values)"
     r"|test_s3|device_memory|stand_in|large_tables|spawned|descriptors_are_returned|ctrl_c"

@@ -1,14 +1,11 @@
-"""The examples, and the code in the README and the docs, run as they are written."""
+"""The examples and the benchmarks run as they are written."""
 
-import inspect
 import json
 import re
 import subprocess
 import sys
 
 import pytest
-
-import dali_adapt
 
 from .helpers import ROOT, require, run_python
 
@@ -31,7 +28,6 @@ ON_SEVERAL_RANKS = (
     "with_accelerate",
     "with_hf_trainer",
 )  # see frameworks/
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 RUN_SCRIPT = """
     import os, runpy, sys
@@ -39,10 +35,6 @@ RUN_SCRIPT = """
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")
 """
-
-
-def code_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
 
 
 def test_every_example_is_listed():
@@ -70,23 +62,6 @@ def test_the_genomics_example_on_postgresql(cluster):
     assert re.search(r"Rare class: 1?\d% of the rows, [45]\d% of an epoch", printed)
 
 
-@pytest.mark.parametrize("page", [*filter(code_in, PAGES)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(compile(code_in(page), str(page), "exec"), {"__name__": "page"})
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
-    def anchors(path):
-        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
-        return [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
-
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
-        target = page.parent / name if name else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
-
-
 def test_the_benchmark_checks_and_reports_every_contender(tmp_path):
     require("nvidia.dali")
     code = """
@@ -108,19 +83,3 @@ def test_the_benchmark_runs_as_a_command(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "reber", "--only", "torch", *options]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     assert "| reber | DaliLoader, torch |" in (tmp_path / "results.md").read_text("utf-8")
-
-
-def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    names = [*dali_adapt.__all__, *dali_adapt.transforms.__all__]
-    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
-    assert all(getattr(dali_adapt, name) for name in dali_adapt.__all__)
-
-
-def test_the_api_page_has_every_argument():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    signatures = dict(re.findall(r"`(\w+)\((.*?)\)`", page)[::-1])
-    public = [(h, name) for h in (dali_adapt, dali_adapt.transforms) for name in h.__all__]
-    for home, name in (one for one in public if one[1] in signatures and one[1] != "DaliLoader"):
-        listed = re.findall(r"(?:^|, )\*?([a-z_]+)", signatures[name])
-        assert listed == list(inspect.signature(getattr(home, name)).parameters), name

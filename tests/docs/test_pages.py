@@ -16,7 +16,7 @@ from ..helpers import ROOT, require
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 # test_recipes.py runs the recipes, and storage/test_s3.py the code that needs an S3 server.
-RUN_ELSEWHERE = {"remote.md": ("py", "sh")}
+RUN_ELSEWHERE = {"remote.md": ("py", "shell")}
 
 
 def blocks(page, language):
@@ -58,9 +58,8 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
         require("accelerate")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "page"})
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line and not ("sh" in RUN_ELSEWHERE.get(page.name, ()) and "dali-adapt " in line):
-            check_command(shlex.split(line, comments=True))
+    for line in filter(None, "".join(blocks(page, "sh")).splitlines()):
+        check_command(shlex.split(line, comments=True))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,6 +6,7 @@ import json
 import pickle
 import re
 import runpy
+import shlex
 import traceback
 from collections import Counter
 
@@ -159,12 +160,30 @@ def test_the_example_resumes_on_another_number_of_ranks(s3, tmp_path, monkeypatc
     assert before + after == Counter((epoch, row) for epoch in range(2) for row in range(1200))
 
 
-def test_the_manuals_code_for_buckets_runs(s3, tmp_path, monkeypatch):
+@pytest.fixture
+def manual(s3, tmp_path, monkeypatch):
+    """The page on object storage, with the objects, the endpoint and the keys that it names."""
     for variable, value in s3.environment.items():
         monkeypatch.setenv(variable, value)
     for name in ("scans/1.h5", "scans.h5"):
         s3.put(name, write(tmp_path / "a.h5", x=X[:99], y=Y[:99]))
-    code = "\n".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/remote.md").read_text(), re.S))
-    names = {"key": KEY, "secret": SECRET}
-    exec(code.replace("https://storage.example.com", s3.endpoint), names)
+    page = (ROOT / "docs/remote.md").read_text("utf-8")
+    ours = {"https://storage.example.com": s3.endpoint, "MY_KEY": KEY, "MY_SECRET": SECRET}
+    for placeholder, value in ours.items():
+        assert placeholder in page
+        page = page.replace(placeholder, value)
+    return page
+
+
+def test_the_manuals_code_for_buckets_runs(manual):
+    names = {}
+    exec("\n".join(re.findall(r"```py\n(.*?)```", manual, re.S)), names)
     assert len(names["source"]) == sum(len(y) for _, y in names["loader"]) == 99
+
+
+def test_the_manuals_command_for_buckets_runs(manual, capsys):
+    # Blocks marked "py" and "shell" need this server. Those marked "python" and "sh" need none.
+    (line,) = re.findall(r"```shell\n(.*?)```", manual, re.S)
+    program, command, *arguments = shlex.split(line)
+    assert (program, command) == ("dali-adapt", "inspect")
+    assert len(run_its_code(inspected(capsys, *arguments))["source"]) == 99

@@ -45,7 +45,7 @@ def fields_of(batch):
 
 
 def epoch(loader, shape=None, dtype="float32"):
-    """One epoch, as an array per field. ``shape`` and ``dtype`` are the first field's in a batch."""
+    """One epoch, as an array per field. The shape and type are those of a batch's first field."""
     found = batches(loader)
     assert shape is None or (found[0][0].shape, found[0][0].dtype) == (shape, dtype)
     return [np.concatenate(field) for field in zip(*found, strict=True)]
@@ -208,8 +208,7 @@ def test_hugging_face_datasets(recipe):
 def test_s3(recipe, s3, monkeypatch):
     for name, value in {**s3.environment, "S3_BUCKET": "bucket"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(require("s3fs").S3FileSystem, "cachable", False)
-    require("s3fs").S3FileSystem.clear_instance_cache()  # or one with other settings may serve
+    monkeypatch.setattr(require("s3fs").S3FileSystem, "cachable", False)  # it reads them only once
     loader = recipe.run().loader
     stored = read(["0.h5", "1.h5"], "images", "labels")
     assert_shuffled(epoch(loader, (64, 3, 32, 32), "uint8"), stored)
@@ -319,7 +318,7 @@ def test_mixup(recipe):
     images, labels = read(["data.h5"], "images", "labels")
     originals = normalized(images).reshape(128, -1)
     mixed, targets = (np.concatenate(field) for field in zip(*found, strict=True))
-    shares = np.linalg.lstsq(originals.T, mixed.reshape(128, -1).T)[0].T
+    shares = np.linalg.solve(originals @ originals.T, originals @ mixed.reshape(128, -1).T).T
     np.testing.assert_allclose(shares @ np.eye(10)[labels], targets, atol=1e-4)
     np.testing.assert_allclose([shares.sum(0), shares.sum(1)], 1, atol=1e-4)
     assert (shares > 1e-4).sum(1).max() == 2

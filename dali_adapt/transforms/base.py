@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from ..order.augmentation import SampleRandomness
 from ..pickles import Pickled
 from ..rows.dtypes import BFLOAT16, RowType, as_tensor
+
+Batch = torch.Tensor | np.ndarray | Sequence[Any]  # of one field, with an item for each sample
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:
@@ -39,8 +42,19 @@ class SlabTransform(Transform, ABC):
     def _of_list(self, values: Any) -> torch.Tensor:
         raise TypeError(f"{self!r} takes a tensor, not a {type(values).__name__}")
 
-    def __call__(self, batch: Any) -> torch.Tensor:
-        """Transform a batch: its first axis counts the samples."""
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        """Transform a batch, without a loader.
+
+        Args:
+            batch: A tensor whose first axis counts the samples. `Labels` also takes a list.
+
+        Returns:
+            The transformed batch, on the same device.
+
+        Raises:
+            TypeError: If the batch is not a tensor.
+            ValueError: If the samples' type, shape or values do not fit the transform.
+        """
         if not isinstance(batch, torch.Tensor):
             return self._of_list(batch)
         self._result(RowType.of(batch))
@@ -72,6 +86,16 @@ class SampleTransform(Transform, ABC):
     @abstractmethod
     def _with_randomness(self, batch: Any, randomness: SampleRandomness) -> Any: ...
 
-    def __call__(self, batch: Any) -> Any:
-        """Transform a batch, or a list of samples. Random numbers come from torch's generator."""
+    def __call__(self, batch: Batch) -> Any:
+        """Transform a batch, without a loader. Random numbers come from torch's global generator.
+
+        Args:
+            batch: A tensor whose first axis counts the samples, or a list of samples.
+
+        Returns:
+            A tensor, or a list if the results are strings or differ in shape.
+
+        Raises:
+            DataError: If a sample does not fit the transform.
+        """
         return self._with_randomness(batch, SampleRandomness.from_torch(len(batch)))

@@ -10,7 +10,20 @@ from .base import SlabTransform
 
 
 class Cast(SlabTransform):
-    """Convert to a torch dtype, exactly as ``Tensor.to`` does."""
+    """Convert a field to another dtype, exactly as `Tensor.to` does.
+
+    Args:
+        dtype: A torch dtype, such as `torch.float32`.
+
+    Raises:
+        TypeError: If `dtype` is not a torch dtype.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.Cast(torch.float16)(torch.tensor([1, 2]))
+        tensor([1., 2.], dtype=torch.float16)
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         if not isinstance(dtype, torch.dtype):
@@ -28,7 +41,25 @@ class Cast(SlabTransform):
 
 
 class Permute(SlabTransform):
-    """Reorder a sample's axes: ``Permute(2, 0, 1)`` puts the channels of an HWC image first."""
+    """Reorder the axes of each sample.
+
+    `Permute(2, 0, 1)` turns images of shape (height, width, channels) into the channel-first form
+    that the image transforms take.
+
+    Args:
+        *axes: All axes of a sample, in their new order. They count from 0 without the batch axis,
+            and negative ones count from the end.
+
+    Raises:
+        TypeError: If an axis is not an integer.
+        ValueError: If `axes` does not name each axis exactly once.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.Permute(2, 0, 1)(torch.zeros(8, 32, 24, 3)).shape
+        torch.Size([8, 3, 32, 24])
+    """
 
     def __init__(self, *axes: int) -> None:
         numbers = [whole_number("each axis of Permute", axis) for axis in axes]

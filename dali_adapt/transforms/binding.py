@@ -20,13 +20,15 @@ from .chain import Step, TransformChain
 from .draws import DrawWatch
 from .image import ImageTransform
 
+# Type checkers take a list or dict of mixed steps for one of objects, so its items are left open.
+TransformArgument = Step | tuple[Step, ...] | list[Any] | Mapping[Any, Any]
 StepsByKey = Mapping[Any, list[Step]]
 
 _RANDOM_TORCHVISION = ("Rand", "Augment", "AugMix", "Jitter", "GaussianBlur", "Elastic")
 _OUR_RANDOM = [name for name in transforms.__all__ if name.startswith("Random")]
 
 
-def steps_by_key(transform: Any) -> dict[Any, list[Step]]:
+def steps_by_key(transform: TransformArgument | None) -> dict[Any, list[Step]]:
     """The ``transform`` argument, checked and in one form."""
     if transform is None:
         return {}
@@ -62,10 +64,8 @@ def chains_for(
             if not isinstance(step, SampleTransform):
                 own = dict.fromkeys(indices[key], step)
             else:
-                stream, shared = (
-                    next(streams) if step._is_random else 0,
-                    len(indices[key]) > 1,
-                )
+                stream = next(streams) if step._is_random else 0
+                shared = len(indices[key]) > 1
                 own = {index: step._bound(stream, index in masks, shared) for index in indices[key]}
             watch = DrawWatch(key, len(own))
             for index, bound in own.items():

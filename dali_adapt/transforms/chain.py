@@ -137,7 +137,8 @@ class TransformChain:
 
     def after_encoding(self) -> TransformChain:
         rest = copy.copy(self)
-        rest.encoder, rest.steps = None, self.steps[bool(self.encoder) :]
+        if self.encoder is not None:
+            rest.encoder, rest.steps = None, self.steps[1:]
         return rest
 
     def run_in_caller(self, value: Any, place: Step, sample_numbers: SampleNumbers | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from ..errors import DataError, SampleError, nearest_first, whole_number
 from ..rows.dtypes import RowType, objects
@@ -18,34 +19,49 @@ from ..sources.scan import scan_rows
 from ..sources.wrappers import require_reader
 from .base import SlabTransform, as_numbers
 
+ClassValue = str | bytes | float | np.generic | torch.Tensor | None
+
 _FEWEST_TO_SIFT = 1024
 _SLOTS = 4093  # a prime, since addresses are evenly spaced
 
 
 class Labels(SlabTransform):
-    """Map texts or numbers to their int64 positions in ``classes``.
+    """Turn strings or numbers into class numbers: their int64 positions in `classes`.
+
+    `Labels.fit` finds the classes in a source.
 
     Args:
-        classes: The values, in the order of their numbers.
-        unknown: The number that any other value gets. Unset, such a value is a DataError.
+        classes: The distinct values, in the order of their class numbers. They are either all
+            strings or bytes, or all numbers.
+        unknown: The class number for any other value. With None, such a value raises a
+            `DataError` that names its row.
 
-    Example:
-        >>> Labels(["cat", "dog"], unknown=-100)(["dog", "eel"]).tolist()
+    Attributes:
+        classes: The values as a tuple, so that `classes[number]` turns a prediction back.
+
+    Raises:
+        TypeError: If `classes` is a single string, or a set, which has no order.
+        ValueError: If `classes` is empty, repeats a value, or mixes strings and numbers.
+
+    Examples:
+        >>> from dali_adapt import transforms as T
+        >>> T.Labels(["cat", "dog"], unknown=-100)(["dog", "eel"]).tolist()
         [1, -100]
     """
 
     unknown: int | None = None  # older pickles lack it
 
-    def __init__(self, classes: Iterable[Any], *, unknown: int | None = None) -> None:
+    def __init__(self, classes: Iterable[ClassValue], *, unknown: int | None = None) -> None:
         self.unknown = _checked_unknown(unknown)
-        if isinstance(classes, (str, bytes, Set)) and not hasattr(classes, "mapping"):
+        is_dict_view = hasattr(classes, "mapping")  # a Set too, but one that has an order
+        if isinstance(classes, (str, bytes, Set)) and not is_dict_view:
             raise TypeError(
                 f"Labels takes a list of classes, whose order counts, not {classes!r:.80}. "
                 "Use sorted() or list()."
             )
-        self.classes = tuple(c.item() if hasattr(c, "item") else c for c in classes)
+        self.classes: tuple[Any, ...] = tuple(map(_as_python, classes))
         self._of_text = all(c is None or isinstance(c, (str, bytes)) for c in self.classes)
-        numeric = all(isinstance(c, (int, float)) and c == c for c in self.classes)
+        numeric = all(isinstance(c, (int, float)) and not _is_missing(c) for c in self.classes)
         if not self.classes or not (self._of_text or numeric):
             raise ValueError(f"Labels takes some texts or some numbers, not {self.classes!r:.200}")
         self._positions = {name: position for position, name in enumerate(self.classes)}
@@ -55,17 +71,30 @@ class Labels(SlabTransform):
         self._tables: dict[tuple[torch.device, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
     @classmethod
-    def fit(cls, source: Any, field: str | int, *, unknown: int | None = None) -> Labels:
-        """Take a field's sorted distinct values for the ``classes``, in one pass.
+    def fit(cls, source: Dataset[Any], field: str | int, *, unknown: int | None = None) -> Labels:
+        """Make a `Labels` whose classes are the sorted distinct values of a field.
 
-        Missing values (None and NaN) are no class. They get the number ``unknown``.
+        The field is read once. Missing values (None and NaN) do not become a class.
+
+        Args:
+            source: A source or a `TensorDataset`, or a `Subset`, `ConcatDataset` or `StackDataset`
+                of those.
+            field: The field's name or position.
+            unknown: The class number for missing values, and for values that `source` does not
+                have. With None, such values raise `DataError`.
+
+        Returns:
+            The transform. Its attribute `classes` holds the values that were found.
 
         Raises:
-            DataError: If the field has no values, or a missing one while ``unknown`` is unset.
+            TypeError: If `source` is an ordinary Dataset.
+            ValueError: If `source` has no such field.
+            DataError: If the field has no values, or has a missing value while `unknown` is None.
 
-        Example:
+        Examples:
             >>> from dali_adapt import ArraySource
-            >>> Labels.fit(ArraySource({"pet": ["dog", "cat", "dog"]}), "pet").classes
+            >>> from dali_adapt import transforms as T
+            >>> T.Labels.fit(ArraySource({"pet": ["dog", "cat", "dog"]}), "pet").classes
             ('cat', 'dog')
         """
         reader, unknown = require_reader(source, "Labels.fit"), _checked_unknown(unknown)
@@ -143,6 +172,10 @@ class Labels(SlabTransform):
         )
 
 
+def _as_python(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
 def _checked_unknown(unknown: Any) -> int | None:
     number = None if unknown is None else whole_number("unknown", unknown)
     if number is not None and not -(2**63) <= number < 2**63:
@@ -175,8 +208,11 @@ def _first_missing(rows: Rows) -> int:
 
 
 def _without_repeats(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
-    """Fewer objects, and each value's place among them. A table's equal texts are one object, so
-    their addresses tell them apart with no Python for each."""
+    """Return fewer objects, and each value's place among them.
+
+    A table's equal texts are one object, so their addresses tell them apart with no Python for
+    each.
+    """
     if len(values) < _FEWEST_TO_SIFT or values.dtype != object:
         return values, slice(None)
     addresses = np.frombuffer(values.tobytes(), np.uintp)
@@ -192,7 +228,24 @@ def _without_repeats(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice
 
 
 class OneHot(SlabTransform):
-    """Integers from 0 to ``count - 1`` as float32 vectors, along a new last axis."""
+    """Turn class numbers into float32 one-hot vectors, along a new last axis.
+
+    The field must hold integers from 0 to `count - 1`. Any other integer raises a `DataError` that
+    names its row. For other values, put `Labels` first.
+
+    Args:
+        count: The number of classes, which is the length of the vectors.
+
+    Raises:
+        TypeError: If `count` is not an integer.
+        ValueError: If `count` is less than 1.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.OneHot(3)(torch.tensor([2, 0])).tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
 
     def __init__(self, count: int) -> None:
         self.count = whole_number("count", count, least=1)

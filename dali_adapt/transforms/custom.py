@@ -10,10 +10,30 @@ from .base import SampleTransform
 
 
 class Dali(SampleTransform):
-    """``graph`` is a function from a DALI node of samples to another. One row is one sample.
+    """Apply any DALI operators to a field.
 
-    The node is on the loader's device; bytes stay on the CPU, where DALI's decoders want them.
-    It needs the DALI backend.
+    It runs only within a `DaliLoader` on the DALI backend, and must come before any plain callable,
+    `Pad` or `CodePoints`. Random operators follow the loader's seed, given the same batch size, and
+    may not have a `seed` of their own.
+
+    Args:
+        graph: A function from a DALI node to another, in which one row is one sample. The node has
+            no layout, so DALI's image operators take it as channel-last. It is on the loader's
+            device, except that bytes and one-dimensional rows of uint8 stay on the CPU, where
+            DALI's decoders want them.
+
+    Raises:
+        TypeError: If `graph` is not callable.
+
+    Examples:
+        >>> import numpy as np
+        >>> from nvidia.dali import fn
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt import transforms as T
+        >>> source = ArraySource(np.zeros((4, 20, 30, 3), np.uint8))
+        >>> turn = T.Dali(lambda image: fn.rotate(image, angle=90))
+        >>> next(iter(DaliLoader(source, 2, transform=turn))).shape
+        torch.Size([2, 30, 20, 3])
     """
 
     def __init__(self, graph: Callable[[Any], Any]) -> None:

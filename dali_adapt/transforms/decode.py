@@ -7,6 +7,7 @@ import io
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ NO_FRAME = _NoFrame()  # fills up a clip that has fewer files than another of it
 
 
 class Header(NamedTuple):
+    """What the start of a file says about its image."""
+
     height: int
     width: int
     channels: int
@@ -48,13 +51,35 @@ class Header(NamedTuple):
 
 
 class DecodeImage(SampleTransform):
-    """JPEG or PNG bytes to uint8 images, channels first. EXIF orientation is not applied.
+    """Decode JPEG or PNG files into uint8 images of shape (channels, height, width).
 
-    ``mode`` is "RGB", "GRAY", "RGB_ALPHA", or "UNCHANGED", which keeps a file's channels, a
-    palette's indices, and grey values of 1 to 16 bits.
+    The field holds each file as bytes, or as a row of uint8 that may be padded with zeros. EXIF
+    orientation is not applied. If the images differ in size, follow it with a resize or a crop.
+
+    A file that is damaged, cut short, of another format or larger than 80 million pixels raises a
+    `DataError` that names its row.
+
+    Args:
+        mode: `"RGB"`, `"GRAY"`, `"RGB_ALPHA"` or `"UNCHANGED"`, or torchvision's `ImageReadMode` of
+            that name. `"UNCHANGED"` keeps a file's channels, a palette's indices, and grey values
+            of 1 to 16 bits (16 bits as uint16), so use it for masks.
+
+    Raises:
+        ValueError: If `mode` is none of those.
+        ImportError: If Pillow, which the extra `images` brings, is not installed.
+
+    Examples:
+        >>> import io
+        >>> from PIL import Image
+        >>> from dali_adapt import transforms as T
+        >>> file = io.BytesIO()
+        >>> Image.new("RGB", (80, 60), "teal").save(file, "PNG")
+        >>> images = T.DecodeImage()([file.getvalue()])
+        >>> images.shape, images[0, :, 0, 0].tolist()
+        (torch.Size([1, 3, 60, 80]), [0, 128, 128])
     """
 
-    def __init__(self, mode: str = "RGB") -> None:
+    def __init__(self, mode: str | Enum = "RGB") -> None:
         name = str(getattr(mode, "name", mode)).upper()
         self.mode = _OTHER_NAMES.get(name, name)
         if self.mode not in _MODES:
@@ -115,6 +140,7 @@ class Encoded(NamedTuple):
     kinds: list[RowType]
 
     def at(self, places: slice) -> Encoded:
+        """Return some of the files."""
         return Encoded(self.step, self.files[places], self.headers[places], self.kinds[places])
 
     def decoded(self) -> Iterator[torch.Tensor]:
@@ -189,12 +215,16 @@ def _undecodable(place: int, cause: Exception) -> SampleError:
 
 
 def is_image_file(start: bytes) -> bool:
+    """Tell by its first bytes whether a file is a JPEG or a PNG."""
     return start.startswith((b"\xff\xd8\xff", _PNG_START))
 
 
 def read_header(data: memoryview) -> Header:
-    """Crops are drawn from it before anything is decoded. Pillow takes ten times as long to tell,
-    and holds the GIL meanwhile. Raises ValueError with a clause that says what is wrong."""
+    """Read a file's header, from which crops are chosen before anything is decoded.
+
+    Pillow takes ten times as long for that, and holds the GIL meanwhile. Raises ValueError with a
+    clause that says what is wrong.
+    """
     try:
         if bytes(data[:2]) == b"\xff\xd8":
             header = _jpeg(data)

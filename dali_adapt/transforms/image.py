@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,15 @@ from .geometry import (
 )
 
 Size = int | Sequence[int]
+FieldNames = str | int | Sequence[str | int] | Set[str | int]  # an int is a field's position
+
 _ATTEMPTS = 10  # at a random region that fits, as in torchvision
 _MOST_CHANNELS_LAST = 4
 
 
 class ImageTransform(SampleTransform):
+    """Works on the last two axes of each sample, by an operation that it chooses for each."""
+
     masks: tuple[Any, ...] = ()
     _numbers_drawn = 0  # for each sample
 
@@ -136,7 +140,8 @@ def _check_image(step: ImageTransform, shape: tuple[int, ...]) -> None:
     if 0 in shape:
         raise SampleError(f"{step!r} got an empty image of shape {shape}. Leave the row out.")
     if len(shape) >= 3 and shape[-1] <= _MOST_CHANNELS_LAST < min(shape[-3:-1]):
-        axes = ", ".join(map(str, (*range(len(shape) - 3), *np.array([-1, -3, -2]) + len(shape))))
+        *leading, height, width, channels = range(len(shape))
+        axes = ", ".join(map(str, (*leading, channels, height, width)))
         warn(
             f"{step!r} takes channel-first images, so it sees a sample of shape {shape} as "
             f"{shape[-1]} pixel(s) wide. If those are channels, put T.Permute({axes}) before it."
@@ -144,12 +149,32 @@ def _check_image(step: ImageTransform, shape: tuple[int, ...]) -> None:
 
 
 class Resize(ImageTransform):
-    """To ``(height, width)``, or with one number the shorter side to that.
+    """Resize images, by bilinear interpolation with antialiasing.
 
-    Bilinear with antialiasing. Fields named in ``masks`` are resized by nearest neighbour.
+    The last two axes of a sample are its height and width. The dtype is kept, so integers are
+    rounded.
+
+    Args:
+        size: `(height, width)`, or one number for the shorter side, which keeps the aspect ratio.
+        masks: The names or positions of fields that hold classes. They are resized by nearest
+            neighbour, so that no new values appear. The transform must be applied to them too, as
+            in `transform={("image", "mask"): ...}`.
+
+    Raises:
+        TypeError: If a size is not an integer.
+        ValueError: If `size` is not one or two positive numbers.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> images = torch.zeros(8, 3, 60, 80)
+        >>> T.Resize(30)(images).shape
+        torch.Size([8, 3, 30, 40])
+        >>> T.Resize((32, 32))(images).shape
+        torch.Size([8, 3, 32, 32])
     """
 
-    def __init__(self, size: Size, *, masks: Any = ()) -> None:
+    def __init__(self, size: Size, *, masks: FieldNames = ()) -> None:
         sizes = _pixel_counts("size", size, (1, 2), least=1)
         self.size = sizes[0] if len(sizes) == 1 else sizes
         self.masks = _listed_fields(masks)
@@ -174,7 +199,24 @@ class Resize(ImageTransform):
 
 
 class CenterCrop(ImageTransform):
-    """The middle ``size`` pixels: one number, or ``(height, width)``."""
+    """Cut out the middle of each image.
+
+    The last two axes of a sample are its height and width. An image that is smaller than the crop
+    raises `DataError`.
+
+    Args:
+        size: `(height, width)`, or one number for a square.
+
+    Raises:
+        TypeError: If a size is not an integer.
+        ValueError: If `size` is not one or two positive numbers.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.CenterCrop(2)(torch.arange(16).reshape(1, 4, 4)).tolist()
+        [[[5, 6], [9, 10]]]
+    """
 
     def __init__(self, size: Size) -> None:
         self.size = _height_and_width(size)
@@ -188,9 +230,27 @@ class CenterCrop(ImageTransform):
 
 
 class RandomCrop(ImageTransform):
-    """``size`` pixels from a random place in the image, once that is padded with ``fill``.
+    """Cut a region of fixed size from a random place in each image.
 
-    ``padding`` is one number, ``(sideways, up and down)`` or ``(left, top, right, bottom)``.
+    The last two axes of a sample are its height and width. An image that is smaller than the crop,
+    even with its padding, raises `DataError`. Fields under one tuple key are cut at the same place,
+    and must have the same height and width.
+
+    Args:
+        size: `(height, width)`, or one number for a square.
+        padding: The pixels to add around the image before it is cut: one number for all sides,
+            `(left and right, top and bottom)`, or `(left, top, right, bottom)`. None is 0.
+        fill: The value of the added pixels. The field's dtype must be able to hold it.
+
+    Raises:
+        TypeError: If a number of pixels is not an integer, or `fill` is not a number.
+        ValueError: If `size` or `padding` has a wrong number of values, or one that is too small.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.RandomCrop(32, padding=4)(torch.zeros(8, 3, 32, 32)).shape
+        torch.Size([8, 3, 32, 32])
     """
 
     _numbers_drawn = 2
@@ -230,10 +290,35 @@ class RandomCrop(ImageTransform):
 
 
 class RandomResizedCrop(ImageTransform):
-    """A random region, resized to ``size``. It is drawn as in torchvision.
+    """Cut a region of random size and shape from each image, and resize it.
 
-    ``scale`` bounds its share of the image's area, and ``ratio`` its width over its height.
-    Fields named in ``masks`` are resized by nearest neighbour.
+    The region is chosen as torchvision chooses it, and resized as `Resize` does. The last two axes
+    of a sample are its height and width. Fields under one tuple key get the same region, and must
+    have the same height and width.
+
+    Args:
+        size: The `(height, width)` of the result, or one number for a square.
+        scale: The lowest and highest share of the image's area that the region covers.
+        ratio: The lowest and highest value of the region's width divided by its height.
+        masks: The names or positions of fields that hold classes. They are resized by nearest
+            neighbour, so that no new values appear. The transform must be applied to them too, as
+            in `transform={("image", "mask"): ...}`.
+
+    Raises:
+        TypeError: If a size is not an integer, or `scale` or `ratio` is not a pair of numbers.
+        ValueError: If `size` is not one or two positive numbers, or the bounds of `scale` or
+            `ratio` are not positive or are out of order. `scale` may start at 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt import transforms as T
+        >>> images, masks = np.zeros((4, 3, 60, 80), np.uint8), np.zeros((4, 60, 80), np.uint8)
+        >>> source = ArraySource({"image": images, "mask": masks})
+        >>> crop = T.RandomResizedCrop(32, masks=["mask"])
+        >>> batch = next(iter(DaliLoader(source, 2, transform={("image", "mask"): crop})))
+        >>> batch["image"].shape, batch["mask"].shape
+        (torch.Size([2, 3, 32, 32]), torch.Size([2, 32, 32]))
     """
 
     _numbers_drawn = 2 + 2 * _ATTEMPTS
@@ -244,7 +329,7 @@ class RandomResizedCrop(ImageTransform):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         *,
-        masks: Any = (),
+        masks: FieldNames = (),
     ) -> None:
         self.size = _height_and_width(size)
         self.scale = _positive_bounds("scale", scale)
@@ -283,14 +368,17 @@ class _RegionResize(Resize):
 
 
 class RandomFlip(ImageTransform):
+    """Reverses one axis of each sample, with probability ``p``."""
+
     _numbers_drawn = 1
     _axis: int
 
     def __init__(self, p: float = 0.5) -> None:
+        wanted = f"p must be a probability from 0 to 1, not {p!r}"
         if isinstance(p, bool) or not isinstance(p, (int, float, np.floating)):
-            raise TypeError(f"p must be a probability from 0 to 1, not {p!r}")
+            raise TypeError(wanted)
         if not 0 <= p <= 1:
-            raise ValueError(f"p must be a probability from 0 to 1, not {p!r}")
+            raise ValueError(wanted)
         self.p = float(p)
 
     def __repr__(self) -> str:
@@ -301,13 +389,45 @@ class RandomFlip(ImageTransform):
 
 
 class RandomHorizontalFlip(RandomFlip):
-    """Mirror each sample left to right with probability ``p``."""
+    """Mirror images from left to right, at random.
+
+    It reverses the last axis of a sample. Fields under one tuple key are flipped together.
+
+    Args:
+        p: The probability that a sample is flipped.
+
+    Raises:
+        TypeError: If `p` is not a number.
+        ValueError: If `p` is not from 0 to 1.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.RandomHorizontalFlip(p=1)(torch.tensor([[[1, 2], [3, 4]]])).tolist()
+        [[[2, 1], [4, 3]]]
+    """
 
     _axis = -1
 
 
 class RandomVerticalFlip(RandomFlip):
-    """Turn each sample upside down with probability ``p``."""
+    """Turn images upside down, at random.
+
+    It reverses the second last axis of a sample. Fields under one tuple key are flipped together.
+
+    Args:
+        p: The probability that a sample is flipped.
+
+    Raises:
+        TypeError: If `p` is not a number.
+        ValueError: If `p` is not from 0 to 1.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> T.RandomVerticalFlip(p=1)(torch.tensor([[[1, 2], [3, 4]]])).tolist()
+        [[[3, 4], [1, 2]]]
+    """
 
     _axis = -2
 
@@ -335,7 +455,8 @@ def _pixel_counts(name: str, given: Any, counts: tuple[int, ...], least: int) ->
 
 
 def _height_and_width(size: Size) -> tuple[int, ...]:
-    return (_pixel_counts("size", size, (1, 2), least=1) * 2)[:2]
+    sizes = _pixel_counts("size", size, (1, 2), least=1)
+    return sizes[0], sizes[-1]
 
 
 def _positive_bounds(name: str, given: Any) -> tuple[float, float]:
@@ -349,7 +470,7 @@ def _positive_bounds(name: str, given: Any) -> tuple[float, float]:
     return low, high
 
 
-def _listed_fields(masks: Any) -> tuple[Any, ...]:
+def _listed_fields(masks: FieldNames) -> tuple[Any, ...]:
     return tuple(masks) if isinstance(masks, (list, tuple, set)) else (masks,)
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch.utils.data import Dataset
 
 from ..errors import warn, whole_number
 from ..kernels.normalize import Statistics
@@ -29,17 +31,36 @@ _MOST_PIXEL_CHANNELS = 4
 
 
 class Normalize(SlabTransform):
-    """``(x - mean) / std`` as float32.
+    """Compute `(x - mean) / std`, as float32.
 
-    ``mean`` and ``std`` are scalars, vectors along ``axis``, or arrays that broadcast to a sample's
-    shape. Auto is -3 (channels) for samples of three or more axes, else -1. Nothing is rescaled
-    first, so statistics from 0 to 1 on values from 0 to 255 get a LoaderWarning.
+    Unlike torchvision's `ToTensor`, nothing rescales the values first. For pixels from 0 to 255,
+    multiply torchvision's statistics by 255; statistics from 0 to 1 on such values issue a
+    `LoaderWarning`. `Normalize.fit` measures the statistics of a source.
+
+    Args:
+        mean: A number, a vector with one value per position along `axis`, or an array or tensor
+            that broadcasts to the shape of a sample.
+        std: The standard deviation, in any of the same forms.
+        axis: The axis of a sample that vectors lie along. `"auto"` is -3, the channels of an
+            image, for samples with three or more axes, and otherwise -1. With None, vectors
+            broadcast as they do in NumPy.
+
+    Raises:
+        TypeError: If `mean` or `std` does not consist of real numbers.
+        ValueError: If a value is not finite, `std` has a zero, or the two vectors differ in length.
+
+    Examples:
+        >>> import torch
+        >>> from dali_adapt import transforms as T
+        >>> normalize = T.Normalize(mean=[10, 100], std=[2, 4])
+        >>> normalize(torch.tensor([[12, 100], [8, 108]])).tolist()
+        [[1.0, 0.0], [-1.0, 2.0]]
     """
 
     _not_pickled = ("_has_seen_values", "_is_fitted")
     _has_seen_values = _is_fitted = False
 
-    def __init__(self, mean: Any, std: Any, *, axis: Axis = "auto") -> None:
+    def __init__(self, mean: ArrayLike, std: ArrayLike, *, axis: Axis = "auto") -> None:
         self._mean = _statistic("mean", mean)
         self._std = _statistic("std", std)
         self.axis = _checked_axis(axis)
@@ -50,7 +71,8 @@ class Normalize(SlabTransform):
                 f"Normalize's std is zero{where}, and nothing can be divided by it. "
                 "Use 1 for a constant feature, as Normalize.fit does."
             )
-        if self._mean.ndim == self._std.ndim == 1 and len({self._mean.size, self._std.size, 1}) > 2:
+        are_vectors = all(one.ndim == 1 and one.size > 1 for one in (self._mean, self._std))
+        if are_vectors and self._mean.size != self._std.size:
             raise ValueError(
                 f"Normalize's mean has {self._mean.size} values but its std has {self._std.size}"
             )
@@ -58,29 +80,56 @@ class Normalize(SlabTransform):
 
     @property
     def mean(self) -> np.ndarray:
+        """A copy of the mean, as a float64 array."""
         return self._mean.copy()
 
     @property
     def std(self) -> np.ndarray:
+        """A copy of the standard deviation, as a float64 array."""
         return self._std.copy()
 
     @classmethod
     def fit(
         cls,
-        source: Any,
+        source: Dataset[Any],
         field: str | int,
         *,
         axis: Axis = "auto",
         decode: DecodeImage | None = None,
     ) -> Normalize:
-        """Measure a field's mean and population std in one float64 pass that ignores NaN.
+        """Make a `Normalize` from the mean and population standard deviation of a field.
 
-        ``axis=None`` gives scalars. A constant feature gets std 1. A stacked field gets statistics
-        for each of its columns. Samples that look channel-last get a LoaderWarning, unless ``axis``
-        is given.
+        The field is read once and summed in float64. NaN is ignored, and a constant feature gets a
+        `std` of 1. Samples are measured as they are stored, so put the result before any `Permute`.
 
-        A field of JPEG or PNG files is measured on its pixels, as ``decode`` gives them. Unset,
-        that is ``DecodeImage("RGB")``.
+        Args:
+            source: A source or a `TensorDataset`, or a `Subset`, `ConcatDataset` or `StackDataset`
+                of those. Pass the training rows only.
+            field: The field's name or position.
+            axis: The axis of a sample along which each position gets its own statistics. None
+                gives one mean and one `std` for all values. `"auto"` is -3 for samples with three
+                or more axes, and otherwise -1; for a field of several stacked columns it is -1.
+                With `"auto"`, samples that look channel-last issue a `LoaderWarning`.
+            decode: How to decode a field of JPEG or PNG files, which is measured on its pixels.
+                None recognizes such a field, and decodes it as `DecodeImage("RGB")` does.
+
+        Returns:
+            The transform. Its attributes `mean` and `std` hold the statistics.
+
+        Raises:
+            TypeError: If `source` is an ordinary Dataset, or `decode` is not a `DecodeImage`.
+            ValueError: If `source` has no such field, or its samples have no such axis.
+            DataError: If the field has no rows, holds anything but real numbers or images, has an
+                infinite value, or has rows that differ in length along `axis`.
+
+        Examples:
+            >>> import numpy as np
+            >>> from dali_adapt import ArraySource
+            >>> from dali_adapt import transforms as T
+            >>> source = ArraySource({"x": np.array([[1.0, 10.0], [3.0, 30.0]])})
+            >>> normalize = T.Normalize.fit(source, "x")
+            >>> normalize.mean.tolist(), normalize.std.tolist()
+            ([2.0, 20.0], [1.0, 10.0])
         """
         if decode is not None and not isinstance(decode, DecodeImage):
             raise TypeError(f"decode must be a T.DecodeImage, not {decode!r}")
@@ -173,7 +222,7 @@ class Normalize(SlabTransform):
             laid_out[axis] = value.size
             return value.reshape(laid_out)
         extra = value.ndim - len(shape)  # leading axes of one, as keepdims=True leaves them
-        sizes = (1,) * -extra + value.shape[max(extra, 0) :]
+        sizes = value.shape[extra:] if extra >= 0 else (1,) * -extra + value.shape
         fits = all(size in (1, full) for size, full in zip(sizes, shape, strict=True))
         if not fits or np.prod(sizes) != value.size:
             raise ValueError(

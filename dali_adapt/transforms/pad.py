@@ -19,27 +19,40 @@ from .base import Transform
 
 
 class Pad(Transform):
-    """Pad each row along its first axis, to ``length`` or else to the longest in its batch.
+    """Join rows of differing lengths into one tensor, by padding each along its first axis.
+
+    With an ordinary Dataset, a field that has a `Pad` needs no `collate_fn`. Transforms after
+    `Pad` change only the padded tensor, and not the lengths or the mask.
 
     Args:
-        length: The width of every batch. A longer row is an error, unless ``max_length`` cuts it.
-        value: What fills the rest of a row.
-        return_lengths: The field becomes ``(padded, lengths)``. The lengths are int64 and on the
-            CPU, where ``pack_padded_sequence`` wants them.
-        max_length: Longer rows keep their first ``max_length`` values.
-        side: ``"right"`` puts the padding after a row's values, and ``"left"`` before them.
-        return_mask: The field becomes ``(padded, mask)``. The mask is bool, on the device, and
-            True where a row has a value.
+        length: The length that every row is padded to. A longer row raises `DataError`, unless
+            `max_length` cuts it. None pads to the longest row of each batch.
+        value: The value of the padding. The field's dtype must be able to hold it.
+        return_lengths: Whether the field becomes `(padded, lengths)`. The lengths are int64 and on
+            the CPU, where `pack_padded_sequence` wants them.
+        max_length: Longer rows keep only their first `max_length` values. None cuts nothing.
+        side: `"right"` puts the padding after a row's values, and `"left"` before them.
+        return_mask: Whether the field becomes `(padded, mask)`. The mask is bool, on the device,
+            and True where a row has a value, so it serves as an attention mask.
 
-    Example:
-        >>> padded, mask = Pad(max_length=2, side="left", return_mask=True)([[1, 2, 3], [4]])
+    Raises:
+        TypeError: If `value` is not a number, or a length is not an integer.
+        ValueError: If an argument has a wrong value, or both `return_lengths` and `return_mask`
+            are set.
+
+    Examples:
+        >>> from dali_adapt import transforms as T
+        >>> rows = [[1, 2, 3], [4]]
+        >>> T.Pad()(rows).tolist()
+        [[1, 2, 3], [4, 0, 0]]
+        >>> padded, mask = T.Pad(max_length=2, side="left", return_mask=True)(rows)
         >>> padded.tolist(), mask.tolist()
         ([[1, 2], [0, 4]], [[True, True], [False, True]])
     """
 
     # Older pickles lack these.
     max_length: int | None = None
-    side = "right"
+    side: Literal["right", "left"] = "right"
     return_mask = False
 
     def __init__(
@@ -76,7 +89,18 @@ class Pad(Transform):
         return f"Pad({self.length}, value={self.value}, return_lengths={self.return_lengths}{more})"
 
     def __call__(self, rows: torch.Tensor | Sequence[Any]) -> Any:
-        """Pad a list of tensors, arrays or lists, or a tensor whose rows are all of one length."""
+        """Pad a batch, without a loader.
+
+        Args:
+            rows: A list of tensors, arrays or lists, or one tensor whose first axis counts rows.
+
+        Returns:
+            The padded tensor, or a pair of that tensor and the lengths or the mask.
+
+        Raises:
+            DataError: If a row is longer than `length`.
+            ValueError: If the rows' dtype cannot hold `value`.
+        """
         if isinstance(rows, torch.Tensor):
             if rows.ndim < 2:
                 raise ValueError(f"{self!r} takes rows that have a length, not single numbers.")

@@ -22,24 +22,41 @@ _GENERATORS = 4  # rng, and the global ones of Python, NumPy and torch
 
 
 class PerSample(SampleTransform):
-    """Call a function on each sample, ahead of the loop.
+    """Call your own function on each sample, ahead of your loop.
+
+    Use it for the code of a `__getitem__`, such as albumentations or a tokenizer. The package's
+    transforms may come before and after it, but a plain callable only after it. The function may be
+    called more than once per sample, and for samples that your loop never gets.
+
+    An exception from the function keeps its type, gains a note that names the row, and is raised at
+    that row's batch. Results that do not form a batch raise `DataError`, and a process that dies
+    raises `RuntimeError`.
 
     Args:
-        function: Gets a sample as a writable NumPy array, or as ``str`` or ``bytes``. It returns
-            an array, a tensor, a number, a list of numbers, or text. Under a tuple key it gets an
-            argument for each field, and returns as many values. If it has a parameter named
-            ``rng``, that gets a ``numpy.random.Generator`` which follows the loader's seed, the
-            epoch and the sample's place in it.
-        processes: With 0 it runs in the loader's threads, several at once, which suits functions
-            that release the GIL. Otherwise it runs in so many processes, where the global
-            generators of Python, NumPy and torch are seeded for each sample too.
+        function: Gets one sample as a writable NumPy array, or as `str` or `bytes`. It returns an
+            array, a tensor, a number, a list of numbers or a string. The results of one batch must
+            have one dtype, and one shape unless `Pad`, a crop or a resize follows. Under a tuple
+            key, the function gets one argument per field, and returns as many values. A parameter
+            named `rng` gets a `numpy.random.Generator` that follows from the loader's seed, the
+            epoch and the sample's place in the epoch.
+        processes: 0 runs the function in the loader's threads, on several samples at once, which
+            suits code that releases the GIL, as NumPy and OpenCV do. For code that is mostly
+            Python, give the number of processes to run it in. There the global generators of
+            Python, NumPy and torch are seeded for each sample too.
 
-    An exception of the function keeps its type, names the row in a note, and is raised at its
-    batch. Results that do not make a batch are a DataError, and a process that dies a RuntimeError.
+    Raises:
+        TypeError: If `function` is not callable, or is one of the package's own transforms.
+        ValueError: If `processes` is negative.
 
-    Example:
-        >>> PerSample(lambda row: row[::-1])(torch.tensor([[1, 2], [3, 4]])).tolist()
-        [[2, 1], [4, 3]]
+    Examples:
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt import transforms as T
+        >>> def word_lengths(sentence):
+        ...     return [len(word) for word in sentence.split()]
+        >>> source = ArraySource({"text": ["the cat sat", "a horse"]})
+        >>> loader = DaliLoader(source, 2, transform=[T.PerSample(word_lengths), T.Pad()])
+        >>> next(iter(loader))["text"].tolist()
+        [[3, 3, 3], [1, 5, 0]]
     """
 
     _fields: tuple[int, ...] = (0,)  # once it is bound: those whose samples it gets
@@ -88,8 +105,10 @@ class PerSample(SampleTransform):
         before_each: Callable[[int], None] | None = None,
         allocate: Allocate = np.empty,
     ) -> list[np.ndarray] | Fault:
-        """``fields`` have a sample in each row, and may be overwritten. So has each result: numbers
-        where they are all alike, and else objects."""
+        """Call the function on each row of ``fields``, which may be overwritten.
+
+        Each result has a sample in each row too: numbers where all are alike, and else objects.
+        """
         results = [_Results(len(seeds), allocate) for _ in fields]
         getters = list(map(_sample_getter, fields))
         function, options = self.function, {}

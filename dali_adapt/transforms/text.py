@@ -14,15 +14,36 @@ from .base import Transform
 
 
 class CodePoints(Transform):
-    """Each text as the int64 code points of its characters, and bytes as their values.
+    """Turn each string into the int64 code points of its characters, and bytes into their values.
 
-    Follow it with ``Pad`` unless the texts of a batch are all of one length.
+    Follow it with `Pad`, unless all strings of a batch have the same length. A missing value raises
+    a `DataError` that names its row; give the source a `fill` for those.
+
+    Examples:
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt import transforms as T
+        >>> source = ArraySource({"dna": ["ACG", "T"]})
+        >>> loader = DaliLoader(source, 2, transform=[T.CodePoints(), T.Pad()])
+        >>> next(iter(loader))["dna"].tolist()
+        [[65, 67, 71], [84, 0, 0]]
     """
 
     def __repr__(self) -> str:
         return "CodePoints()"
 
     def __call__(self, texts: Sequence[str] | Sequence[bytes]) -> list[torch.Tensor]:
+        """Encode a batch, without a loader.
+
+        Args:
+            texts: A list of strings, or a list of bytes.
+
+        Returns:
+            One int64 tensor per item.
+
+        Raises:
+            TypeError: If `texts` is not a list or a tuple.
+            DataError: If the items are not all strings or all bytes.
+        """
         if not isinstance(texts, (list, tuple)):
             raise TypeError(f"{self!r} takes a list of texts, not a {type(texts).__name__}")
         ragged = self._encode(objects(texts))

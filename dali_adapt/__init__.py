@@ -1,6 +1,27 @@
-"""Fast PyTorch batches from HDF5 files, databases and tables, through NVIDIA DALI or torch alone.
+"""Fast PyTorch batches from HDF5, databases, tables and video, on NVIDIA DALI or torch alone.
 
-The names in ``__all__`` are the public API. Every other module is internal.
+A source says where the data is and which fields to read. `DaliLoader` takes the place of torch's
+DataLoader, and reads a source many rows at a time.
+
+- Sources: `HDF5Source`, `SQLSource`, `TableSource`, `VideoSource` and `ArraySource`. Subclass
+  `Source` for another format.
+- `Clips`, `Segments` and `Patches` make other samples from a source: windows of consecutive rows,
+  whole groups of rows, and boxes within a row.
+- `transforms` normalizes, pads, decodes and augments fields.
+- `compare` measures a loader beside the best DataLoader.
+- `ExternalSource` feeds a source to a DALI pipeline of your own.
+- `integrations` connects the loader to Accelerate and to the Hugging Face Trainer.
+- `DataError` reports bad data, and `LoaderWarning` a likely mistake.
+
+The names in `__all__` are the public API. Every other module is internal.
+
+Examples:
+    >>> import numpy as np
+    >>> from dali_adapt import ArraySource, DaliLoader
+    >>> source = ArraySource({"x": np.ones((100, 8), np.float32), "y": np.arange(100)})
+    >>> loader = DaliLoader(source, batch_size=32, shuffle=True)
+    >>> [len(batch["y"]) for batch in loader]
+    [32, 32, 32, 4]
 """
 
 import importlib

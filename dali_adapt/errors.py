@@ -22,7 +22,25 @@ _PASSWORDS = re.compile(
 
 
 class DataError(ValueError):
-    """Something is wrong with the data. The message says where, why and what to do."""
+    """Something is wrong with the data, such as a damaged file or a value that fits no transform.
+
+    The message names the file, field and row where they are known, and says what to do. During an
+    epoch, the error is raised by the `next()` of the batch that holds the row, and the following
+    `next()` gives the following batch. `DataError` is a subclass of `ValueError`.
+
+    Examples:
+        >>> from dali_adapt import ArraySource, DaliLoader, DataError
+        >>> from dali_adapt import transforms as T
+        >>> source = ArraySource({"pet": ["eel", "dog"]})
+        >>> batches = iter(DaliLoader(source, 1, transform=T.Labels(["cat", "dog"])))
+        >>> try:
+        ...     next(batches)
+        ... except DataError as error:
+        ...     print(error)  # doctest: +ELLIPSIS
+        Row 0 of ... Labels got 'eel', which is not among its classes: ...
+        >>> next(batches)["pet"].tolist()
+        [1]
+    """
 
 
 class RowError(DataError, IndexError):
@@ -54,10 +72,27 @@ class TimedOut(RuntimeError):
 
 
 class LoaderWarning(UserWarning):
-    """The loader works, but not as well as its user probably expects."""
+    """The loader works, but less well than you probably expect.
+
+    Examples are a shuffle that mixes too few rows, and a transform that was hardly meant for its
+    data. The message says what to change. `LoaderWarning` is a subclass of `UserWarning`, so the
+    `warnings` module can silence it or turn it into an exception.
+
+    Examples:
+        >>> import warnings
+        >>> import torch
+        >>> from dali_adapt import LoaderWarning
+        >>> from dali_adapt import transforms as T
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", LoaderWarning)
+        ...     T.Normalize(0.5, 0.25)(torch.full((2, 4), 200))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        dali_adapt.errors.LoaderWarning: Normalize has statistics for values from 0 to 1, ...
+    """
 
 
 def closed_error() -> RuntimeError:
+    """Return the error for an iterator whose loader has been closed."""
     return RuntimeError("The loader was closed while it was being iterated.")
 
 
@@ -70,6 +105,7 @@ def warn(message: str) -> None:
 
 
 def without_passwords(text: str) -> str:
+    """Return ``text`` with asterisks for the passwords in its URLs and options."""
     return _PASSWORDS.sub(r"\1\2\3***", text)
 
 
@@ -87,6 +123,7 @@ def nearest_first(wanted: str, names: Iterable[str], *, most: int = 20) -> str:
 
 
 def missing_file(path: str, what: str = "No such file") -> FileNotFoundError:
+    """Return the error for a missing file, which lists similar names in its folder."""
     folder, name = os.path.split(path)
     with contextlib.suppress(OSError):
         what += f" (its folder has {nearest_first(name, os.listdir(folder)[:10_000], most=5)})"
@@ -107,6 +144,7 @@ def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
 
 
 def describe_bytes(count: float) -> str:
+    """Return a size for a message, such as "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"

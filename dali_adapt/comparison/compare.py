@@ -39,16 +39,43 @@ def compare(
     seconds: float = 5.0,
     step: TrainingStep | None = None,
 ) -> Comparison:
-    """Time a loader beside a baseline, in interleaved runs after a warm-up.
+    """Measure how fast a loader is beside a baseline, which by default is the best DataLoader.
+
+    Both are warmed up, and then timed in up to five alternating rounds. The loader's position and
+    `stats()`, the global random generators, and the attributes of a sampler or an ordinary Dataset
+    are restored afterwards. State that is nested more deeply in those objects is not restored.
 
     Args:
-        baseline: Anything that yields batches. By default it is the fastest of several DataLoaders
-            with the loader's data, order and transforms.
-        seconds: How long both are timed for, together. Choosing the baseline takes longer.
-        step: Called with each batch, for the speed end to end.
+        loader: A `DaliLoader`. With a `baseline`, it may be anything that yields batches and can
+            be iterated repeatedly.
+        baseline: Anything that yields batches and can be iterated repeatedly. Its tensors are
+            moved to the loader's device. None tries several DataLoaders with the loader's data,
+            order and transforms, and takes the fastest.
+        seconds: How long the two are timed for, together. Warming up and choosing the baseline
+            take extra time.
+        step: A function that is called with each batch, such as your training step. The speeds
+            then include it, and it is also timed alone. A real step trains your model meanwhile.
+            None times the loading alone.
 
-    The result has ``rows_per_second``, ``baseline_rows_per_second`` and ``speedup``. The loader's
-    position is left as it was.
+    Returns:
+        The two speeds and their ratio. Printing the result shows a table.
+
+    Raises:
+        TypeError: If an argument has the wrong type, `loader` or `baseline` is an iterator, or
+            `loader` is not a `DaliLoader` and has no `baseline`.
+        ValueError: If `seconds` is not positive, if no DataLoader can read the data, or if a
+            sampler or an `IterableDataset` holds an iterator, which timing would use up.
+
+    Examples:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from dali_adapt import DaliLoader, compare
+        >>> dataset = TensorDataset(torch.ones(1024, 16))
+        >>> result = compare(DaliLoader(dataset, 64), DataLoader(dataset, 64), seconds=0.1)
+        >>> result.baseline_name
+        'DataLoader (0 workers)'
+        >>> result.speedup > 0
+        True
     """
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)):
         raise TypeError(f"seconds must be a number, not {seconds!r}")
@@ -94,11 +121,12 @@ class Benchmark(contextlib.ExitStack):
             raise
 
     def result(self, seconds: float, step: TrainingStep | None) -> Comparison:
+        """Time both sides in alternating rounds, for ``seconds`` in all."""
         turns: dict[Runner, list[Timing]] = {self.ours: [], self.theirs: []}
         deadline = time.perf_counter() + 2 * seconds
         for number in range(_ROUNDS):
             self._progress("Timing both", 0.5 + number / _ROUNDS / 2)
-            for runner in list(turns)[:: -1 if number % 2 else 1]:
+            for runner in reversed(turns) if number % 2 else turns:
                 turns[runner].append(runner.turn(seconds / _ROUNDS / 2, step))
             if number + 1 >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
@@ -207,17 +235,47 @@ def _check(loader: Any, baseline: Any) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Report):
+    """The speeds of a loader and its baseline. `compare` returns it.
+
+    Printing the object shows a table and a verdict, in a notebook too. Rows are counted along the
+    first axis of a batch's first field, or by `batch_size` where that axis is longer.
+
+    Attributes:
+        rows_per_second: The speed of the loader.
+        baseline_rows_per_second: The speed of the baseline.
+        name: The loader's name, with its backend and device.
+        baseline_name: The baseline's name, with how it was set up.
+        round_speedups: The speedup in each round, which shows how much the measurement varies.
+        step_rows_per_second: The speed of `step` alone, on batches that are loaded already. No
+            loader can exceed it. It is None if `compare` had no `step`.
+        advice: The advice of the loader's `stats()` for the time that it was measured.
+        caveat: What the speeds leave out, such as the filling of a cache. It may be empty.
+
+    Examples:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from dali_adapt import DaliLoader, compare
+        >>> dataset = TensorDataset(torch.ones(1024, 16))
+        >>> result = compare(DaliLoader(dataset, 64), DataLoader(dataset, 64), seconds=0.1)
+        >>> print(result)  # doctest: +ELLIPSIS, +NORMALIZE_WHITESPACE
+        rows/s  speedup
+        DataLoader (0 workers) ... 1.00x
+        DaliLoader ...
+        Loading alone: ... times the baseline's speed, ...
+    """
+
     rows_per_second: float
     baseline_rows_per_second: float
-    name: str  # of the loader, with how it was set up
+    name: str
     baseline_name: str
     round_speedups: tuple[float, ...]
-    step_rows_per_second: float | None  # of the step alone, on batches that are already there
-    advice: str  # from the loader's stats() while it was timed
+    step_rows_per_second: float | None
+    advice: str
     caveat: str
 
     @property
     def speedup(self) -> float:
+        """The loader's speed divided by the baseline's. Above 1, the loader is faster."""
         return self.rows_per_second / self.baseline_rows_per_second
 
     def _table(self) -> list[tuple[str, ...]]:

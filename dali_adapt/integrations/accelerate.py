@@ -28,28 +28,42 @@ __all__ = ["prepare"]
 _prepared_counts: weakref.WeakKeyDictionary[Accelerator, int] = weakref.WeakKeyDictionary()
 
 
-def prepare(accelerator: Accelerator, loader: DaliLoader) -> PreparedLoader:
-    """Do for a DaliLoader what ``accelerator.prepare`` does for a DataLoader.
+def prepare(accelerator: Accelerator, loader: DaliLoader | PreparedLoader) -> PreparedLoader:
+    """Do for a DaliLoader what `accelerator.prepare` does for a DataLoader.
 
-    The result is split over the processes, and its batches are on ``accelerator.device``.
-    ``save_state`` and ``load_state`` save and restore its position. ``accumulate`` steps at the end
-    of its epochs, ``gather_for_metrics`` gives each row once, and ``skip_first_batches`` keeps its
-    transforms. Call this on every process.
+    Call it on every process, and pass models and optimizers to `accelerator.prepare` as usual.
+    Prepare loaders in the same order in each run, and before `accelerator.load_state`.
+
+    The result is split over the processes, and its batches are on `accelerator.device` unless the
+    loader was given a `device`. `save_state` and `load_state` save and restore its position.
+    `accumulate` steps at the end of each epoch, `gather_for_metrics` gives each row once, and
+    `skip_first_batches` keeps the transforms.
 
     Args:
-        accelerator: The program's Accelerator.
-        loader: It is left as it is. With ``shard=False``, a DistributedSampler or a stream that is
-            split by node, its rows are not split again.
+        accelerator: The program's `Accelerator`. Its `split_batches` and `even_batches` apply.
+        loader: The loader, which is copied and not changed. Its rows are not split again if it has
+            `shard=False`, or a sampler or `IterableDataset` that splits the rows itself, such as a
+            `DistributedSampler`. Any other `IterableDataset` must give the same samples on every
+            process.
 
     Returns:
-        A loader with the members of a DaliLoader.
+        A loader with the members of a `DaliLoader`. A loader that is prepared already is returned
+        as it is.
 
     Raises:
-        TypeError: If ``loader`` is not a DaliLoader.
-        ValueError: If ``split_batches`` is set and the batch size does not divide evenly.
+        TypeError: If `loader` is not a `DaliLoader`.
+        ValueError: If `split_batches` is set, and the batch size is not a multiple of the number
+            of processes.
 
-    Example:
-        >>> loader = prepare(accelerator, DaliLoader(source, 64, shuffle=True))
+    Examples:
+        >>> import numpy as np
+        >>> from accelerate import Accelerator
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt.integrations.accelerate import prepare
+        >>> accelerator = Accelerator()
+        >>> loader = prepare(accelerator, DaliLoader(ArraySource(np.arange(6)), 4))
+        >>> [accelerator.gather_for_metrics(batch).tolist() for batch in loader]
+        [[0, 1, 2, 3], [4, 5]]
     """
     if isinstance(loader, PreparedLoader):
         return loader
@@ -59,8 +73,9 @@ def prepare(accelerator: Accelerator, loader: DaliLoader) -> PreparedLoader:
             "and DataLoaders to accelerator.prepare."
         )
     prepared = PreparedLoader(sharded(accelerator, loader))
-    name = f"dali_loader_{_prepared_counts.get(accelerator, 0)}"
-    _prepared_counts[accelerator] = _prepared_counts.get(accelerator, 0) + 1
+    number = _prepared_counts.get(accelerator, 0)
+    _prepared_counts[accelerator] = number + 1
+    name = f"dali_loader_{number}"
     # Registered objects are saved by the first process only, and a stream's state may differ.
     alive, rank = weakref.ref(prepared), accelerator.process_index
     accelerator.register_save_state_pre_hook(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,29 @@ from accelerate.state import GradientState
 from accelerate.utils import find_batch_size, gather_object
 
 from ..errors import warn
+from ..loader.attributes import SETTABLE
 from ..loader.facades import SamplerFacade
-from ..loader.loader import AS_GIVEN, DaliLoader
+from ..loader.loader import DaliLoader
 from .skipping import Cursor, EmptySteps, WithoutRows, rebuilt_error
 
 _END = object()
 
 
 class PreparedLoader:
-    """What ``prepare`` returns. Members that it does not have are those of its DaliLoader."""
+    """A DaliLoader that works with Accelerate. `prepare` returns it.
+
+    Iterate over it as over any loader. Besides the members listed here, it has those of its
+    `DaliLoader`, such as `stats`, `explain`, `close`, `device` and `batch_size`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from accelerate import Accelerator
+        >>> from dali_adapt import ArraySource, DaliLoader
+        >>> from dali_adapt.integrations.accelerate import prepare
+        >>> loader = prepare(Accelerator(), DaliLoader(ArraySource(np.arange(10)), 4))
+        >>> len(loader), loader.total_batch_size
+        (3, 4)
+    """
 
     # Accelerate reads these two while the loader is being iterated.
     end_of_dataloader = False
@@ -47,13 +61,18 @@ class PreparedLoader:
         return getattr(self._loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in AS_GIVEN:
+        if name in SETTABLE:
             setattr(self._loader, name, value)
         else:
             super().__setattr__(name, value)
 
     @property
     def dataset(self) -> Any:
+        """The loader's dataset.
+
+        An `IterableDataset`, or an ordinary Dataset with `__getitems__`, comes in a thin wrapper
+        that passes on its attributes. Accelerate's `skip_first_batches` needs that.
+        """
         loader = self._loader
         by_row = not (hasattr(loader.dataset, "__getitems__") or loader._is_stream)
         if by_row or loader._snapshot().reader is not None:
@@ -62,20 +81,30 @@ class PreparedLoader:
 
     @property
     def sampler(self) -> SamplerFacade:
+        """An object that stands for this process's rows, with a length and `set_epoch`."""
         return SamplerFacade(self._loader)
 
     @property
     def batch_sampler(self) -> EmptySteps:
+        """An object with a length, which only Accelerate's `skip_first_batches` may iterate."""
         return EmptySteps(self)
 
-    def collate_fn(self, no_rows: Any) -> Any:
+    def collate_fn(self, no_rows: Sized) -> Any:
+        """Return the next batch to the DataLoader that `skip_first_batches` has built.
+
+        Args:
+            no_rows: The empty list of samples which that DataLoader passes.
+
+        Raises:
+            TypeError: If anything else calls this method.
+        """
         if self._cursor is None or len(no_rows):
             raise rebuilt_error()
         return self._cursor.next_batch()
 
     @property
     def total_batch_size(self) -> int:
-        """The rows of one step, over all processes."""
+        """The number of rows per step, summed over all processes."""
         settings = self._loader._settings
         return settings.step_size * settings.current_shard().world_size
 
@@ -95,22 +124,35 @@ class PreparedLoader:
         return f"prepared {self._loader!r}"
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration epoch ``epoch``."""
+        """Choose which epoch the next iteration is, as `DaliLoader.set_epoch` does.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+        """
         coming = self._loader._tracker.coming().epoch
         if self._epoch_offset is None:
             self._epoch_offset = coming - epoch
-        self._loader.set_epoch(epoch := epoch + self._epoch_offset)
+        epoch += self._epoch_offset
+        self._loader.set_epoch(epoch)
         if epoch != coming or not self._steps_to_discard:
             self._state, self._steps_to_discard = None, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch that the loop has got."""
+        """Return the position after the last batch that your loop has got, as a small dict."""
         return self._loader.state_dict() if self._state is None else dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on where ``state`` was saved.
+        """Make the next iteration continue where `state` was saved.
 
-        A stream that has no ``state_dict`` of its own is read again up to there.
+        An `IterableDataset` that has no `state_dict` method is read again up to that position.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            DataError: If the state was saved from other data.
+            ValueError: If the state is damaged, or was saved in the middle of an epoch that had
+                another order.
         """
         settings, steps = self._loader._settings, 0
         if self._loader._is_stream and "own" not in state and len(state.get("deals", ())) == 1:

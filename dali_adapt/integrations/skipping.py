@@ -55,7 +55,8 @@ class EmptySteps:
         """One more than there are batches, in which the loader finds its end."""
         count = None if self._prepared._loader._is_stream else size_of(self)
         cursor = Cursor(self._prepared._batches_from)
-        for cursor.step in itertools.count() if count is None else range(count + 1):
+        for step in itertools.count() if count is None else range(count + 1):
+            cursor.step = step
             self._prepared._cursor = cursor
             try:
                 yield []

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 from urllib.parse import quote
 
 import torch
-from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import Dataset, IterableDataset, RandomSampler, SequentialSampler
 
 from ..errors import MissingExtraError
 from ..loader import DaliLoader
+from ..loader.arguments import Indexable
 from ..rows.nested import is_text
 from ..sources.wrappers import ordinary_parts
 
@@ -31,25 +32,49 @@ _ORDER_OPTIONS = ("shuffle", "sampler", "batch_sampler")
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """``transformers.Trainer``, which trains, evaluates and predicts through a DaliLoader.
+    """A `transformers.Trainer` that trains, evaluates and predicts through a `DaliLoader`.
 
-    The batch sizes, the seed, the ``dataloader_*`` settings and the ``data_collator`` are taken
-    from the Trainer's own arguments. A checkpoint holds the loader's position.
+    The batch sizes, the seed, the sampling strategy, `dataloader_drop_last` and the workers'
+    settings come from `TrainingArguments`. A checkpoint holds the loader's position.
+
+    Give a source its fields as a dict whose keys are the names of the model's arguments. With the
+    default collator, a source is read many rows at a time. Any other `data_collator` gets a list
+    of samples before `transform` runs, which costs Python time per row.
 
     Args:
-        loader_options: More arguments for each DaliLoader, such as ``transform`` or ``cache``.
-            ``shuffle``, ``sampler`` and ``batch_sampler`` apply to training only.
+        *args: The positional arguments of `transformers.Trainer`.
+        loader_options: More arguments for each `DaliLoader`, such as `transform` or `cache`.
+            `shuffle`, `sampler` and `batch_sampler` apply to training only, and the others also to
+            evaluation and prediction. A `cache_key` names the cache of the training set; that of
+            `eval_dataset` is `KEY.eval`, or `KEY.eval.NAME` for each dataset of a dict.
+            `{"collate_fn": None}` leaves the collator out.
+        **kwargs: The keyword arguments of `transformers.Trainer`.
 
     Raises:
-        ValueError: If ``loader_options`` has a ``batch_size``, which TrainingArguments sets.
+        ValueError: If `loader_options` has a `batch_size`. Set that in `TrainingArguments`.
 
-    Example:
-        >>> options = {"transform": {"input_ids": T.Pad()}}
-        >>> Trainer(model, arguments, train_dataset=source, loader_options=options).train()
+    Examples:
+        >>> import transformers
+        >>> from dali_adapt import ArraySource
+        >>> from dali_adapt import transforms as T
+        >>> from dali_adapt.integrations.transformers import Trainer
+        >>> source = ArraySource({"input_ids": [[5, 6, 7], [8, 9]] * 8, "labels": [0, 1] * 8})
+        >>> config = transformers.BertConfig(
+        ...     vocab_size=10, hidden_size=12, intermediate_size=8, num_hidden_layers=1
+        ... )
+        >>> trainer = Trainer(
+        ...     transformers.BertForSequenceClassification(config),
+        ...     transformers.TrainingArguments("run", max_steps=2, use_cpu=True, report_to="none"),
+        ...     train_dataset=source,
+        ...     loader_options={"transform": {"input_ids": T.Pad()}},
+        ... )
+        >>> trainer.train().global_step  # doctest: +ELLIPSIS
+        {'train_runtime': ...}
+        2
     """
 
     def __init__(
-        self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self, *args: object, loader_options: Mapping[str, Any] | None = None, **kwargs: object
     ) -> None:
         self._loader_options = dict(loader_options or {})
         if "batch_size" in self._loader_options:
@@ -62,7 +87,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._eval_loaders: dict[str | None, tuple[Any, PreparedLoader]] = {}
         super().__init__(*args, **kwargs)
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> PreparedLoader:
+        """Return a new loader for `train_dataset`.
+
+        Raises:
+            ValueError: If the Trainer has no `train_dataset`.
+        """
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset. Pass one to the Trainer.")
         order = {k: v for k, v in self._loader_options.items() if k in _ORDER_OPTIONS}
@@ -71,14 +101,39 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             options.update(batch_size=1, drop_last=False)
         return self._loader(self.train_dataset, options)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
+    def set_initial_training_values(
+        self, args: transformers.TrainingArguments, dataloader: Iterable[Any], *rest: object
+    ) -> tuple[Any, ...]:
+        """Note which loader training uses, and count the steps. The Trainer calls this method.
+
+        Args:
+            args: The Trainer's `TrainingArguments`.
+            dataloader: The training loader, whose position checkpoints are to hold.
+            *rest: Any further arguments of the method in `transformers.Trainer`.
+
+        Returns:
+            What the method of `transformers.Trainer` returns.
+        """
         # This is the loader that training uses, whoever else calls or overrides the method above.
         self._train_loader = dataloader if isinstance(dataloader, PreparedLoader) else None
         self._is_restored = False
-        return super().set_initial_training_values(args, dataloader, *rest)
+        values: tuple[Any, ...] = super().set_initial_training_values(args, dataloader, *rest)
+        return values
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """The loaders of the Trainer's own datasets are kept, and with them their caches."""
+    def get_eval_dataloader(
+        self, eval_dataset: str | Dataset[Any] | Indexable | None = None
+    ) -> PreparedLoader:
+        """Return a loader for evaluation.
+
+        The loaders of the Trainer's own datasets are kept between calls, and so are their caches.
+
+        Args:
+            eval_dataset: A dataset, or a key of the Trainer's `eval_dataset` if that is a dict.
+                None is the Trainer's `eval_dataset`.
+
+        Raises:
+            ValueError: If there is no dataset to evaluate.
+        """
         name = eval_dataset if isinstance(eval_dataset, str) else None
         own: Any = self.eval_dataset
         own = own if name is None else own[name]
@@ -90,15 +145,31 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._eval_loaders[name] = own, self.get_test_dataloader(own)
         return self._eval_loaders[name][1]
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
+    def get_test_dataloader(self, test_dataset: Dataset[Any] | Indexable) -> PreparedLoader:
+        """Return a new loader for prediction or evaluation.
+
+        To augment only in training, override this method to return
+        `prepare(self.accelerator, DaliLoader(...))` with other transforms.
+
+        Args:
+            test_dataset: A source or any other Dataset.
+        """
         options = {"batch_size": self.args.eval_batch_size}
         return self._loader(test_dataset, {**options, "cache_key": self._eval_key(test_dataset)})
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: Iterable[Any], num_batches: int) -> Iterable[Any]:
+        """Return the loader for the rest of a resumed epoch. The Trainer calls this method.
+
+        Args:
+            dataloader: The training loader.
+            num_batches: The number of batches to skip, unless the checkpoint has restored the
+                loader's position already.
+        """
         if not self._is_restored:
-            return super().get_resumed_dataloader(dataloader, num_batches)
+            skipping: Iterable[Any] = super().get_resumed_dataloader(dataloader, num_batches)
+            return skipping
         # Over a stream with no length, the Trainer takes all steps so far for those of epoch 0.
-        dataloader._epoch_offset = None
+        cast(PreparedLoader, dataloader)._epoch_offset = None
         return dataloader
 
     def _save_rng_state(self, output_dir: str) -> None:

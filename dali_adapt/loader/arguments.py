@@ -1,4 +1,4 @@
-"""Checks of the loader's arguments."""
+"""The types and checks of the loader's arguments."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -27,6 +27,12 @@ from ..transforms.binding import per_sample_steps
 _SIZE = re.compile(
     r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A
 )
+
+
+class Indexable(Protocol):
+    """What serves as a Dataset without being one, such as a list or a Hugging Face dataset."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 def byte_count(name: str, value: Any) -> int:

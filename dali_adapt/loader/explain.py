@@ -1,5 +1,7 @@
-"""``loader.explain()``: how each field is read and transformed, and in what order. It reads no rows
-beyond the few that sizes are judged from."""
+"""The text of ``loader.explain()``: how each field is read and transformed, and in what order.
+
+It reads no rows beyond the few that sizes are judged from.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,6 @@ from ..engines.settings import Settings
 from ..engines.uploads import FEWEST_BATCHES
 from ..errors import describe_bytes
 from ..kernels.library import loading_problem
-from ..order.sharding import current_shard
 from ..rows.dtypes import RowType
 from ..runtime.formatting import counted, printable
 from ..sources.readers.base import Reader
@@ -61,7 +62,7 @@ def explanation(
         lines.append(f"GPU memory: {_device_memory(snapshot, settings, choice)}")
     if problem := loading_problem():
         lines.append(f"Kernels: NumPy does their work, since they cannot be loaded ({problem})")
-    if (shard := current_shard(settings.shard, settings.remainder)).world_size > 1:
+    if (shard := settings.current_shard()).world_size > 1:
         ranks = f"rank {shard.rank} of {shard.world_size}, with remainder={shard.remainder!r}"
         lines.append(f"Shard: {ranks}")
     return "\n".join(map(printable, lines))
@@ -151,9 +152,11 @@ def _stages(
 ) -> Sequence[Stage]:
     """The plan that the backend will make for such rows."""
     kind = kind or assumed_type(chain)
-    there = caches_on_device(settings, choice) and suits_the_device(chain, kind, clips)
-    there = starts_on_the_gpu(chain, choice.placement) if sparse else there
-    return make_plan(choice.placement, chain, kind, there).stages
+    if sparse:
+        on_device = starts_on_the_gpu(chain, choice.placement)
+    else:
+        on_device = caches_on_device(settings, choice) and suits_the_device(chain, kind, clips)
+    return make_plan(choice.placement, chain, kind, on_device).stages
 
 
 def _order(snapshot: DatasetSnapshot, settings: Settings) -> str:

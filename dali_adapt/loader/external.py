@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import threading
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from ..errors import DataError, warn, whole_number
 from ..order.position import Epoch, Position
@@ -23,31 +24,43 @@ from .loader import DaliLoader
 from .snapshot import DatasetSnapshot
 
 
+class BatchInfo(Protocol):
+    """What DALI passes to a callback that has `batch_info=True`."""
+
+    iteration: int
+    epoch_idx: int
+
+
 class ExternalSource(Pickled):
-    """A callback for DALI's ``fn.external_source(..., batch=True, batch_info=True)``.
+    """Make a source the input of a DALI pipeline that you write yourself.
 
-    At each iteration of each epoch it gives the rows that a DaliLoader with the same arguments
-    gives, as a list with an entry for each field. An entry is a NumPy array. For variable-length
-    rows it is a list of arrays, and for text and bytes a list of uint8 arrays, the text in UTF-8.
+    Pass it to `fn.external_source` with `batch=True` and `batch_info=True`. At each iteration of
+    each epoch, it gives the rows that a `DaliLoader` with the same arguments gives. The pipeline
+    gets one output per field. A sample of strings or bytes is a uint8 array, with strings in UTF-8.
 
-    A batch depends on nothing but the iteration and the epoch. So the callback works with
-    ``parallel=True``, and with DALI's checkpoints.
+    A batch depends only on its iteration and its epoch. So the callback also works with
+    `parallel=True` and with DALI's checkpoints.
 
     Args:
-        source: A source, or a Subset, ConcatDataset or StackDataset of sources.
-        batch_size: The rows in a batch. The pipeline's own batch size must be at least that.
-        shuffle: Whether each epoch has an order of its own.
-        seed: Fixes the order. All ranks need the same, and so does a run that resumes.
-        drop_last: Whether to leave out an epoch's last batch if it is short.
-        shard: ``(rank, world_size)``, or True for those of the torch.distributed group, which has
-            to be up by now.
-        remainder: As for DaliLoader: ``"pad"``, ``"drop"`` or ``"keep"``.
-        memory_limit: The bound on decoded rows and buffers, in each process that calls it.
+        source: A source, or a `Subset`, `ConcatDataset` or `StackDataset` of sources.
+        batch_size: The number of rows per batch. The pipeline's batch size must be at least that.
+        shuffle: Whether each epoch has a new random order.
+        seed: Fixes the order. All ranks need the same seed, and so does a run that resumes.
+        drop_last: Whether to leave out the last batch of an epoch if it is short.
+        shard: `(rank, world_size)` gives this process its part of each epoch. True takes those two
+            numbers from the `torch.distributed` group, which must be running already. False gives
+            all rows.
+        remainder: What `shard` does if the rows do not divide evenly: `"pad"` repeats rows,
+            `"drop"` drops rows, and `"keep"` lets ranks differ by one batch.
+        memory_limit: The most memory for decoded rows and buffers, in each process that calls the
+            callback, as bytes or as a string such as `"500MB"`.
 
     Raises:
-        TypeError: If ``source`` is an ordinary Dataset, or has a field that DALI has no type for.
+        TypeError: If `source` is an ordinary Dataset, or has a field that DALI cannot take: complex
+            or bfloat16 numbers, or several strings or variable-length rows per sample.
+        ValueError: If an argument has a wrong value.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from nvidia.dali import fn, pipeline_def
         >>> from dali_adapt import ArraySource, ExternalSource
@@ -64,7 +77,7 @@ class ExternalSource(Pickled):
 
     def __init__(
         self,
-        source: Any,
+        source: Dataset[Any],
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -101,18 +114,31 @@ class ExternalSource(Pickled):
 
     @property
     def num_outputs(self) -> int:
-        """The number of fields, for the argument of that name of ``fn.external_source``."""
+        """The number of fields. Pass it to `fn.external_source` as `num_outputs`."""
         reader = self._loader._snapshot().reader
         assert reader is not None
         return len(reader.fields)
 
     @property
     def steps(self) -> int:
-        """This rank's batches in an epoch. Any later iteration raises StopIteration."""
+        """The number of batches that this rank gets per epoch."""
         return len(self._loader)
 
-    def __call__(self, batch_info: Any) -> list[Any]:
-        """The batch at the ``iteration`` and the ``epoch_idx`` of DALI's ``BatchInfo``."""
+    def __call__(self, batch_info: BatchInfo) -> list[Any]:
+        """Return one batch. DALI calls this method.
+
+        Args:
+            batch_info: DALI's `BatchInfo`, whose `iteration` and `epoch_idx` choose the batch.
+
+        Returns:
+            A list with one entry per field. An entry is a NumPy array, or a list of arrays for
+            variable-length rows, strings and bytes.
+
+        Raises:
+            StopIteration: If `iteration` is `steps` or more, which ends DALI's epoch.
+            TypeError: If `fn.external_source` was not given `batch=True` and `batch_info=True`.
+            DataError: If a row cannot be read, or a string is missing and the source has no `fill`.
+        """
         if hasattr(batch_info, "idx_in_batch") or not hasattr(batch_info, "epoch_idx"):
             raise TypeError(
                 "An ExternalSource gives whole batches, and needs to know their epoch. Pass "

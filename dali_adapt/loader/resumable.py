@@ -20,7 +20,7 @@ from .snapshot import DatasetSnapshot, has_stack
 
 
 class Resumable(Pickled):
-    """The half of DaliLoader that does no reading."""
+    """The part of DaliLoader that keeps its position and does no reading."""
 
     _dataset: Any
     _is_stream: bool
@@ -44,10 +44,25 @@ class Resumable(Pickled):
         super().__setstate__(state)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loader's position, as a small JSON-compatible dict that all ranks agree on.
+        """Return the loader's position, to be saved in a checkpoint.
 
-        If the sampler or IterableDataset has a ``state_dict`` of its own, the result holds that
-        too. It may then differ between ranks, unless ``shard`` splits the epoch.
+        The position is that of the iterator which gave a batch last, so evaluate through a loader
+        of its own.
+
+        Returns:
+            A small JSON-compatible dict that includes the seed. It is the same on all ranks after
+            the same number of steps. If the sampler or `IterableDataset` has a `state_dict` method,
+            the dict holds that state too. It may then differ between ranks, unless `shard` splits
+            the epoch.
+
+        Examples:
+            >>> import json
+            >>> import numpy as np
+            >>> from dali_adapt import ArraySource, DaliLoader
+            >>> loader = DaliLoader(ArraySource(np.arange(6)), 2, shuffle=True)
+            >>> state = loader.state_dict()
+            >>> json.loads(json.dumps(state)) == state
+            True
         """
         position = self._tracker.now()
         if position.splits and self._tracker.latest and self._begun is not None:
@@ -65,11 +80,36 @@ class Resumable(Pickled):
         return State(seed, position, *identity, order, sampler_epoch, own, self._cycles).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on where ``state`` was saved.
+        """Make the next iteration continue where `state` was saved.
+
+        The loader then gives exactly the batches that would have come, without reading the earlier
+        ones. With another batch size or number of ranks, the rest of the epoch is the rows that
+        were not yet delivered. A sampler's indices are replayed and skipped, which needs the same
+        batch size and number of ranks.
+
+        With `in_order=False`, or for an `IterableDataset` that has no `state_dict` method, the
+        saved epoch starts again from its first batch, with a `LoaderWarning`.
+
+        Args:
+            state: A result of `state_dict`. An empty dict changes nothing.
 
         Raises:
+            TypeError: If `state` is not a dict.
             DataError: If the state was saved from other data.
-            ValueError: If it was saved within an epoch that had another order, or is damaged.
+            ValueError: If the state is damaged, or was saved in the middle of an epoch that had
+                another order, such as with another value of `shuffle`.
+
+        Examples:
+            >>> import numpy as np
+            >>> from dali_adapt import ArraySource, DaliLoader
+            >>> source = ArraySource(np.arange(6))
+            >>> loader = DaliLoader(source, 2)
+            >>> next(iter(loader)).tolist()
+            [0, 1]
+            >>> resumed = DaliLoader(source, 2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch.tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
         """
         if isinstance(state, Mapping) and not state:
             return

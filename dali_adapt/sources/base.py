@@ -7,9 +7,10 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ..errors import DataError, nearest_first
@@ -23,44 +24,130 @@ from ..rows.ranges import checked_rows, edges_of, storage_order
 from ..rows.slab import Rows, as_batch, as_rows, concatenate
 from ..runtime.allowance import allowance, bytes_left, reserve
 from ..runtime.meter import BYTES_READ, READ, count, timed
+from .argument_types import Index, Integers
 from .readers.base import ReadContext, Reader
 from .readers.columns import NamedReader
 
 _UNSIZED_ROWS_AT_ONCE = 1024  # of a subclass, whose rows only its read() can tell the size of
 
+_Value = TypeVar("_Value")
 
-class _Default:
+
+class _Default(Generic[_Value]):
     """A property that a subclass may replace with an attribute of its own, as ``self.fields``."""
 
-    def __init__(self, getter: Callable[[Any], Any]) -> None:
+    def __init__(self, getter: Callable[[Any], _Value]) -> None:
         self._getter, self.__doc__ = getter, getter.__doc__
+        self._shown = property(getter)  # so that help() lists it among the properties
 
-    def __get__(self, source: Any, owner: type | None = None) -> Any:
-        return self if source is None else self._getter(source)
+    @overload
+    def __get__(self, source: None, owner: type | None = None) -> property: ...
+
+    @overload
+    def __get__(self, source: Source, owner: type | None = None) -> _Value: ...
+
+    def __get__(self, source: Source | None, owner: type | None = None) -> _Value | property:
+        return self._shown if source is None else self._getter(source)
 
 
 class Source(Pickled, Dataset[Any], ABC):
-    """Data that is read many rows at a time. A source is a map-style torch Dataset too.
+    """The base class of all sources: data that is read many rows at a time.
 
-    For a new format, subclass it: pass ``fields`` to ``super().__init__``, and supply ``__len__``
-    and a thread-safe ``read``.
+    A row is one sample, and a field is one of its values, such as the image or the label. A
+    segment is a run of related rows, such as one file or one episode. Every source is also a
+    map-style torch Dataset. `Subset`, `ConcatDataset`, `StackDataset` and `random_split` work on
+    it, and `DaliLoader` still reads whole batches through them.
+
+    To read a format of your own, subclass `Source`. Pass `fields` to `super().__init__`, and
+    define `__len__` and a thread-safe `read`. Override `segments` if the data has several.
+
+    Args:
+        fields: The names to read, which also give a batch its form. With `"x"` the batch is that
+            field. With `["x", "y"]` it is a list, and with `{"pixels": "x", "labels": "y"}` a dict
+            with those keys. A list within the list or dict, as in `[["a", "b"], "y"]`, makes one
+            field of several names, stacked along a new last axis.
+
+    Raises:
+        TypeError: If `fields` has none of these forms.
+        ValueError: If `fields` is empty.
+
+    Examples:
+        >>> from dali_adapt import DaliLoader, Source
+        >>> class Squares(Source):
+        ...     def __init__(self):
+        ...         super().__init__(["number", "square"])
+        ...
+        ...     def __len__(self):
+        ...         return 1000
+        ...
+        ...     def read(self, rows, names):
+        ...         return {"number": rows, "square": rows**2}
+        >>> with DaliLoader(Squares(), batch_size=4, device="cpu") as loader:
+        ...     next(iter(loader))
+        [tensor([0, 1, 2, 3]), tensor([0, 1, 4, 9])]
     """
 
     def __init__(self, fields: FieldsArgument) -> None:
         self._source_fields = Fields.parse(fields).as_argument()
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Return the number of rows, which is the number of samples."""
 
     @abstractmethod
-    def read(self, rows: np.ndarray, names: Sequence[str]) -> Mapping[str, Any]:
-        """Return, for each of ``names``, an array or a list with one entry for each of ``rows``.
+    def read(self, rows: NDArray[np.int64], names: Sequence[str]) -> Mapping[str, Any]:
+        """Read some fields of some rows. A subclass must define this method.
 
-        The loader passes distinct int64 rows in ascending order, and copies what it gets.
+        The loader calls it from several threads at once. It checks and copies the result, so the
+        method may return views of its own data.
+
+        Args:
+            rows: The row numbers, as an int64 array. They are distinct and in ascending order.
+            names: The names to read, which are some or all of those in `fields`.
+
+        Returns:
+            A dict from each name to an array, tensor or list with one entry per row, in the order
+            of `rows`. Strings, bytes and rows of differing lengths go in a list. If a name is
+            absent or has the wrong number of entries, the loader raises `DataError`.
+
+        Examples:
+            >>> from dali_adapt import Source
+            >>> class Words(Source):
+            ...     words = ["tea", "jam", "rye"]
+            ...
+            ...     def __len__(self):
+            ...         return len(self.words)
+            ...
+            ...     def read(self, rows, names):
+            ...         return {"word": [self.words[row] for row in rows]}
+            >>> Words("word")[[2, 0]]
+            ['rye', 'tea']
         """
 
-    def __getitem__(self, index: Any) -> Any:
-        """A sample for a row number; a batch for a list, an array or a slice of them."""
+    def __getitem__(self, index: Index) -> Any:
+        """Read one sample, or a batch of samples.
+
+        Args:
+            index: A row number for one sample. A list, range, array, tensor or slice of row numbers
+                gives a batch, in that order. Negative numbers count from the end.
+
+        Returns:
+            One value, a list or a dict, as `fields` has it. Numbers come as tensors on the CPU. In
+            a batch, strings and bytes come as lists.
+
+        Raises:
+            IndexError: If a row number is out of range. The exception is a `DataError` too.
+            TypeError: If `index` holds anything but integers, such as a boolean mask.
+            DataError: If a row cannot be read, or if the rows of a batch differ in shape.
+
+        Examples:
+            >>> from dali_adapt import ArraySource
+            >>> source = ArraySource({"word": ["tea", "jam", "rye"], "price": [5, 7, 9]})
+            >>> source[1]
+            {'word': 'jam', 'price': tensor(7)}
+            >>> source[[2, 0]]
+            {'word': ['rye', 'tea'], 'price': tensor([9, 5])}
+        """
         reader = self._reader()
         if isinstance(index, slice):
             index = range(reader.length)[index]
@@ -70,7 +157,26 @@ class Source(Pickled, Dataset[Any], ABC):
         return reader.fields.arrange([value[0] for value in values] if single else values)
 
     def column(self, name: str | int) -> Any:
-        """One whole field: a tensor, or a list for text and for rows of differing lengths."""
+        """Read one field of all rows into memory, such as the labels for class weights or folds.
+
+        Args:
+            name: The field's name, its key in a dict batch, or its position in the batch. One of
+                the names within a stacked field works too.
+
+        Returns:
+            A tensor with one entry per row. Strings, bytes and rows of differing shapes come as a
+            list instead.
+
+        Raises:
+            ValueError: If the source has no such field.
+            DataError: If a row cannot be read.
+
+        Examples:
+            >>> from dali_adapt import ArraySource
+            >>> source = ArraySource({"size": [0.5, 1.5, 2.5], "label": [0, 1, 1]})
+            >>> source.column("label").bincount()
+            tensor([1, 2])
+        """
         reader = self._reader()
         rows = np.arange(reader.length)
         if name in reader.fields.keys or name not in reader.fields.names():
@@ -83,17 +189,49 @@ class Source(Pickled, Dataset[Any], ABC):
 
     @property
     def segments(self) -> list[range]:
-        """The row ranges of the source's files, groups or series."""
+        """The range of row numbers of each segment, in order.
+
+        A segment is an HDF5 file or group, a video file, or a run of rows with equal values in the
+        `segment_by` column. Other data is one segment. A subclass may override this property with
+        ranges that follow one another from row 0 to the last row.
+
+        Examples:
+            >>> import pyarrow as pa
+            >>> from dali_adapt import TableSource
+            >>> table = pa.table({"user": ["ada", "ada", "bo"], "price": [5, 7, 9]})
+            >>> TableSource(table, "price", segment_by="user").segments
+            [range(0, 2), range(2, 3)]
+        """
         return [range(start, stop) for start, stop in pairwise(self._segment_edges().tolist())]
 
     @_Default
     def fields(self) -> Any:
-        """What was asked for: a name, or a list or dict of names."""
+        """The `fields` that the source was made with: a name, or a list or dict of names.
+
+        Examples:
+            >>> import pyarrow as pa
+            >>> from dali_adapt import TableSource
+            >>> table = pa.table({"size": [0.5, 1.5], "price": [5, 7]})
+            >>> TableSource(table, {"x": "size", "y": "price"}).fields
+            {'x': 'size', 'y': 'price'}
+        """
         return self._fields().as_argument()
 
     @_Default
     def segment_names(self) -> list[Any]:
-        """For each of ``segments``, its file and group or its ``segment_by`` value, or None."""
+        """The name of each segment, in the order of `segments`.
+
+        A name is a tuple of the file's path and the group for HDF5, the file's path for a video,
+        and the `segment_by` value for a table or a database. A segment with no name has None. The
+        field `"#segment"` is an index into this list.
+
+        Examples:
+            >>> import pyarrow as pa
+            >>> from dali_adapt import TableSource
+            >>> table = pa.table({"user": ["ada", "ada", "bo"], "price": [5, 7, 9]})
+            >>> TableSource(table, "price", segment_by="user").segment_names
+            ['ada', 'bo']
+        """
         if isinstance(self, BuiltInSource) and type(self).segments is Source.segments:
             return self._own_reader().segment_names()
         return [None] * len(self.segments)
@@ -122,7 +260,7 @@ class BuiltInSource(Source):
 
     @abstractmethod
     def _new_reader(self) -> Reader:
-        """From the source's attributes alone, so that an unpickled source can make one."""
+        """Make a reader from the attributes alone, so that an unpickled source can too."""
 
     def _own_reader(self) -> Reader:
         if self._source_reader is None or not self._source_reader.is_current():
@@ -131,10 +269,35 @@ class BuiltInSource(Source):
         return self._source_reader
 
     def __len__(self) -> int:
+        """Return the number of rows, which is the number of samples."""
         return self._own_reader().length
 
-    def read(self, rows: Any, names: Sequence[str]) -> dict[str, Any]:
-        """Return named fields of any rows, as arrays; text and variable-length rows as lists."""
+    def read(self, rows: Integers, names: Sequence[str]) -> dict[str, Any]:
+        """Read some fields of some rows, as NumPy arrays.
+
+        A subclass may override this method and call `super().read(rows, names)`, to change the
+        values on their way to the loader.
+
+        Args:
+            rows: The row numbers, as a list, range, array or tensor. They may be in any order and
+                may repeat. Negative numbers count from the end.
+            names: The names to read, which are some or all of those in `fields`.
+
+        Returns:
+            A dict from each name to an array with one entry per row. Strings, bytes and
+            variable-length rows come as lists, and bfloat16 values as a tensor.
+
+        Raises:
+            ValueError: If a name is not among those in `fields`.
+            IndexError: If a row number is out of range. The exception is a `DataError` too.
+            DataError: If a row cannot be read.
+
+        Examples:
+            >>> from dali_adapt import ArraySource
+            >>> source = ArraySource({"word": ["tea", "jam", "rye"], "price": [5, 7, 9]})
+            >>> source.read([2, 0], ["price"])
+            {'price': array([9, 5])}
+        """
         reader = self._own_reader()
         rows = checked_rows(rows, reader.length, "read()")
         for name in set(names).difference(reader.fields.names()):
@@ -185,13 +348,12 @@ class SubclassReader(NamedReader):
     def fetch_named(
         self, rows: np.ndarray, names: Sequence[str], context: ReadContext
     ) -> dict[str, Rows]:
+        """Read the distinct rows in ascending order, and return them in the order asked for."""
         distinct, restore = storage_order(rows)
-        cuts = range(_UNSIZED_ROWS_AT_ONCE, len(distinct), _UNSIZED_ROWS_AT_ONCE)
-        in_pieces = self._sizes_vary and not self._is_read_whole and bytes_left() < math.inf
-        pieces = [
-            self._read(some, names, context)
-            for some in np.split(distinct, cuts if in_pieces else 1)
-        ]
+        cuts = range(0)
+        if self._sizes_vary and not self._is_read_whole and bytes_left() < math.inf:
+            cuts = range(_UNSIZED_ROWS_AT_ONCE, len(distinct), _UNSIZED_ROWS_AT_ONCE)
+        pieces = [self._read(some, names, context) for some in np.split(distinct, cuts)]
         if len(pieces) > 1 and any(_were_padded_apart([p[name] for p in pieces]) for name in names):
             self._is_read_whole, pieces = True, [self._read(distinct, names, context)]
         return {
@@ -230,21 +392,25 @@ class SubclassReader(NamedReader):
         return named
 
     def segment_names(self) -> list[Any]:
+        """Return the names that the subclass gives its segments."""
         return list(self._source.segment_names)
 
     def is_current(self) -> bool:
+        """Tell whether the source still has the length that it had."""
         return len(self._source) == self.length
 
     def describe(self, index: int) -> Iterator[tuple[str, None]]:
+        """Say how a field is read, for `explain()`."""
         yield f"from {type(self._source).__name__}.read, many rows a call, in ascending order", None
 
     def release(self) -> None:
+        """Close the files and connections of a built-in source that has been subclassed."""
         if isinstance(self._source, BuiltInSource):
             self._source._own_reader().release()
 
 
 def _were_padded_apart(pieces: list[Rows]) -> bool:
-    """As by a tokenizer, to the longest row of each call. A batch cannot mix such rows."""
+    """Tell whether each call padded to its own longest row. A batch cannot mix such rows."""
     kinds = {piece.row_type for piece in pieces}
     return len(kinds) > 1 and not any(kind.ragged for kind in kinds)
 

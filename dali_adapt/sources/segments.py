@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from ..errors import DataError, whole_number
 from ..order.shuffle import EpochSeed
@@ -30,28 +30,40 @@ _ROW_NUMBER_BYTES = 24  # while a row is read: its number, and two more to put i
 
 
 class Segments(BuiltInSource):
-    """Samples that are whole segments, such as an event's pulses or a user's history.
+    """A source whose samples are whole segments, such as an event's pulses or a user's history.
 
-    Sample ``i`` is segment ``i`` of the source. Each field becomes a variable-length row whose
-    first axis counts the segment's rows, so a batch usually needs ``T.Pad()``. Text becomes a list
-    of strings, and a constant stays a single value.
+    A segment is a file, a group, or a run of rows with equal values in the `segment_by` column. A
+    gap in a `Subset` ends a segment too. Sample `i` is segment `i` of the source.
+
+    Each field gains a first axis that counts the segment's rows, so a batch usually needs
+    `transforms.Pad`. A field of strings gives a list of strings per sample. A constant, which has
+    one value per segment, stays a single value.
 
     Args:
-        source: A source, or a Subset, ConcatDataset or StackDataset of sources.
-        last: The most rows that a sample has. A longer segment gives its last ones.
+        source: A source or a `TensorDataset`, or a `Subset`, `ConcatDataset` or `StackDataset` of
+            those.
+        last: The largest number of rows in a sample. Of a longer segment, only the last rows are
+            read. None gives all rows.
 
     Raises:
-        DataError: When it is read, for a segment whose rows differ in shape.
+        TypeError: If `source` is another kind of Dataset, or `last` is not an integer.
+        ValueError: If `last` is less than 1.
+        DataError: When a sample is read, if the rows within its segment differ in shape.
 
-    Example:
-        >>> import pandas
-        >>> from dali_adapt import TableSource
-        >>> purchases = pandas.DataFrame({"user": [1, 1, 2], "price": [5, 7, 9]})
-        >>> Segments(TableSource(purchases, "price", segment_by="user"))[0]
+    Examples:
+        >>> import pyarrow as pa
+        >>> from dali_adapt import DaliLoader, Segments, TableSource
+        >>> from dali_adapt import transforms as T
+        >>> table = pa.table({"user": [1, 1, 1, 2], "price": [3, 5, 7, 9]})
+        >>> histories = Segments(TableSource(table, "price", segment_by="user"), last=2)
+        >>> histories[0]
         tensor([5, 7])
+        >>> with DaliLoader(histories, batch_size=2, transform=T.Pad()) as loader:
+        ...     next(iter(loader)).tolist()
+        [[5, 7], [9, 0]]
     """
 
-    def __init__(self, source: Any, *, last: int | None = None) -> None:
+    def __init__(self, source: Dataset[object], *, last: int | None = None) -> None:
         inner = require_reader(source, "Segments", checked_often=True)
         super().__init__(inner.fields.as_argument())
         self._source = source
@@ -152,9 +164,11 @@ class _SegmentReader(ReaderView):
         constants, others = self._apart(wanted)
         if constants:
             yield *self._holder_of_constants(rows), constants
+        if not others:
+            return
         edges = edges_of(self._counts[rows])
         shifts = self._starts[rows] - edges[:-1]
-        for first in range(0, edges[-1] if others else 0, FRAMES_AT_ONCE):
+        for first in range(0, edges[-1], FRAMES_AT_ONCE):
             places = np.arange(first, min(first + FRAMES_AT_ONCE, edges[-1]))
             yield self.parts[0], places + shifts[range_of(edges, places)], others
 

@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import DataError, nearest_first, whole_number
 from ...rows.fields import FieldsArgument
 from ...storage.files import Stamp
+from ..argument_types import Regions
 from ..base import BuiltInSource
 from ..paths import StorageOptions, checked_options, pattern_name
 from ..readers.base import Reader
@@ -21,42 +22,63 @@ from .opening import ONLY_CONSTANTS, HDF5Arguments, Segment, open_segments
 
 
 class HDF5Source(BuiltInSource):
-    """Rows of datasets in HDF5 files, which are opened read-only.
+    """A source over the datasets of HDF5 files, netCDF-4, h5ad and MATLAB 7.3 files included.
+
+    Each row along the datasets' first axis is a sample. Each group that `group` matches, in each
+    file, is a segment, and the source has the rows of all segments one after another. Files are
+    opened read-only. For a file that you do not know, `dali-adapt inspect FILE` prints a loader.
 
     Args:
-        path: A file, a list of files or a glob pattern. A file may also be a URL, such as
-            ``"s3://bucket/data.h5"``, or an open binary file. Those are read in place.
-        fields: A dataset's name, or a list or dict of names. ``"table/energy"`` is a member of a
-            compound dataset, ``"@name"`` an attribute of the group and ``"image/@name"`` one of a
-            dataset. A list within the list or dict is stacked along a new last axis. A sparse
-            matrix of AnnData or 10x comes as dense rows, and a categorical column as its values.
-        group: Where the fields are: a name that may hold wildcards, or a list of them. Each match
-            in each file is a segment. If a field is ``"."``, the matches are datasets, ``"."`` is
-            each of them and ``"@name"`` its attribute.
-        axis: The sample axis. With None, each segment is one sample.
-        constants: Fields that have one value for each segment, which every row of it gets.
-        decode: With True, a dataset that has netCDF's ``scale_factor``, ``add_offset``,
-            ``_Unsigned``, ``_FillValue`` or ``missing_value`` comes as floats, with NaN where a
-            value is missing. False gives the stored numbers. So does None, with a LoaderWarning if
-            a field is packed or an integer field has a fill value. It chooses in the same way
-            between the categories and the codes of a column that anndata 0.7 or earlier wrote.
-        region: A dict from a field to the part of each row that is wanted, as in
-            ``{"t2m": np.s_[40:104, 100:164]}``. One axis may take a list of indices, and an integer
-            drops its axis. Only what lies under it is read.
-        storage_options: Settings for the store that a URL names, as pandas and fsspec take them.
+        path: A file, a list of files, or a glob pattern. A pattern's matches come in natural order,
+            with 2 before 10. A file may also be an open binary file, or a URL such as
+            `"s3://bucket/data.h5"`, which needs the extra `remote`. Both are read in place.
+        fields: A dataset's name, or a list or dict of names, which gives a batch its form. A list
+            within the list or dict is stacked along a new last axis. `"table/energy"` is a member
+            of a compound dataset, `"@gain"` an attribute of the group, and `"image/@unit"` an
+            attribute of a dataset. `"#row"` and `"#segment"` are the numbers of the row and its
+            segment. A sparse matrix of AnnData or 10x comes as dense rows, and a categorical column
+            as its values.
+        group: The group that holds the fields: a name that may have wildcards, or a list of such
+            names. The default is the root. If a field is `"."`, then `group` matches datasets,
+            `"."` is each of those datasets, and `"@name"` is its attribute.
+        axis: The axis that counts the samples, such as -1 for MATLAB's transposed arrays. With
+            None, each segment is one sample.
+        constants: The fields that have one value per segment, which is repeated for each of its
+            rows. Attributes are always constants.
+        decode: Whether to apply netCDF's `scale_factor`, `add_offset`, `_Unsigned`, `_FillValue`
+            and `missing_value`. With True, a dataset that has any of them comes as floats, with NaN
+            where a value is missing. False gives the stored numbers. None does too, but with a
+            `LoaderWarning` if a field is packed or an integer field has a fill value. For a column
+            that anndata 0.7 or earlier wrote, True gives the categories and False their codes.
+        region: A dict from a field to the part of each row to read, such as
+            `{"t2m": np.s_[40:104, 100:164]}`. It leaves out the sample axis. An integer drops its
+            axis, and one axis may take a list of indices or a boolean mask. None reads whole rows.
+        storage_options: The settings for URLs, such as credentials, as pandas and fsspec take them.
+            None uses the store's own defaults.
 
     Raises:
         FileNotFoundError: If a path or pattern matches no file.
-        DataError: If a group or field is missing, cannot be read, or disagrees with the others.
+        TypeError: If an argument has the wrong type, such as an open `h5py.File` for `path`.
+        ValueError: If `constants` or `region` names something that is not in `fields`, or if all
+            fields are constants and `axis` is not None.
+        DataError: If a group or field is missing or cannot be read, if the fields differ in their
+            number of rows, or if a region reaches beyond a row.
 
-    Example:
-        >>> import h5py, tempfile
-        >>> folder = tempfile.TemporaryDirectory()
-        >>> with h5py.File(f"{folder.name}/runs.h5", "w") as file:
+    Examples:
+        >>> import h5py
+        >>> from dali_adapt import HDF5Source
+        >>> with h5py.File("scans.h5", "w") as file:
+        ...     file["x"], file["y"] = [[1, 2], [3, 4], [5, 6]], [0, 1, 0]
+        >>> source = HDF5Source("scans.h5", ["x", "y"])
+        >>> len(source), source[1]
+        (3, [tensor([3, 4]), tensor(1)])
+
+        A wildcard joins the rows of several groups:
+
+        >>> with h5py.File("runs.h5", "w") as file:
         ...     file["run1/signal"], file["run2/signal"] = [1, 2], [3]
-        >>> HDF5Source(f"{folder.name}/runs.h5", "signal", group="run*")[:]
-        tensor([1, 2, 3])
-        >>> folder.cleanup()
+        >>> HDF5Source("runs.h5", ["signal", "#segment"], group="run*")[:]
+        [tensor([1, 2, 3]), tensor([0, 0, 1])]
     """
 
     # For pickles that have none of these.
@@ -74,7 +96,7 @@ class HDF5Source(BuiltInSource):
         axis: int | None = 0,
         constants: Iterable[str] = (),
         decode: bool | None = None,
-        region: Mapping[Any, Any] | None = None,
+        region: Regions | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(fields)
@@ -97,7 +119,27 @@ class HDF5Source(BuiltInSource):
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in new rows, groups and files. An epoch under way keeps the rows that it had."""
+        """Take in the rows, groups and files that were added since the source was made.
+
+        A loader has the new rows from its next epoch on. An epoch that is under way keeps the rows
+        that it had. A `ConcatDataset` keeps its old lengths, so make it again afterwards.
+
+        Raises:
+            FileNotFoundError: If a path or pattern matches no file.
+            DataError: If a group or field is missing, cannot be read, or disagrees with the others.
+
+        Examples:
+            >>> import h5py
+            >>> from dali_adapt import HDF5Source
+            >>> with h5py.File("day1.h5", "w") as file:
+            ...     file["x"] = [1, 2]
+            >>> source = HDF5Source("day*.h5", "x")
+            >>> with h5py.File("day2.h5", "w") as file:
+            ...     file["x"] = [3]
+            >>> source.refresh()
+            >>> source[:]
+            tensor([1, 2, 3])
+        """
         if (earlier := self._source_reader) is not None:
             earlier.release()  # or HDF5 would answer from what it has cached
         self._source_reader = self._opened_reader(None)

@@ -7,10 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from ...errors import whole_number
 from ...order.shuffle import EpochSeed
 from ...rows.ranges import checked_rows
+from ..argument_types import Index
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..wrappers import require_reader
@@ -19,36 +21,47 @@ from .reader import PatchReader
 
 
 class Patches(BuiltInSource):
-    """Samples that are boxes within one row, such as patches of a volume.
+    """A source whose samples are boxes within one row, such as patches of a scan.
 
-    Only what lies under a box is read, so rows may exceed memory. They may also differ in shape.
+    From HDF5 files and arrays, only what lies under a box is read, so a row may be larger than
+    memory. Rows may also differ in shape. Nothing is padded. Split the data for validation before
+    cutting it, as in `Patches(Subset(scans, rows), size)`, so that no scan is on both sides.
 
     Args:
-        source: A source, or a Subset, ConcatDataset or StackDataset of sources.
-        size: The box's length along each of a row's last axes. None keeps an axis whole, and so
-            are any axes before these.
-        fields: The fields to cut, by name or position. The others come whole. The default is all
-            that have enough axes.
-        step: The distance between boxes, for all axes or for each. The default is ``size``, or 1
-            with ``per_row``. The last box along an axis is flush with the edge.
-        per_row: Each epoch of a DaliLoader draws so many fresh boxes from each row. Without it,
-            the samples are the whole grid, row by row, with the last axis running fastest.
+        source: A source or a `TensorDataset`, or a `Subset`, `ConcatDataset` or `StackDataset` of
+            those.
+        size: The box's length along each of a row's last axes. Earlier axes stay whole, and so does
+            an axis with None, as in `(64, 64, None)`. A single number is for the last axis alone.
+        fields: The fields to cut, by name, key or position. All are cut at the same place, and the
+            others come whole with every box. None means every field of numbers with enough axes.
+        step: The distance between boxes, as one number or one per axis of `size`. None means
+            `size`, or 1 with `per_row`. The last box along an axis is flush with the edge, so it
+            may overlap the one before it.
+        per_row: The number of random boxes per row. `DaliLoader` chooses new ones in every epoch,
+            while indexing always gives the same ones. With None, the samples are all boxes of the
+            grid, row by row, with the last axis running fastest.
 
     Raises:
-        DataError: A row is smaller than a box, or fields disagree in an axis that is cut.
+        TypeError: If `source` is another kind of Dataset, or a length is not an integer.
+        ValueError: If a length is less than 1, `step` does not match `size`, or `fields` names an
+            unknown field.
+        DataError: If a row is smaller than a box or has too few axes, or if two fields differ in an
+            axis that is cut.
 
-    Example:
-        >>> from dali_adapt import ArraySource
-        >>> patches = Patches(ArraySource(np.zeros((2, 3, 40, 50))), (32, 32))
-        >>> len(patches), patches[0].shape
+    Examples:
+        >>> import numpy as np
+        >>> from dali_adapt import ArraySource, Patches
+        >>> images = ArraySource(np.zeros((2, 3, 40, 50)))
+        >>> grid = Patches(images, (32, 32))
+        >>> len(grid), grid[0].shape
         (8, torch.Size([3, 32, 32]))
-        >>> patches.corners(range(4)).tolist()
-        [[0, 0], [0, 18], [8, 0], [8, 18]]
+        >>> len(Patches(images, (32, 32), per_row=10))
+        20
     """
 
     def __init__(
         self,
-        source: Any,
+        source: Dataset[object],
         size: int | Sequence[int | None],
         *,
         fields: str | int | Sequence[str | int] | None = None,
@@ -66,18 +79,26 @@ class Patches(BuiltInSource):
         self._cut = None if fields is None else _indices(inner, fields)
         self._source_reader = self._patches_of(inner)
 
-    def corners(self, samples: Any) -> torch.Tensor:
-        """Where the boxes of these samples start in their rows, for stitching results together.
+    def corners(self, samples: Index) -> torch.Tensor:
+        """Return where the boxes of some samples start in their rows, for stitching results.
 
         Args:
-            samples: A sample's number, or a list, range, array or slice of them.
+            samples: A sample's number, or a list, range, array, tensor or slice of such numbers.
 
         Returns:
-            An int64 tensor with an entry for each axis of ``size``, and a line for each sample
-            unless a single number was given.
+            An int64 tensor of shape `(len(samples), len(size))`, or of shape `(len(size),)` for a
+            single number. The corner is 0 along an axis that stays whole.
 
         Raises:
-            ValueError: With ``per_row``, since those boxes change with the epoch.
+            ValueError: If the source was made with `per_row`, whose boxes change with the epoch.
+            IndexError: If a number is out of range. The exception is a `DataError` too.
+
+        Examples:
+            >>> import numpy as np
+            >>> from dali_adapt import ArraySource, Patches
+            >>> grid = Patches(ArraySource(np.zeros((1, 40, 50))), (32, 32))
+            >>> grid.corners(range(len(grid))).tolist()
+            [[0, 0], [0, 18], [8, 0], [8, 18]]
         """
         if self._per_row is not None:
             raise ValueError(
@@ -86,7 +107,7 @@ class Patches(BuiltInSource):
             )
         reader = cast(PatchReader, self._own_reader())
         samples = range(reader.length)[samples] if isinstance(samples, slice) else samples
-        single = not isinstance(samples, (list, tuple, range)) and np.ndim(samples) == 0
+        single = _is_single(samples)
         numbers = checked_rows([samples] if single else samples, reader.length, "corners()")
         corners = torch.from_numpy(reader.grid.corners(numbers, EpochSeed()))
         return corners[0] if single else corners
@@ -101,19 +122,24 @@ class Patches(BuiltInSource):
         return f"{type(self).__name__}({len(self):,} of size {self._size} from {self._source!r})"
 
 
+def _is_single(given: Any) -> bool:
+    return not isinstance(given, (list, tuple, range)) and np.ndim(given) == 0
+
+
 def _lengths(name: str, given: Any) -> Size:
-    if not isinstance(given, (list, tuple)) and not np.ndim(given):
+    if _is_single(given):
         return (whole_number(name, given, least=1),)
     return tuple(n if n is None else whole_number(f"each {name}", n, least=1) for n in given)
 
 
 def _steps(step: Any, size: Size, per_row: int | None) -> tuple[int, ...]:
     steps = (None,) * len(size) if step is None else _lengths("step", step)
-    if not isinstance(step, (list, tuple)) and not np.ndim(step):
+    if _is_single(step):
         steps = steps[:1] * len(size)
     if len(steps) != len(size):
         raise ValueError(f"step must be one number, or one for each of size {size}, not {step!r}")
-    return tuple(own or (1 if per_row else n or 1) for own, n in zip(steps, size, strict=True))
+    defaults = [1 if per_row or length is None else length for length in size]
+    return tuple(own or default for own, default in zip(steps, defaults, strict=True))
 
 
 def _indices(inner: Reader, fields: Any) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import DataError
 from ...order.shuffle import EpochSeed
 from ..boxes import Boxes
-from ..clips import ClipReader
+from ..clip_reader import ClipReader
 from ..frames import clips_at_once
 from ..readers.base import ReadContext, Reader
 from ..readers.columns import ColumnReader
@@ -149,7 +149,9 @@ class ClipCutter(Cutter):
         frames = self._frames(clips, EpochSeed())
         distinct, places = np.unique(frames, return_inverse=True)
         shapes = self.parts[0].shapes(distinct)[places.reshape(frames.shape)]
-        for clip, frame in np.argwhere((shapes != shapes[:, :1]).any(axis=2))[:1]:
+        differs = (shapes != shapes[:, :1]).any(axis=2)
+        if differs.any():
+            clip, frame = np.argwhere(differs)[0]
             first, other = map(tuple, shapes[clip, [0, frame]].tolist())
             row = int(frames[clip, frame])
             place = self._clips.parts[0].stored_at(self._index, row) or f"row {row:,}"
@@ -180,7 +182,8 @@ class ClipCutter(Cutter):
         frames = self._frames(boxes.rows, seed)
         if not np.ndim(self._offsets):
             return boxes.in_rows(frames[:, 0])
-        times = np.arange(length := boxes.sizes[0, 1])
+        length = boxes.sizes[0, 1]
+        times = np.arange(length)
         each = Boxes(*(part[:, 1:].repeat(length, axis=0) for part in boxes))
         each.starts[:, 0] = np.take_along_axis(frames, boxes.starts[:, 1:2] + times, 1).ravel()
         each.sizes[:, 0], each.targets[:, 0] = 1, (boxes.targets[:, :1] * length + times).ravel()

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...errors import DataError, describe_bytes, nearest_first, warn
 from ...rows.fields import FieldsArgument
+from ..argument_types import Connection
 from ..base import BuiltInSource
 from ..readers.base import Reader
 from ..readers.numbers import NUMBER_FIELDS, series_names
@@ -41,34 +42,70 @@ if TYPE_CHECKING:
 
 
 class SQLSource(BuiltInSource):
-    """The rows of a table or a query. The database is opened read-only.
+    """A source over a database's table, or over the result of a query.
+
+    With a key, the source scans the keys when it is made, and fetches rows by key as batches need
+    them. Rows that are added later are not read. With no key, the whole result is read once and
+    kept in memory. The database is opened read-only. SQLite needs no extra, and PostgreSQL and
+    SQLAlchemy need the extra `sql`.
+
+    Numbers, booleans and arrays come as tensors, and strings and bytes as lists. Dates and
+    timestamps come as int64 microseconds since 1970 UTC, except that SQLite gives what it stores.
 
     Args:
-        database: A database's URL, a SQLAlchemy engine or URL, the path of a SQLite file, a
-            libpq string such as ``"host=... dbname=..."``, or a function that returns a new DB-API
-            connection.
-        query: A table's name, or a SELECT.
-        fields: A column's name, or a list or dict of names. A list within the list or dict is
-            stacked along a new last axis. ``"#row"`` and ``"#segment"`` are the row's number and
-            its segment's.
-        key: A unique column of the result, or a tuple of columns. Rows are fetched by key, and
-            numbered by the query's ORDER BY or else in key order. A table's default is its primary
-            key or rowid. With no key, the result is read once and kept.
-        params: Values for the query's placeholders: ``%s`` for PostgreSQL and MySQL, ``?`` for
-            SQLite, or with a dict ``:name`` for any URL or engine.
-        fill: A dict from a column to the value for its NULLs.
-        segment_by: A column whose runs of equal values are the segments.
+        database: The path of a SQLite file, a URL such as `"postgresql://user@host/shop"` or
+            `"mysql+pymysql://user@host/shop"`, a libpq string such as `"host=db dbname=shop"`, a
+            SQLAlchemy engine or URL, or a function that returns a new DB-API connection. Make such
+            a connection read-only yourself, unless it is to PostgreSQL, MySQL or MariaDB.
+        query: A table's name, or one SELECT statement.
+        fields: A column's name, or a list or dict of names, which gives a batch its form. A list
+            within the list or dict is stacked along a new last axis. `"#row"` and `"#segment"` are
+            the numbers of the row and its segment.
+        key: A unique column of the result, or a tuple of columns. Rows are numbered by the query's
+            ORDER BY, or else in key order. None means the primary key or rowid for a table, and no
+            key for a SELECT. A key with no index brings a `LoaderWarning`.
+        params: A list or dict of values for the query's placeholders. Those are `%s` or `%(name)s`
+            for PostgreSQL and MySQL, and `?` for SQLite. With any URL or engine, a dict also fills
+            `:name`.
+        fill: A dict from a column to the value that replaces its NULLs. Without it, NULL is NaN
+            among floats, None among strings, and a `DataError` elsewhere.
+        segment_by: A column whose runs of equal values are the segments, for `Clips` and
+            `Segments`. It needs a key or an ORDER BY. With None, all rows are one segment.
+
+    Raises:
+        FileNotFoundError: If the SQLite file does not exist.
+        TypeError: If an argument has the wrong type, such as an open connection for `database`.
+        ValueError: If a URL is malformed, if `params` are given with a table's name, or if
+            `segment_by` has neither a key nor an ORDER BY.
+        ImportError: If the extra or the driver that the database needs is not installed.
+        DataError: If the database cannot be reached, the query fails, a column is missing, a key is
+            NULL or repeated, or a result with no key takes more than about 512 MiB.
+
+    Examples:
+        >>> import sqlite3
+        >>> from dali_adapt import SQLSource
+        >>> database = sqlite3.connect("shop.db")
+        >>> _ = database.executescript(
+        ...     "CREATE TABLE sales (id INTEGER PRIMARY KEY, item TEXT, sold INTEGER);"
+        ...     "INSERT INTO sales VALUES (1, 'tea', 4), (2, 'jam', NULL), (3, 'rye', 6);"
+        ... )
+        >>> database.close()
+        >>> SQLSource("shop.db", "sales", ["item", "sold"], fill={"sold": 0})[:]
+        [['tea', 'jam', 'rye'], tensor([4, 0, 6])]
+        >>> query = "SELECT id, item FROM sales WHERE sold > ?"
+        >>> SQLSource("shop.db", query, "item", key="id", params=[5])[:]
+        ['rye']
     """
 
     def __init__(
         self,
-        database: str | os.PathLike[str] | Engine | URL | Callable[[], Any],
+        database: str | os.PathLike[str] | Engine | URL | Callable[[], Connection],
         query: str,
         fields: FieldsArgument,
         *,
         key: str | Sequence[str] | None = None,
         params: Params = None,
-        fill: Mapping[str, Any] | None = None,
+        fill: Mapping[str, object] | None = None,
         segment_by: str | None = None,
     ) -> None:
         super().__init__(fields)
@@ -103,7 +140,8 @@ class SQLSource(BuiltInSource):
         return f"{type(self).__name__}({self._holder}, {self._fields()!r}, {len(self):,} rows)"
 
     def _new_reader(self, database: Database | None = None) -> Reader:
-        if "keys" not in (rows := self._rows):
+        rows = self._rows
+        if "keys" not in rows:
             reader = kept_reader(self._fields(), rows).with_segment_names(rows.get("segment_names"))
         else:
             database = database or database_at(self._database)
@@ -168,7 +206,8 @@ class SQLSource(BuiltInSource):
         key = self._key
         if query.table and not key:
             key = query.default_key(connection)
-            key = database.released_key(connection, query, sql) if query.is_as_released else key
+            if query.is_as_released:
+                key = database.released_key(connection, query, sql)
         if not key:
             return self._read_once(connection, query, columns, series)
         query.key = [place(name, "key") for name in key]
@@ -276,7 +315,9 @@ class SQLSource(BuiltInSource):
 
 
 def _checked_key(key: Any) -> list[str]:
-    names = [key] if isinstance(key, str) else [] if key is None else key
+    if key is None:
+        return []
+    names = [key] if isinstance(key, str) else key
     if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"key must be a column's name or a tuple of them, not {key!r}")
     return list(names)

@@ -4,65 +4,105 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from ...errors import MissingExtraError
+from ..argument_types import ColumnTypes, TableArgument, TableFields
 from ..base import BuiltInSource
+from ..paths import StorageOptions
 from ..readers.base import Reader
 from ..readers.numbers import NUMBER_FIELDS
 from ..tabular import ColumnRule, by_field, kept_reader, kept_rows, plain_name, series_edges
 from .base import ColumnPosition, CsvOptions, Table, Wanted, checked_dtype, warn_of_rounded_stack
 
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
+
 
 class TableSource(BuiltInSource):
-    """The rows of a table, held in memory or streamed from Parquet files.
+    """A source over a table: CSV, Parquet or Arrow files, a DataFrame or an Arrow table.
+
+    The fields are read when the source is made, and held in memory. Parquet files that are too
+    large for that can be streamed. It needs the extra `tables`.
+
+    Numbers, booleans and lists of numbers come as tensors, and strings and bytes as lists. Dates
+    and timestamps come as int64 microseconds since 1970 UTC.
 
     Args:
-        table: A CSV or TSV file (also compressed), a Parquet, Feather or Arrow file, a folder of
-            Parquet or Arrow files, a DataFrame or an Arrow table. Several files are one table: give
-            a pattern such as "data/train-*.parquet", which is read in natural order, or a list. A
-            file may be a URL, such as "s3://bucket/train/*.parquet", or an open binary file.
-        fields: A column's name or position, or a list or dict of them. A list within the list or
-            dict is stacked along a new last axis. "image.path" is a member of the struct "image".
-        fill: A dict from a column to the value for its missing cells.
-        dtypes: A dict from a column to a NumPy type, ``str``, or a date format such as "%d/%m/%Y".
-            A format with no day, such as "%H:%M", gives microseconds since midnight.
-        segment_by: A column whose runs of equal values are the segments.
-        filter: A pyarrow expression that is true for the rows to keep.
+        table: A CSV or TSV file (also compressed), a Parquet, Feather or Arrow file, a pandas or
+            Polars DataFrame, or an Arrow table. Several files make one table: give a list, a folder
+            of Parquet or Arrow files, or a pattern such as `"train-*.parquet"`, whose matches come
+            in natural order. A file may also be an open binary file, or a URL such as
+            `"s3://bucket/train.parquet"`, which needs the extra `remote`.
+        fields: A column's name or position, or a list or dict of those, which gives a batch its
+            form. A list or range within the list or dict is stacked along a new last axis, as in
+            `[range(784), 784]`. `"box.width"` is a member of the struct `"box"`. `"#row"` and
+            `"#segment"` are the numbers of the row and its segment.
+        fill: A dict from a column to the value for its missing cells. Without it, a missing cell is
+            NaN among floats, None among strings, and a `DataError` elsewhere. In a CSV file, a
+            column of integers with missing cells becomes float64.
+        dtypes: A dict from a column to a NumPy type, `str`, or a date format such as `"%d/%m/%Y"`.
+            A format with no day, such as `"%H:%M"`, gives microseconds since midnight. Other
+            columns keep their stored type, which for CSV is judged from the cells.
+        segment_by: A column whose runs of equal values are the segments, for `Clips` and
+            `Segments`. With None, all rows are one segment.
+        filter: A pyarrow expression that is true for the rows to keep, such as
+            `pyarrow.compute.field("year") >= 2020`. Its columns need not be among `fields`. None
+            keeps all rows.
         stream: Whether to leave Parquet files where they are. A loader then decodes their row
-            groups as it needs them, within its ``memory_limit``.
-        storage_options: The settings for URLs, as pandas and fsspec take them.
-        header: Whether a CSV file has a line of column names.
-        delimiter: The character between its cells.
-        decimal: Its decimal mark, "." or ",".
-        encoding: Its encoding, by Python's name.
+            groups as it needs them, within its `memory_limit`.
+        storage_options: The settings for URLs, such as credentials, as pandas and fsspec take them.
+            None uses the store's own defaults.
+        header: Whether a CSV file has a line of column names. `"auto"` looks for the line that
+            holds the names in `fields`. With positions, it looks for a line of words above numbers,
+            dates or booleans. None is the same as False.
+        delimiter: The character between the cells of a CSV file. `"auto"` chooses among a tab, `;`,
+            `|` and `,`, or follows a `sep=` line.
+        decimal: The decimal mark of a CSV file, `"."` or `","`. `"auto"` judges it from the cells.
+        encoding: The encoding of a CSV file, by its name in Python. `"auto"` chooses among UTF-8,
+            UTF-16, UTF-32 and Windows-1252, the last with a `LoaderWarning`.
 
     Raises:
-        DataError: If a value cannot be delivered unchanged, or a file can be read in two ways. The
-            message names the argument that settles it. Also if one of several files lacks a
-            column that has no ``fill``; for floats and text in memory, that is a warning.
-        MemoryError: If Parquet files will not fit in memory, and ``stream`` is False.
+        FileNotFoundError: If a path or pattern matches no file.
+        TypeError: If an argument has the wrong type.
+        ValueError: If an option for CSV is given for another kind of table, or if `stream` is True
+            for anything but Parquet files.
+        ImportError: If the extra `tables` is not installed.
+        DataError: If a column is missing, a value cannot be delivered unchanged, or a file can be
+            read in two ways. The message names the argument that settles it. Also if one of several
+            files lacks a column that has no `fill`, though for floats and strings that are not
+            streamed, that is only a `LoaderWarning`.
+        MemoryError: If Parquet files will not fit in memory and `stream` is False.
 
-    Example:
-        >>> import pyarrow as pa, pyarrow.compute as pc, pyarrow.parquet as pq
-        >>> pq.write_table(pa.table({"x": [0.5, 1.5], "year": [2019, 2020]}), "t.parquet")
-        >>> len(TableSource("t.parquet", "x", filter=pc.field("year") >= 2020, stream=True))
-        1
+    Examples:
+        >>> from dali_adapt import TableSource
+        >>> with open("homes.csv", "w") as file:
+        ...     for line in ["rooms,area,year", "2,40,2019", "3,75,2021"]:
+        ...         print(line, file=file)
+        >>> source = TableSource("homes.csv", [["rooms", "area"], "year"])
+        >>> len(source), source[1]
+        (2, [tensor([ 3, 75]), tensor(2021)])
+
+        A filter chooses rows:
+
+        >>> import pyarrow.compute as pc
+        >>> TableSource("homes.csv", "area", filter=pc.field("year") >= 2020)[:]
+        tensor([75])
     """
 
     def __init__(
         self,
-        table: Any,
-        fields: Any,
+        table: TableArgument,
+        fields: TableFields,
         *,
-        fill: Mapping[Any, Any] | None = None,
-        dtypes: Mapping[Any, Any] | None = None,
+        fill: Mapping[Any, object] | None = None,
+        dtypes: ColumnTypes | None = None,
         segment_by: str | int | None = None,
-        filter: Any = None,
+        filter: Expression | None = None,
         stream: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
         header: bool | Literal["auto"] | None = "auto",
         delimiter: str = "auto",
         decimal: Literal["auto", ".", ","] = "auto",
@@ -126,7 +166,28 @@ class TableSource(BuiltInSource):
                 warn_of_rounded_stack(name, label)
 
     def column(self, name: str | int) -> Any:
-        """One whole field. An integer is a column's position, where ``fields`` has that."""
+        """Read one field of all rows into memory, such as the labels for class weights or folds.
+
+        Args:
+            name: The field's name, or its key in a dict batch. An integer is a column's position in
+                the table if `fields` has that integer, and otherwise a position in the batch. One
+                of the columns within a stacked field works too.
+
+        Returns:
+            A tensor with one entry per row. Strings, bytes and rows of differing shapes come as a
+            list instead.
+
+        Raises:
+            ValueError: If the source has no such field.
+            DataError: If a row of a streamed file cannot be read.
+
+        Examples:
+            >>> import pyarrow as pa
+            >>> from dali_adapt import TableSource
+            >>> table = pa.table({"width": [1, 2], "height": [3, 4], "label": [0, 1]})
+            >>> TableSource(table, [range(2), 2]).column(2)
+            tensor([0, 1])
+        """
         return super().column(str(name) if str(name) in self._fields().names() else name)
 
     def _new_reader(self) -> Reader:
@@ -159,12 +220,14 @@ def _rows_in_memory(
             lists.append(str(name))
     rows = {**kept_rows(kept, None), "lists": lists}
     if series:
-        rows["edges"] = edges = series_edges(cells := table.series(series[0]))
+        cells = table.series(series[0])
+        rows["edges"] = edges = series_edges(cells)
         rows["segment_names"] = segment_names(table, cells, edges)
     return rows
 
 
 def require_extra() -> None:
+    """Raise ImportError unless the extra `tables` is installed."""
     for package in ("pyarrow", "chardet"):
         if importlib.util.find_spec(package) is None:
             raise MissingExtraError(
@@ -173,7 +236,7 @@ def require_extra() -> None:
 
 
 def _as_names(fields: Any, asked: dict[str, str]) -> Any:
-    """With positions as text. ``asked`` notes which those are."""
+    """Turn positions into strings. ``asked`` notes which strings those are."""
     if isinstance(fields, Mapping):
         return {key: _as_names(entry, asked) for key, entry in fields.items()}
     if isinstance(fields, (list, tuple, range)) or getattr(fields, "ndim", 0) == 1:

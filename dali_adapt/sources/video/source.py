@@ -31,27 +31,45 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/", re.I)  # pathlib drops a URL's se
 
 
 class VideoSource(BuiltInSource):
-    """The frames of video files, as decoding each from its start gives them. A file is a segment.
+    """A source whose rows are the frames of video files.
 
-    Use ``Clips`` for runs of frames. It needs the extra ``video``.
+    Each file is a segment, so `Clips` makes samples of several frames that stay within one file.
+    Row `n` of a file is the frame that PyAV gives as the `n`th when it decodes the file from the
+    start. Only the first video stream is read, and it is decoded on the CPU.
+
+    Making the source reads each file through once, to find its frames. For a large collection,
+    pickle the source and load it in later runs. It needs the extra `video`.
 
     Args:
-        path: A file, a list of files or a glob pattern. Each is read through once, to find its
-            frames.
-        fields: A name, or a list or dict of names. ``"frames"`` is uint8 RGB of shape
-            (3, height, width), turned upright as a player shows it. ``"time"`` is the frame's time
-            stamp in seconds, as float64. ``"#row"`` and ``"#segment"`` number the frame and its
-            file.
+        path: A local file, a list of files, or a glob pattern. A pattern's matches come in natural
+            order, with `take2` before `take10`.
+        fields: A name, or a list or dict of names, which gives a batch its form. `"frames"` is the
+            frame as uint8 RGB of shape `(3, height, width)`, turned upright as a player shows it.
+            `"time"` is its time stamp in seconds, as float64. `"#row"` is its number among the
+            frames of all files, and `"#segment"` is the number of its file.
 
     Raises:
-        DataError: If a file is cut short, has no video stream or is no video. A damaged frame, or
-            one of another size, raises it for the batch that needs the frame.
+        FileNotFoundError: If a path or pattern matches no file.
+        ValueError: If `path` is a URL, or `fields` has another name than those four.
+        ImportError: If PyAV is not installed.
+        DataError: If a file is not a video, has no video stream or is cut short. A frame that is
+            damaged or has another size raises it later, with the batch that needs the frame.
 
-    Example::
-
-        frames = VideoSource("videos/*.mp4", ["frames", "#segment"])
-        clips = Clips(frames, {"frames": range(16), "#segment": 0}, per_segment=4)
-        loader = DaliLoader(clips, batch_size=8, shuffle=True)
+    Examples:
+        >>> import av
+        >>> import numpy as np
+        >>> from dali_adapt import Clips, VideoSource
+        >>> black = np.zeros((48, 64, 3), np.uint8)
+        >>> with av.open("take.mp4", "w") as file:
+        ...     stream = file.add_stream("libx264", 10, width=64, height=48)
+        ...     for _ in range(20):
+        ...         file.mux(stream.encode(av.VideoFrame.from_ndarray(black)))
+        ...     file.mux(stream.encode())
+        >>> frames = VideoSource("take.mp4")
+        >>> len(frames), frames[0].shape
+        (20, torch.Size([3, 48, 64]))
+        >>> Clips(frames, 8)[0].shape
+        torch.Size([8, 3, 48, 64])
     """
 
     def __init__(

@@ -64,9 +64,10 @@ class Cutter(ABC):
         return [tiles for part in self.parts for tiles in part.tiles()]
 
     def leaves(self) -> Iterator[Cutter]:
-        return (
-            (leaf for part in self.parts for leaf in part.leaves()) if self.parts else iter([self])
-        )
+        if not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
 
     def cut_as(self, boxes: Boxes, out: np.ndarray, context: ReadContext, label: str) -> None:
         """For an ``out`` that may have a wider type, or gaps."""
@@ -171,7 +172,8 @@ class RowCutter(Cutter):
 
     def cut(self, boxes: Boxes, out: np.ndarray, context: ReadContext) -> None:
         rows, places = np.unique(boxes.rows, return_inverse=True)
-        for first in range(0, len(rows), step := self._rows_at_once):
+        step = self._rows_at_once
+        for first in range(0, len(rows), step):
             (read,) = self._reader.fetch(rows[first : first + step], [self._index], context)
             own = boxes.in_rows(places - first).take(places // step == first // step)
             if not isinstance(read, RaggedRows):

@@ -12,6 +12,22 @@ Size = tuple[int | None, ...]  # of a row's last axes, where None keeps one whol
 _STREAM = 2  # those before it are for clips
 
 
+def flat_numbers(places: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """As ``np.ravel_multi_index``, but each place lies in a grid with its own line of counts."""
+    numbers = np.zeros(len(places), np.int64)
+    for place, count in zip(places.T, counts.T, strict=True):
+        numbers = numbers * count + place
+    return numbers
+
+
+def grid_places(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The inverse of ``flat_numbers``."""
+    places = np.empty_like(counts)
+    for axis in reversed(range(counts.shape[1])):
+        numbers, places[:, axis] = np.divmod(numbers, counts[:, axis])
+    return places
+
+
 class Grid:
     """Numbers the boxes row by row, and within a row with the last axis running fastest.
 
@@ -60,17 +76,11 @@ class Grid:
         runs, seed = self.runs_of(samples), EpochSeed()
         lowest = self.corners(samples, seed) // chunk * chunk
         places = np.minimum(self._places(samples, runs, seed), -(-lowest // self._step))
-        numbers = np.zeros(len(samples), np.int64)
-        for place, count in zip(places.T, self._counts[runs].T, strict=True):
-            numbers = numbers * count + place
-        return numbers
+        return flat_numbers(places, self._counts[runs])
 
     def _places(self, samples: np.ndarray, runs: np.ndarray, seed: EpochSeed) -> np.ndarray:
         counts, axes = self._counts[runs], len(self._step)
         if self.per_row is not None:
             drawn = uniform_per_sample(seed, _STREAM, samples[:, None] * axes + np.arange(axes))
             return np.asarray(drawn * counts, np.int64)
-        places, rest = np.empty_like(counts), (samples - self._edges[runs]) % self._each[runs]
-        for axis in reversed(range(axes)):
-            rest, places[:, axis] = np.divmod(rest, counts[:, axis])
-        return np.asarray(places)
+        return grid_places((samples - self._edges[runs]) % self._each[runs], counts)

@@ -21,7 +21,7 @@ from ..column import Column, value_bytes
 from ..readers.base import ChooseBlocks, ReadContext, Reader
 from ..readers.views import ReaderView
 from ..readers.zipped import ZippedReader
-from .cutters import ColumnCutter, RowCutter, StoredRows
+from .cutters import ColumnCutter, Cutter, RowCutter, StoredRows
 from .grid import Grid, Size
 from .shapes import chosen_cutters, row_shapes
 
@@ -87,8 +87,9 @@ class PatchReader(ReaderView):
                 cutter.cut(_boxes(places, distinct[0]), out, context)
             return DenseRows(out)
         shapes = distinct[owners[self.grid.runs_of(samples)]]
-        reserve(total := int(shapes.prod(axis=1).sum()) * dtype.itemsize)
-        values, starts, filled = np.empty(total // dtype.itemsize, dtype), 0 * samples, 0
+        total = int(shapes.prod(axis=1).sum())
+        reserve(total * dtype.itemsize)
+        values, starts, filled = np.empty(total, dtype), np.zeros_like(samples), 0
         for alike, shape in self._by_shape(index, samples):
             edges = filled + edges_of(np.full(len(alike), shape.prod()))
             out = values[filled : edges[-1]].reshape(len(alike), *shape)
@@ -158,8 +159,7 @@ class PatchReader(ReaderView):
     def identity(self) -> Iterator[bytes]:
         """A few patches stand for the rows that they are cut from, which may be very large."""
         yield repr((self._size, list(self._cutters), self._step, self.grid.per_row)).encode()
-        leaves = [leaf for cutter in self._cutters.values() for leaf in cutter.leaves()]
-        cut = {leaf.column for leaf in leaves if isinstance(leaf, ColumnCutter)}
+        cut = {column for cutter in self._cutters.values() for column in _cut_columns(cutter)}
         yield from _without(self._inner, cut).identity()
         count = min(self.length, _PATCHES_SAMPLED_FOR_IDENTITY)
         for sample in np.linspace(0, self.length - 1, count, dtype=np.int64):
@@ -176,17 +176,15 @@ class PatchReader(ReaderView):
         if (cutter := self._cutters.get(index)) is None:
             yield from super().describe(index)
             return
-        leaves = list(cutter.leaves())
-        cut = {leaf.column for leaf in leaves if isinstance(leaf, ColumnCutter)}
+        cut = _cut_columns(cutter)
         for route, column in super().describe(index):
-            yield (
-                (f"{route}; only what lies under a box is read", None)
-                if column in cut
-                else (route, column)
-            )
+            if column in cut:
+                yield f"{route}; only what lies under a box is read", None
+            else:
+                yield route, column
         for tiles, _ in cutter.tiles():
             yield from ((route, tiles) for route in tiles.described())
-        if any(isinstance(leaf, RowCutter) for leaf in leaves):
+        if any(isinstance(leaf, RowCutter) for leaf in cutter.leaves()):
             yield "boxes are cut from whole rows, since no part of a row can be read alone", None
 
     def stored_at(self, index: int, row: int) -> str:
@@ -198,6 +196,11 @@ def _boxes(places: np.ndarray, shape: np.ndarray) -> Boxes:
     corners = np.zeros((len(places), len(shape)), np.int64)
     corners[:, 1 - places.shape[1] :] = places[:, 1:]
     return Boxes.stacked(places[:, 0], corners, shape.tolist())
+
+
+def _cut_columns(cutter: Cutter) -> set[Column]:
+    """Those of which only what lies under a box is read."""
+    return {leaf.column for leaf in cutter.leaves() if isinstance(leaf, ColumnCutter)}
 
 
 def _without(reader: Reader, columns: set[Column]) -> Reader:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ...storage.base import Watched
 from ..boxes import BoxAccess, Boxes
 from ..column import Column
 from ..readers.base import ReadContext
-from .grid import Size
+from .grid import Size, flat_numbers, grid_places
 
 _WASTE_WORTH_A_WARNING = 16
 
@@ -80,9 +80,7 @@ class TileColumn(Column):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         runs = range_of(self._edges, rows)
-        places, rest = np.empty_like(self._counts[runs]), rows - self._edges[runs]
-        for axis in reversed(range(len(self.chunk))):
-            rest, places[:, axis] = np.divmod(rest, self._counts[runs, axis])
+        places = grid_places(rows - self._edges[runs], self._counts[runs])
         corners = places * self.chunk - self._shifts[runs]
         starts = np.maximum(corners, 0)
         sizes = np.minimum(corners + self.chunk, self._shapes[runs]) - starts
@@ -102,7 +100,8 @@ class TileColumn(Column):
         local.starts[:, 0] -= self._first_rows[runs]
         runs = runs.repeat(local.chunk_counts(self.chunk).prod(axis=1))
         pieces, places = local.split(self.chunk)
-        return pieces.moved(-places * self.chunk), self._numbers(runs, places.T)
+        numbers = self._edges[runs] + flat_numbers(places, self._counts[runs])
+        return pieces.moved(-places * self.chunk), numbers
 
     def in_rows(self, rows: np.ndarray) -> np.ndarray:
         """All chunks of these rows of the whole column."""
@@ -122,12 +121,6 @@ class TileColumn(Column):
         pieces.starts[:, 0] += (restore if places is None else places[restore]) * self.chunk[0]
         copy_boxes(values.reshape(-1, *self.chunk[1:]), *pieces, out)
 
-    def _numbers(self, runs: np.ndarray, places: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-        numbers = np.zeros(len(runs), np.int64)
-        for axis, place in enumerate(places):
-            numbers = numbers * self._counts[runs, axis] + place
-        return np.asarray(numbers + self._edges[runs])
-
 
 def tile_columns(
     whole: Column, access: BoxAccess, size: Size, frames: int
@@ -139,7 +132,8 @@ def tile_columns(
         if tiling is not None and shape.all():
             chunk = tuple(np.minimum(tiling.chunk, shape).tolist())
             found.setdefault(chunk, []).append((run, (shape > tiling.chunk) * tiling.shift))
-    columns, owners = list[TileColumn](), np.full(len(access.tilings), -1)
+    columns: list[TileColumn] = []
+    owners = np.full(len(access.tilings), -1)
     for chunk, entries in found.items():
         runs, shifts = map(np.array, zip(*entries, strict=True))
         owners[runs] = len(columns)

@@ -13,21 +13,24 @@ _WORTH_TRYING_PLANES = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
 # Whether a picture is transposed to show it, and then the steps along its rows and its columns.
 Orientation = tuple[bool, int, int]
+UPRIGHT: Orientation = (False, 1, 1)
 
 
 def orientation_of(frame: Any) -> Orientation:
     """Phones store what their sensor saw, and a matrix that turns it. Only right angles count."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = np.sign(np.frombuffer(matrix, np.int32)[:5]).tolist() if matrix else [0] * 5
+    if not matrix:
+        return UPRIGHT
+    a, b, _, c, d = np.sign(np.frombuffer(matrix, np.int32)[:5]).tolist()
     if a and d and not (b or c):
         return False, d, a
-    return (True, b, c) if b and c and not (a or d) else (False, 1, 1)
+    return (True, b, c) if b and c and not (a or d) else UPRIGHT
 
 
 class Converter:
     """For one thread at a time. It keeps swscale's tables from frame to frame."""
 
-    def __init__(self, orientation: Orientation = (False, 1, 1)) -> None:
+    def __init__(self, orientation: Orientation = UPRIGHT) -> None:
         self._reformatter, self._orientation = VideoReformatter(), orientation
 
     def write(self, frame: Any, out: np.ndarray) -> None:

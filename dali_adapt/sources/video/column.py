@@ -20,7 +20,8 @@ from ...storage.base import Watched
 from ...storage.files import LocalFile
 from ..chunks import Chunking
 from ..column import Column
-from .container import NEW_COPY, Unreadable
+from .colours import UPRIGHT
+from .container import Unreadable, damaged
 from .decoder import Decoder, FalseStart, close_idle, decoder_bytes, keep_idle, take_idle
 from .index import FrameIndex
 
@@ -52,7 +53,7 @@ class VideoFile(LocalFile):
         except BaseException as error:
             decoder.close()
             if isinstance(error, av.FFmpegError):
-                raise Unreadable(f"is damaged (FFmpeg: {error.strerror}). {NEW_COPY}") from None
+                raise damaged(error) from None
             raise
         keep_idle(decoder)
 
@@ -79,7 +80,7 @@ class FrameColumn(Column):
     @cached_property
     def row_bytes(self) -> int:
         mean = int(self._shapes.prod(axis=1) @ np.diff(self._edges)) // self.length
-        return mean + OBJECT_OVERHEAD_BYTES * self.row_type.ragged
+        return mean + OBJECT_OVERHEAD_BYTES if self.row_type.ragged else mean
 
     def read(self, rows: np.ndarray, out: Any) -> None:
         """Each frame goes straight to its place in the batch."""
@@ -96,7 +97,7 @@ class FrameColumn(Column):
                 try:
                     video.decode(int(video.index.chunk_of(own[0])), own, out[start:stop])
                 except Unreadable as problem:
-                    span = f"frame {own[0]:,}" + f" to {own[-1]:,}" * (len(own) > 1)
+                    span = f"frame {own[0]:,}" + (f" to {own[-1]:,}" if len(own) > 1 else "")
                     what = f"{self.label} at row {rows[start]:,} ({span} of its video)"
                     raise problem.as_error(what, video.stamp.path) from None
 
@@ -104,7 +105,8 @@ class FrameColumn(Column):
         shapes = self._shapes[range_of(self._edges, rows)]
         edges = edges_of(shapes.prod(axis=1))
         reserve(int(edges[-1]))
-        flat = np.split(values := np.empty(edges[-1], np.uint8), edges[1:-1])
+        values = np.empty(edges[-1], np.uint8)
+        flat = np.split(values, edges[1:-1])
         self.read(rows, [one.reshape(shape) for one, shape in zip(flat, shapes, strict=False)])
         return RaggedRows.end_to_end(values, shapes)
 
@@ -127,7 +129,7 @@ class FrameColumn(Column):
         for video in self._videos:
             yield video.index.checksums.astype("<u4").tobytes()
             yield video.index.rows.astype("<i4").tobytes()
-            if video.index.orientation != (False, 1, 1):
+            if video.index.orientation != UPRIGHT:
                 yield np.array(video.index.orientation, np.int8).tobytes()
 
     def _video_of(self, row: int) -> tuple[VideoFile, int]:

@@ -22,6 +22,7 @@ _TEXT_AS_PICTURES = ("tty", "bin")
 _SEGMENT, _CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x18538067, 0x1F43B675, 0xA0, (0xA1, 0xA3)
 _TRACKS, _TRACK, _TRACK_NUMBER = 0x1654AE6B, 0xAE, 0xD7
 _TS_SYNC, _TS_PACKET_BYTES = b"G", 188
+_TS_PACKETS_AT_ONCE = 4096
 _TS_PREFIX_BYTES = (0, 4)  # camcorders and Blu-ray (.mts, .m2ts) put a time before each packet
 _FLV_TAGS = (8, 9, 18)  # sound, picture and metadata
 
@@ -31,6 +32,11 @@ class Unreadable(Exception):
 
     def as_error(self, what: str, path: str) -> DataError:
         return DataError(f"Cannot read {what}: the file {path!r} {self}")
+
+
+def damaged(error: Any) -> Unreadable:
+    """For an error of FFmpeg's."""
+    return Unreadable(f"is damaged (FFmpeg: {error.strerror}). {NEW_COPY}")
 
 
 def open_video(path: str) -> tuple[Any, Any]:
@@ -92,12 +98,15 @@ def _damaged_at(place: int) -> Unreadable:
 def _check_transport_packets(file: BinaryIO, size: int) -> None:
     head = file.read(3 * _TS_PACKET_BYTES)
     for prefix in _TS_PREFIX_BYTES:
-        if not head[prefix :: (length := prefix + _TS_PACKET_BYTES)].lstrip(_TS_SYNC):
+        length = prefix + _TS_PACKET_BYTES
+        if not head[prefix::length].lstrip(_TS_SYNC):
             break
     else:
         return  # it starts within a packet, or its packets are of another size
     _require_bytes(size + -size % length, size)
-    for place in range(file.seek(0), size, step := length << 12):
+    step = length * _TS_PACKETS_AT_ONCE
+    file.seek(0)
+    for place in range(0, size, step):
         if rest := file.read(step)[prefix::length].lstrip(_TS_SYNC):
             raise _damaged_at(min(place + step, size) - len(rest) * length)
 
@@ -153,10 +162,12 @@ def _blocks(file: BinaryIO, size: int) -> Iterator[int]:
         if not (name_bytes and length_bytes):
             raise _damaged_at(place)
         place, marker = place + name_bytes + length_bytes, 1 << 7 * length_bytes
-        if (length := length - marker) == marker - 1:  # written live, with no size
+        length -= marker
+        if length == marker - 1:  # written live, with no size
             continue
         if place + length > end:
-            _require_bytes(place + length if end == size else 0, size)
+            if end == size:
+                _require_bytes(place + length, size)
             raise _damaged_at(place)
         if name in _BLOCKS:
             track, track_bytes = _variable_integer(file)

@@ -12,8 +12,9 @@ import av
 import numpy as np
 from av.video.frame import PictureType
 
-from .colours import Orientation, orientation_of
-from .container import ENCODE_AGAIN, NEW_COPY, Unreadable, check_whole, open_video
+from ...rows.ranges import range_of
+from .colours import UPRIGHT, Orientation, orientation_of
+from .container import ENCODE_AGAIN, NEW_COPY, Unreadable, check_whole, damaged, open_video
 
 NO_ROW = -1
 _NO_STAMP = np.iinfo(np.int64).min
@@ -54,7 +55,7 @@ class FrameIndex(NamedTuple):
     starts: np.ndarray
     keyframes: np.ndarray  # each one's packet, place in the file and time stamp
     is_timed: bool  # whether the container's time stamps tell the rows
-    orientation: Orientation = (False, 1, 1)
+    orientation: Orientation = UPRIGHT
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -62,7 +63,7 @@ class FrameIndex(NamedTuple):
         return (3, self.width, self.height) if self.orientation[0] else (3, self.height, self.width)
 
     def chunk_of(self, rows: Any) -> Any:
-        return np.searchsorted(self.starts, rows, side="right") - 1
+        return range_of(self.starts, rows)
 
     def last_packet(self, first: int, last: int) -> int:
         """Of those that hold the rows from ``first`` to ``last``, which are in one chunk."""
@@ -89,13 +90,15 @@ def index_of(path: str) -> FrameIndex:
     except av.FFmpegError as error:
         if isinstance(error, (PermissionError, FileNotFoundError)):
             raise
-        raise Unreadable(f"is damaged (FFmpeg: {error.strerror}). {NEW_COPY}") from None
+        raise damaged(error) from None
 
 
 def _index_of(path: str) -> FrameIndex:
     container, stream = open_video(path)
     with container:
-        codec, head, key_packets = stream.codec_context, list[Any](), list[Any]()
+        codec = stream.codec_context
+        head: list[Any] = []
+        key_packets: list[Any] = []
 
         def record(packet: Any) -> tuple[Any, ...]:
             if len(head) < MOST_DELAY:
@@ -186,8 +189,9 @@ def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]
         for number, packet in enumerate(itertools.chain(packets_of(container, stream), [None])):
             if packet is not None:
                 packet.pts = number  # its frame will bear it
-                if b_frame and len(shown) < 2 and packets["is_key"][: number + 1].any():
-                    needs_no_earlier_gop += [] if b_frame.match(bytes(packet)) else [number]
+                is_early = len(shown) < 2 and packets["is_key"][: number + 1].any()
+                if b_frame and is_early and not b_frame.match(bytes(packet)):
+                    needs_no_earlier_gop.append(number)
             for frame in stream.decode(packet):
                 first = first or frame
                 if (frame.height, frame.width) != (first.height, first.width):

@@ -25,6 +25,7 @@ from .inspect.recipe import Choice, Recipe
 from .terminal import console, scratch_folder
 
 _DEMO_SHAPE = (1536, 1, 440, 400)
+_DEMO_TITLE = "Made-up scans of 440 x 400 bytes in HDF5, normalized to float32"
 _TIMELINE_STEPS = 12
 
 
@@ -85,17 +86,17 @@ def _recipe(request: BenchOptions, folder: Path, progress: ShowProgress) -> tupl
         progress("Making scans to read", 0)
         path = _write_scans(folder / "scans.h5")
         recipe = Recipe(HDF5Source, (path,), ["inputs", "labels"]).tried()
-        return _normalized(
-            recipe
-        ), "Made-up scans of 440 x 400 bytes in HDF5, normalized to float32"
+        return _normalized(recipe), _DEMO_TITLE
     progress("Looking at the data", 0)
     found = survey(request.data, request.choice, listing=False)
     if found.recipe is None or not len(found.recipe.source or ()):
         why = f" {found.remarks[0]}" if found.remarks else ""
         raise DataError(f"{found.title} has no rows that can be loaded.{why}")
-    group = found.recipe.options.get("group")
-    parts = [found.title, *found.recipe.arguments[1:], *([f"group {group!r}"] if group else [])]
-    return _normalized(found.recipe) if request.normalize else found.recipe, ", ".join(parts)
+    recipe = _normalized(found.recipe) if request.normalize else found.recipe
+    parts = [found.title, *recipe.arguments[1:]]
+    if group := recipe.options.get("group"):
+        parts.append(f"group {group!r}")
+    return recipe, ", ".join(parts)
 
 
 def _normalized(recipe: Recipe) -> Recipe:

@@ -64,11 +64,13 @@ def examine(device: str | None = None) -> int:
     failed, section = 0, None
     for outcome in outcomes(device):
         if outcome.section != section:
-            out.print(Text(f"\n{(section := outcome.section)}", "bold"))
+            section = outcome.section
+            out.print(Text(f"\n{section}", "bold"))
         word, style = _MARKS[outcome.status]
         said = ": ".join(filter(None, (outcome.name, outcome.detail)))
         out.print(Text.assemble((f"  {word:<9}", style), said))
-        failed += outcome.status == "failed"
+        if outcome.status == "failed":
+            failed += 1
     if not failed:
         on_gpu = any(setting.device != "cpu" for setting in settings(device))
         out.print(f"\nEvery check that was run passed.{'' if on_gpu else ' No GPU was checked.'}")
@@ -110,7 +112,9 @@ def settings(device: str | None = None) -> Iterator[Setting]:
     backends = ["torch", "dali"] if dali_is_installed() else ["torch"]
     if device != "cuda":
         yield from (Setting(backend, "cpu") for backend in backends)
-    for gpu in range(_gpu_count() if device != "cpu" else 0):
+    if device == "cpu":
+        return
+    for gpu in range(_gpu_count()):
         for backend in backends:
             yield from (Setting(backend, f"cuda:{gpu}", busy) for busy in (False, True))
 

@@ -33,7 +33,8 @@ class Setting(NamedTuple):
     busy: bool = False  # the consumer's stream is still at work when it drops each batch
 
     def __str__(self) -> str:
-        return f"{self.backend} backend on {self.device}" + ", busy consumer stream" * self.busy
+        stream = ", busy consumer stream" if self.busy else ""
+        return f"{self.backend} backend on {self.device}{stream}"
 
     def why_not(self, check: str) -> str | None:
         if check.startswith("Dali") and self.backend != "dali":
@@ -160,12 +161,15 @@ def _text(setting: Setting) -> None:
 def _moves(*steps: Any, normalize: bool = False, **options: Any) -> Callable[[Setting], None]:
     def check(setting: Setting) -> None:
         images = _images()
-        transform = {(0, 1): list(steps), 0: [T.Normalize(_MEAN, _STD)] * normalize}
+        transform = {(0, 1): list(steps), 0: [T.Normalize(_MEAN, _STD)] if normalize else []}
         rows, got, grids = setting.run(images, _grids(), transform=transform, **options)
         _require(len(np.unique(grids, axis=0)) > 1, "all samples got the same draw")
         framed = np.pad(images, [(0, 0), (0, 0), (1, 0), (1, 0)])  # place 0 is padding
         expected = framed[rows[:, None, None], :, grids[:, 0], grids[:, 1]].transpose(0, 3, 1, 2)
-        _agree(got, _normalized(expected) if normalize else expected, 1e-5 * normalize)
+        if normalize:
+            _agree(got, _normalized(expected), 1e-5)
+        else:
+            _agree(got, expected)
         for axis in (1, 2):
             places = grids[:, axis - 1]
             apart = np.abs(np.diff(np.where(places, places, np.nan), axis=axis))

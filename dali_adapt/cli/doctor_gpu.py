@@ -125,12 +125,14 @@ def _cuda_graph(setting: Setting) -> None:
     static = torch.zeros(8, *source.shape, device=setting.device)
     source.doubled(static)  # loads the kernel
     graphs = []
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         graphs.append((graph, source.doubled(static)))
     for x, rows in source.batches(setting, _CAPTURES):
         static.copy_(x)
         del x  # freeing a batch must not disturb the capture either
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             graphs.append((graph, source.doubled(static)))
         for graph, result in graphs:
             graph.replay()
@@ -185,15 +187,15 @@ def _require_bounded(loader: DaliLoader, setting: Setting, cached: int, case: st
             beside = f", and {in_pool / _MIB:.0f} MiB outside torch (DALI, or another process)"
             raise AssertionError(
                 f"{case} the loader holds {in_torch / _MIB:.0f} MiB {when}"
-                f"{beside * bool(in_pool)}, and may hold {most / _MIB:.0f} MiB"
+                f"{beside if in_pool else ''}, and may hold {most / _MIB:.0f} MiB"
             )
 
     with loader:
         batch_bytes = max(batch.nbytes for batch in loader)  # which fills a cache
         torch.cuda.reset_peak_memory_stats(device)
-        for _ in itertools.chain(loader, loader):
+        for _batch in itertools.chain(loader, loader):
             time.sleep(_SLOW_STEP_SECONDS)  # so that the loader works as far ahead as it will
-        del _
+        del _batch
         peak = torch.cuda.max_memory_allocated(device) - before - cached
         # The loop still has one batch when it is given the next.
         require(peak, in_dalis_pool(), _LIMIT + 2 * batch_bytes, "at its peak")

@@ -34,11 +34,25 @@ def commands() -> None:
 
 def _about_the_data(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--key", multiple=True, metavar="COLUMN...", help="A query's unique key."),
-        click.option("--query", metavar="SQL", help="A database's table, or a SELECT."),
-        click.option("--group", help="The HDF5 group of the fields; it may hold wildcards."),
         click.option(
-            "--fields", multiple=True, metavar="NAME...", help="What to load. Default: a guess."
+            "--key",
+            multiple=True,
+            metavar="COLUMN...",
+            help="The unique column, or columns, by which a database's rows are fetched.",
+        ),
+        click.option(
+            "--query", metavar="SQL", help="The table of a database to read, or a SELECT statement."
+        ),
+        click.option(
+            "--group",
+            metavar="NAME",
+            help="The HDF5 group that holds the fields. It may have wildcards.",
+        ),
+        click.option(
+            "--fields",
+            multiple=True,
+            metavar="NAME...",
+            help="The datasets or columns to load. By default, they are guessed.",
         ),
     ):
         command = option(command)
@@ -49,11 +63,16 @@ def _about_the_data(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("data")
 @_about_the_data
 def inspect(data: str, **choice: Any) -> None:
-    """Show what DATA holds, what will be slow, and the Python that loads it.
+    """Describe DATA, and print the Python code that loads it.
 
-    DATA is an HDF5 file or a pattern of them, a SQLite file, a database's URL, or a CSV, Parquet
-    or Arrow file, folder or pattern. It is opened read-only. HDF5 and Parquet files may be URLs,
-    such as s3://bucket/data.h5, whose credentials and endpoint come from the environment.
+    The command lists what DATA holds, and says what will be slow and how to make it faster.
+
+    DATA is an HDF5, SQLite, CSV, Parquet, Arrow or video file, a folder of Parquet or Arrow files,
+    or a database's URL. A pattern in quotes, such as "scans/*.h5", stands for several files. DATA
+    is opened read-only.
+
+    HDF5 and Parquet files may be URLs, such as s3://bucket/data.h5. The credentials and the
+    endpoint for those come from the environment.
     """
     from .inspect.command import show, survey
     from .inspect.recipe import Choice
@@ -64,9 +83,19 @@ def inspect(data: str, **choice: Any) -> None:
 @commands.command()
 @click.argument("data", required=False)
 @_about_the_data
-@click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True, metavar="N")
 @click.option(
-    "--step-ms", type=_Finite(0, 60_000), metavar="MS", help="Pretend that a step takes so long."
+    "--batch-size",
+    type=click.IntRange(1),
+    default=64,
+    show_default=True,
+    metavar="N",
+    help="The number of samples per batch.",
+)
+@click.option(
+    "--step-ms",
+    type=_Finite(0, 60_000),
+    metavar="MS",
+    help="Sleep for this many milliseconds after each batch, in place of a training step.",
 )
 @click.option("--normalize", is_flag=True, help="Normalize the first field to float32.")
 @click.option(
@@ -75,28 +104,51 @@ def inspect(data: str, **choice: Any) -> None:
     default=5,
     show_default=True,
     metavar="S",
-    help="How long both loaders are timed for.",
+    help="Time the two loaders for this many seconds in total.",
 )
-@click.option("--memory-limit", default="2GiB", show_default=True, metavar="SIZE")
+@click.option(
+    "--memory-limit",
+    default="2GiB",
+    show_default=True,
+    metavar="SIZE",
+    help="The memory that DaliLoader may use for reading ahead and shuffling, such as 500MB.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option(
-    "--plot", type=click.Path(path_type=Path), metavar="FILE", help="Save a chart and a timeline."
+    "--plot",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Save a chart and a timeline as PNG, SVG, PDF or JPEG. This needs the extra 'plot'.",
 )
 def bench(**options: Any) -> None:
-    """Time DaliLoader beside the best DataLoader on DATA, or on scans that it makes."""
+    """Compare the speed of DaliLoader and torch's DataLoader on DATA.
+
+    The command tries several ways to set up a DataLoader, and times the fastest. Both loaders give
+    shuffled batches, on the GPU if there is one.
+
+    DATA is the same as for "dali-adapt inspect". Without DATA, the command writes 270 MB of random
+    images to a temporary folder, and times loading and normalizing those.
+    """
     from . import bench
     from .inspect.recipe import Choice
 
-    choice = Choice(*map(options.pop, Choice._fields))
+    choice = Choice(**{name: options.pop(name) for name in Choice._fields})
     bench.bench(bench.BenchOptions(choice=choice, **options))
 
 
 @commands.command()
 @click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="Check only this one. Default: both."
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="Check only the CPU or only the GPUs. By default, both are checked.",
 )
 def doctor(device: str | None) -> None:
-    """List versions and GPUs, and check every transform on each backend and device."""
+    """Check that the installation gives correct batches.
+
+    The command lists the versions of the packages and the GPUs. It then compares every transform
+    with NumPy on each backend and device, and exits with status 1 if a check fails. Put its output
+    in a bug report.
+    """
     from .doctor import examine
 
     if failed := examine(device):
@@ -129,7 +181,8 @@ def _one_by_one(arguments: list[str]) -> Iterator[str]:
             listing = next((name for name in _LISTS if name == argument.partition("=")[0]), None)
         elif listing and previous != listing:
             yield listing
-        yield (previous := argument)
+        yield argument
+        previous = argument
 
 
 def _fail(message: str, code: int) -> NoReturn:

@@ -74,8 +74,9 @@ def _draw_speeds(axes: Any, result: Comparison) -> None:
 
 
 def _draw_timeline(axes: Any, timelines: Timelines) -> None:
-    end, names = min(moments[-1][2] for moments in timelines.moments), []
-    for line, (name, moments) in enumerate(zip(*timelines[:2], strict=True)):
+    end = min(moments[-1][2] for moments in timelines.moments)
+    names = []
+    for line, (name, moments) in enumerate(zip(timelines.names, timelines.moments, strict=True)):
         waits = [(asked * 1e3, (got - asked) * 1e3) for asked, got, _ in moments]
         steps = [(got * 1e3, (done - got) * 1e3) for _, got, done in moments]
         band = (line - 0.3, 0.6)

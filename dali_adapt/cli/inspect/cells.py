@@ -25,13 +25,17 @@ def recipe_for_cells(
     name = _largest_if_sparse(root, found) if study is None else _matrix_of_anndata(root, study)
     if name is None or not _has_rows(matrix := root[name]):
         return None
-    others, options = list[str](), {}
+    others: list[str] = []
+    options = {}
     if study is not None:
-        obs = root[table := posixpath.join(study, "obs")]
+        table = posixpath.join(study, "obs")
+        obs = root[table]
         for key in obs if isinstance(obs, h5py.Group) else obs.dtype.names or ():
             column = obs.get(key) if isinstance(obs, h5py.Group) else None
-            if EarlyCategorical.at(root, field := f"{table}/{key}", column and column.id):
-                others, options = [*others, field], {"decode": True}
+            field = f"{table}/{key}"
+            if EarlyCategorical.at(root, field, column and column.id):
+                others.append(field)
+                options["decode"] = True
             elif column and text_attribute(column, "encoding-type") == "categorical":
                 others.append(field)
         remarks.append(

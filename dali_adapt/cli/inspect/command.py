@@ -32,7 +32,9 @@ _FILE_URL = re.compile(
     re.I,
 )
 _FIRST_USER_BLOCK_BYTES = 512
-_OPTIONS = {"group": "an HDF5 file", "query": "a database", "key": "a database"}
+# The kinds of data, as messages name them.
+_HDF5, _DATABASE, _VIDEO, _TABLE = "an HDF5 file", "a database", "a video", "a table"
+_OPTIONS = {"group": _HDF5, "query": _DATABASE, "key": _DATABASE}
 
 
 def survey(data: str, choice: Choice, listing: bool) -> Survey:
@@ -41,28 +43,31 @@ def survey(data: str, choice: Choice, listing: bool) -> Survey:
     for option, meant_for in _OPTIONS.items():
         if getattr(choice, option) and kind != meant_for:
             raise ValueError(f"--{option} is for {meant_for}, and this is {kind}.")
-    if kind == "a database":
+    if kind == _DATABASE:
         return survey_sql(data, choice, listing)
-    if kind == "a video":
+    if kind == _VIDEO:
         return survey_video(data, choice)
-    is_hdf5 = kind == "an HDF5 file"
-    found = survey_hdf5(data, first, choice, listing) if is_hdf5 else survey_table(data, choice)
+    if kind == _HDF5:
+        found = survey_hdf5(data, first, choice, listing)
+    else:
+        found = survey_table(data, choice)
     if is_url(data) and (name := public_name(data)) != data:
         found.title = found.title.replace(data, name)
         found.remarks.append("The URL is shown without its query and password. Put those back.")
-        found.recipe = found.recipe and replace(found.recipe, shown_place=name)
+        if found.recipe is not None:
+            found.recipe = replace(found.recipe, shown_place=name)
     return found
 
 
 def _kind(data: str) -> tuple[str, str]:
     """With the first file, where ``data`` is a pattern."""
     if _is_database(data):
-        return "a database", data
+        return _DATABASE, data
     try:
         first = locate([pattern_of(data)], None)[0]
     except FileNotFoundError:
         if is_url(data):  # it may be a folder of Parquet files
-            return "a table", data
+            return _TABLE, data
         raise
     if isinstance(first, RemoteFile):
         return _remote_kind(first), first.name
@@ -80,12 +85,12 @@ def _remote_kind(file: RemoteFile) -> str:
     if format_of(file.head) == "a SQLite database":
         raise ValueError(f"{file.name!r} is a SQLite database. Download it, and give its path.")
     if is_video(file.head):
-        return "a video"
+        return _VIDEO
     # HDF5's signature follows the user block, whose size is a power of two.
     starts = [0, *(_FIRST_USER_BLOCK_BYTES << n for n in range(12))]
     kinds = (format_of(bytes(file.read(start, start + 8))) for start in starts)
     is_parquet = file.head.startswith(b"PAR1")
-    return "an HDF5 file" if not is_parquet and "an HDF5 file" in kinds else "a table"
+    return _HDF5 if not is_parquet and "an HDF5 file" in kinds else _TABLE
 
 
 def _local_kind(first: str) -> str:
@@ -100,12 +105,12 @@ def _local_kind(first: str) -> str:
         with open(first, "rb") as file:
             start = file.read(START_BYTES)
         if is_video(start):
-            return "a video"
+            return _VIDEO
         if format_of(start) == "a SQLite database":
-            return "a database"
+            return _DATABASE
         if format_of(start) == "an HDF5 file" or h5py.is_hdf5(first):
-            return "an HDF5 file"
-    return "a table"
+            return _HDF5
+    return _TABLE
 
 
 def _is_hdf5_or_video(path: Path) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -33,7 +32,7 @@ from .hdf5_conventions import (
 from .hdf5_guess import guesses
 from .hdf5_probe import UNREADABLE, Probe
 from .hdf5_samples import with_datasets_as_samples
-from .hdf5_summary import SPLIT, DatasetSummary
+from .hdf5_summary import SPLIT, DatasetSummary, numbered_pattern
 from .recipe import Choice, Survey
 
 _MOST_DATASETS, _MOST_DEPTH = 5000, 32
@@ -46,7 +45,7 @@ _GOOD_CHUNK_BYTES, _DEFAULT_MEMORY_LIMIT = 1 << 20, 2 << 30
 def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
     files = OpenFiles()
     paths = files.find(absolute_patterns(data))
-    title = f"HDF5 file {first!r}" + (f", the first of {len(paths):,}" if paths[1:] else "")
+    title = f"HDF5 file {first!r}" + (f", the first of {len(paths):,}" if len(paths) > 1 else "")
     survey = Survey(title, ["dataset", "shape", "type", "size", "layout"])
     with files:
         root = files[first].handle()
@@ -64,8 +63,8 @@ def survey_hdf5(data: str, first: str, choice: Choice, listing: bool) -> Survey:
                 break
     taken = survey.recipe
     by_rows = taken is None or (taken.wrapper is None and "axis" not in taken.options)
+    largest = sorted(listed, key=lambda one: -one.weight)[:_MOST_JUDGED] if listing else []
     with files:
-        largest = sorted(listed, key=lambda one: -one.weight)[: _MOST_JUDGED * listing]
         survey.slow[:0] = [note for one in largest for note in _slow(one, files, first, by_rows)]
     return survey
 
@@ -131,7 +130,7 @@ def _families(parent: h5py.Group, names: list[str]) -> dict[str, list[str]]:
         return {"*": names}
     numbered = defaultdict(list)
     for name in names:
-        numbered[re.sub(r"[0-9]+", "*", name)].append(name)
+        numbered[numbered_pattern(name)].append(name)
     families = {}
     for level, some in numbered.items():
         joins = len(some) > 1 and fnmatch.filter(names, level) == some and are_alike(some)
@@ -143,23 +142,14 @@ def _row(one: DatasetSummary) -> list[str]:
     name = one.shown + (f" (the first of {one.copies:,})" if one.copies > 1 else "")
     name += f" ({one.role})" if one.role else ""
     size = "varies" if one.dtype.hasobject else describe_bytes(one.size)
-    return [
-        name,
-        "none" if one.shape is None else str(one.shape),
-        _type(one.dtype),
-        size,
-        one.layout,
-    ]
-
-
-def _is_text(dtype: np.dtype[Any]) -> bool:
-    return h5py.check_string_dtype(dtype) is not None
+    shape = "none" if one.shape is None else str(one.shape)
+    return [name, shape, _type(one.dtype), size, one.layout]
 
 
 def _type(dtype: np.dtype[Any]) -> str:
     if dtype.names:
         return f"compound of {counted(len(dtype.names), 'member')}"
-    if _is_text(dtype):
+    if h5py.check_string_dtype(dtype) is not None:
         return "text"
     if dtype.hasobject:
         element = h5py.check_vlen_dtype(dtype)
@@ -194,5 +184,5 @@ def _slow(one: DatasetSummary, files: OpenFiles, path: str, by_rows: bool) -> It
                 f"{name} is read through {rows.path}, one thread at a time. Cure: a memory_limit "
                 'that it fits in, or cache="disk", so that it is read only once.'
             )
-        if one.dtype.name == "float64" and one.size * one.copies > 64 * _GOOD_CHUNK_BYTES:
+        if one.dtype.name == "float64" and size > 64 * _GOOD_CHUNK_BYTES:
             yield f"{name}: float64 is twice as much to read and upload. Cure: store float32."

@@ -22,6 +22,7 @@ from .hdf5_summary import SPLIT, DatasetSummary
 from .recipe import Choice, Recipe, Wrapper, split_names
 
 _MOST_FIELDS, _MOST_LABELS, _MOST_GUESSES = 8, 4, 20
+_MOST_LISTED = 5
 _SMALLEST_IMAGE_SIDE = 16
 _PATCHES_IN_A_ROW, _PATCHES_IN_A_BATCH = 16, 8
 _TRAINING_COUNTS = 20  # times its size
@@ -54,8 +55,10 @@ class _Set(NamedTuple):
 
     @property
     def remarks(self) -> list[str]:
+        if self.patch:
+            return [_PATCHES]
         words = ("datasets", ", and then a Pad") if self.axis is None else ("rows", "")
-        return [_PATCHES] if self.patch else [_DIFFERING.format(*words)] * self.differ
+        return [_DIFFERING.format(*words)] if self.differ else []
 
     def compared(self, probe: Probe) -> _Set:
         """With what only a look at the other groups and files can tell."""
@@ -98,7 +101,7 @@ def guesses(
         attributes = dict.fromkeys(name for one in packed for name in one.packed_by)
         remarks.append(
             f"Stored packed or with a fill value ({', '.join(attributes)}): "
-            f"{nearest_first('', [one.shown for one in packed], most=5)}. With decode=True they "
+            f"{_some_of([one.shown for one in packed])}. With decode=True they "
             "come as their real values, with NaN where one is missing."
         )
     if choice.group is None:
@@ -118,7 +121,7 @@ def guesses(
     sets = _row_sets(_without_paired_datasets([one for one in found if not one.role], remarks))
     sparse = sum(one.weight for one in found if one.role == SPARSE)
     if sets and sparse > sets[0].weight:  # the rest only describes the matrix
-        others = nearest_first("", [one.members[0].shown for one in sets], most=5)
+        others = _some_of([one.members[0].shown for one in sets])
         remarks.append(f"Smaller data beside the sparse matrix, for --group or --fields: {others}.")
         return
     for guessed in sets[:_MOST_GUESSES]:
@@ -128,7 +131,7 @@ def guesses(
         kept = fields if len(fields) <= _MOST_FIELDS else _first_fields(fields, chosen)
         notes = list(_remarks(chosen, fields, len(fields) - len(kept)))
         if rest := [one.members[0].shown for one in sets if one is not guessed]:
-            notes.append(f"Other data, for --group or --fields: {nearest_first('', rest, most=5)}.")
+            notes.append(f"Other data, for --group or --fields: {_some_of(rest)}.")
         if chosen.axis is None:
             kept += probe.labels(main.pattern, [main.name])[:_MOST_LABELS]
         alone = (
@@ -136,10 +139,14 @@ def guesses(
             "cannot be joined."
         )
         for group in dict.fromkeys([main.pattern, main.group]):
-            own = [alone] * (group != main.pattern) + notes
+            own = notes if group == main.pattern else [alone, *notes]
             remarks += own
             yield chosen.recipe(data, kept, group)
             remarks[:] = [remark for remark in remarks if remark not in own]
+
+
+def _some_of(names: list[str]) -> str:
+    return nearest_first("", names, most=_MOST_LISTED)
 
 
 def _first_fields(fields: list[str], chosen: _Set) -> list[str]:
@@ -173,14 +180,13 @@ def _without_paired_datasets(
     for one in found:
         if one.name == ITSELF:
             split = SPLIT.search(one.pattern)
-            by_place[posixpath.dirname(one.pattern), one.copies, split and split[0]].append(
-                one.pattern
-            )
+            place = posixpath.dirname(one.pattern), one.copies, split[0] if split else None
+            by_place[place].append(one.pattern)
     paired = [patterns for patterns in by_place.values() if len(patterns) > 1]
     for patterns in paired:
         sources = (f"HDF5Source(path, {ITSELF!r}, group={one!r})" for one in patterns[:2])
         remarks.append(
-            f"{nearest_first('', patterns, most=5)} are numbered datasets that go together. Load "
+            f"{_some_of(patterns)} are numbered datasets that go together. Load "
             f"them with StackDataset({', '.join(sources)}), adding axis=None to each source if a "
             "dataset is one sample."
         )
@@ -235,7 +241,7 @@ def _named_from(one: DatasetSummary, depth: int) -> DatasetSummary:
 
 
 def _row_sets(found: list[DatasetSummary]) -> list[_Set]:
-    by_place = defaultdict(dict)  # type: ignore[var-annotated]
+    by_place: dict[tuple[str, str], dict[str, DatasetSummary]] = defaultdict(dict)
     for one in sorted(found, key=lambda one: -one.weight):
         if one.shape is not None and not one.name.startswith("@"):
             by_place[one.pattern, one.split].setdefault(one.name, one)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from ...sources.hdf5.find import ITSELF
-from .hdf5_summary import DatasetSummary
+from .hdf5_summary import DatasetSummary, numbered_pattern
 
 _ACTIONS = re.compile(r"actions?", re.I)
 _EVENT = re.compile(r"(?<![a-z])(event|evt|jet|shower|graph|molecule|cloud)s?(?![a-z])", re.I)
@@ -109,7 +109,7 @@ def _families(siblings: list[DatasetSummary]) -> dict[str, list[DatasetSummary]]
     """Each by a pattern that matches it and no other dataset."""
     numbered = defaultdict(list)
     for one in siblings:
-        numbered[re.sub(r"[0-9]+", "*", one.name)].append(one)
+        numbered[numbered_pattern(one.name)].append(one)
     names = [one.name for one in siblings]
     exact = {
         level: members
@@ -124,7 +124,7 @@ def _families(siblings: list[DatasetSummary]) -> dict[str, list[DatasetSummary]]
         return {"*": siblings}
     families = {}
     for level, members in exact.items():
-        others = (one for one in siblings if re.sub(r"[0-9]+", "*", one.name) not in exact)
+        others = (one for one in siblings if numbered_pattern(one.name) not in exact)
         if _are_samples(members, {(one.shape or ())[:1] for one in others}):
             families[level] = members
     return families

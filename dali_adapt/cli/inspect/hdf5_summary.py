@@ -14,6 +14,11 @@ import numpy as np
 SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval)", re.I)
 
 
+def numbered_pattern(name: str) -> str:
+    """With a wildcard for each number, as "run*" for "run12"."""
+    return re.sub(r"[0-9]+", "*", name)
+
+
 class DatasetSummary(NamedTuple):
     pattern: str  # of its group, which stands for ``copies`` alike
     copies: int
@@ -43,8 +48,5 @@ class DatasetSummary(NamedTuple):
     @property
     def weight(self) -> int:
         """Variable-length values are larger than their references."""
-        return (
-            self.size
-            * self.copies
-            * (64 if self.dtype.hasobject and not h5py.check_string_dtype(self.dtype) else 1)
-        )
+        holds_arrays = self.dtype.hasobject and not h5py.check_string_dtype(self.dtype)
+        return self.size * self.copies * (64 if holds_arrays else 1)

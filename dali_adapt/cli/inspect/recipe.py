@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pprint
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -68,28 +69,25 @@ class Recipe:
             rows = np.arange(min(len(source), _ROWS_TRIED if uneven else 1))
             (found,) = reader.read(rows, [index])
             described.append(str(found.row_type))
-            if not self.one_at_a_time and (
-                needed := _needed_steps(found.gather(), reader.labels[index])
-            ):
+            if self.one_at_a_time:
+                continue
+            if needed := _needed_steps(found.gather(), reader.labels[index]):
                 steps[index] = needed
         return replace(self, steps=steps, source=source, rows=tuple(described))
 
     @property
     def batch_size(self) -> int:
-        return 1 if self.one_at_a_time else self.wrapper.batch_size if self.wrapper else BATCH_SIZE
+        if self.one_at_a_time:
+            return 1
+        return self.wrapper.batch_size if self.wrapper else BATCH_SIZE
 
     def loader(self, batch_size: int | None = None, **options: Any) -> DaliLoader:
         transform = {
             index: [getattr(T, name)(*arguments) for name, arguments in calls]
             for index, calls in self.steps.items()
         }
-        return DaliLoader(
-            self.source,
-            batch_size or self.batch_size,
-            True,
-            transform=transform,
-            **options,
-        )
+        batch_size = batch_size or self.batch_size
+        return DaliLoader(self.source, batch_size, shuffle=True, transform=transform, **options)
 
     def code(self) -> str:
         name = self.kind.__name__
@@ -100,11 +98,7 @@ class Recipe:
             lines.append(_call(f"source = {wrapper.kind.__name__}", written))
             names.append(wrapper.kind.__name__)
         lines[-1] += f"  # {counted(len(self.source or ()), 'row')}: {'; '.join(self.rows)[:120]}"
-        options = [
-            "source",
-            f"batch_size={self.batch_size}",
-            "shuffle=True",
-        ]
+        options = ["source", f"batch_size={self.batch_size}", "shuffle=True"]
         imports = [f"from dali_adapt import DaliLoader, {', '.join(names)}"]
         if self.steps:
             imports.append("from dali_adapt import transforms as T")
@@ -130,12 +124,10 @@ class Survey:
 
     def settle(self, recipe: Recipe, given: bool) -> bool:
         """Try it, leaving out any guessed fields that cannot be loaded. False if none can."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", LoaderWarning)
+        with loader_warnings() as warned:
             self.recipe = recipe.tried() if given else self._loadable_part(recipe)
             if self.recipe is not None:
                 self.recipe.loader(backend="torch", device="cpu").explain()
-        warned = (str(one.message) for one in caught if one.category is LoaderWarning)
         self.slow += dict.fromkeys(warned)
         return self.recipe is not None
 
@@ -156,6 +148,16 @@ class Survey:
             return replace(recipe, fields=[name for part in parts for name in part.fields]).tried()
         except DataError:
             return parts[0]
+
+
+@contextlib.contextmanager
+def loader_warnings() -> Iterator[list[str]]:
+    """Show no warnings within. Afterwards, the list has the message of each LoaderWarning."""
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LoaderWarning)
+        yield messages
+    messages += [str(one.message) for one in caught if one.category is LoaderWarning]
 
 
 def split_names(given: Sequence[str], known: Collection[str]) -> list[Any]:
@@ -223,6 +225,6 @@ def _listed(values: tuple[Any, ...]) -> str:
 
 def _call(start: str, arguments: list[str]) -> str:
     line = f"{start}({', '.join(arguments)})"
-    return (
-        line if len(line) <= _LINE_WIDTH else f"{start}(\n    " + ",\n    ".join(arguments) + ",\n)"
-    )
+    if len(line) <= _LINE_WIDTH:
+        return line
+    return f"{start}(\n    " + ",\n    ".join(arguments) + ",\n)"

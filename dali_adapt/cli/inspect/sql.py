@@ -32,7 +32,8 @@ class _Table(NamedTuple):
 
 
 def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
-    database = database_at(address := address_of(data))
+    address = address_of(data)
+    database = database_at(address)
     kind, read, advice = {
         "sqlite": ("SQLite database", _sqlite_tables, ""),
         "postgres": ("PostgreSQL database", _postgres_tables, "set PGPASSWORD"),
@@ -53,7 +54,9 @@ def survey_sql(data: str, choice: Choice, listing: bool) -> Survey:
         for place, (name, kind, in_key) in enumerate(table.columns):
             start = ("", "") if place else (table.name, count)
             survey.rows.append([*start, name, kind, "key" if in_key else ""])
-    options = {"key": tuple(choice.key) if choice.key[1:] else choice.key[0]} if choice.key else {}
+    options = {}
+    if choice.key:
+        options["key"] = tuple(choice.key) if len(choice.key) > 1 else choice.key[0]
     shown = getattr(database, "url", None)
     for table in chosen:
         fields = split_names(choice.fields, {name for name, _, _ in table.columns})
@@ -83,14 +86,15 @@ def _chosen(database: Database, tables: list[_Table], choice: Choice) -> list[_T
 
 
 def _sqlite_tables(connection: Any, tables: list[tuple[str, bool]]) -> Iterator[_Table]:
-    for name, is_view in (table for table in tables if not table[0].startswith("sqlite_")):
+    for name, is_view in tables:
+        if name.startswith("sqlite_"):
+            continue
         try:
             columns = connection.execute("SELECT name, type, pk FROM pragma_table_info(?)", [name])
             listed = [(column, kind, bool(place)) for column, kind, place in columns]
             counting = f"SELECT count(*) FROM {quoted(name)}"
-            yield _Table(
-                name, None if is_view else connection.execute(counting).fetchone()[0], listed
-            )
+            rows = None if is_view else connection.execute(counting).fetchone()[0]
+            yield _Table(name, rows, listed)
         except connection.OperationalError as error:
             if "no such" not in str(error):  # a view of nothing, or a module that is absent
                 raise
@@ -113,9 +117,9 @@ def _reflected_tables(link: Any, tables: list[tuple[str, bool]]) -> Iterator[_Ta
 
 
 def _kind(declared: str) -> str:
-    return (
-        "float" if _FLOAT.fullmatch(declared) else "integer" if _INTEGER.fullmatch(declared) else ""
-    )
+    if _FLOAT.fullmatch(declared):
+        return "float"
+    return "integer" if _INTEGER.fullmatch(declared) else ""
 
 
 def _slow(source: Any) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import DataError, LoaderWarning, describe_bytes, warn
+from ...errors import DataError, describe_bytes, warn
 from ...rows.fields import Fields
 from ...runtime.machine import free_memory
 from ...sources.paths import pattern_of
@@ -18,7 +18,7 @@ from ...sources.table.base import ColumnPosition, CsvOptions, Table
 from ...sources.table.files import TEXT, find_parts
 from ...sources.table.source import TableSource, require_extra
 from ...sources.tabular import INTEGER, plain_name
-from .recipe import Choice, Recipe, Survey, split_names, stacked_columns
+from .recipe import Choice, Recipe, Survey, loader_warnings, split_names, stacked_columns
 
 if TYPE_CHECKING:
     from ...sources.table.parts import PartsTable
@@ -32,11 +32,9 @@ _INDEX_NAME = re.compile(r"|Unnamed: 0|__index_level_0__")
 
 def survey_table(data: str, choice: Choice) -> Survey:
     require_extra()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", LoaderWarning)
+    with loader_warnings() as doubts:
         survey = _survey(data, choice)
     # Those of opening a table are doubts of its rows, and say nothing of speed.
-    doubts = [str(one.message) for one in caught if one.category is LoaderWarning]
     survey.slow = [note for note in survey.slow if note not in doubts]
     survey.remarks += doubts
     return survey
@@ -51,7 +49,7 @@ def _survey(data: str, choice: Choice) -> Survey:
     with warnings.catch_warnings(record=True) as doubts:
         table = open_table(data, [], CsvOptions())
     options: dict[str, Any] = {}
-    by_position = any(name.lstrip("-").isdecimal() for name in split_names(choice.fields, ()))
+    by_position = any(map(_is_position, split_names(choice.fields, ())))
     may_have_header = isinstance(table, CsvTable) and not (table.has_header or by_position)
     if isinstance(table, CsvTable) and (spaced := _cut_at_spaces(table, data)):
         options["delimiter"], table = " ", spaced
@@ -84,7 +82,7 @@ def _survey(data: str, choice: Choice) -> Survey:
             survey.remarks.append(f"Left out: {words}. To stream it, give it a value in fill.")
     fields: list[Any] = split_names(choice.fields, set(names))
     if unnamed:
-        fields = [int(name) if name.lstrip("-").isdecimal() else name for name in fields]
+        fields = [int(name) if _is_position(name) else name for name in fields]
     if fields or kinds:
         recipe = Recipe(TableSource, (data,), fields or stacked_columns(kinds), options)
         survey.settle(recipe, bool(fields))
@@ -95,6 +93,10 @@ def _survey(data: str, choice: Choice) -> Survey:
             "save it as Parquet."
         )
     return survey
+
+
+def _is_position(name: str) -> bool:
+    return name.lstrip("-").isdecimal()
 
 
 def _loaded_for_listing(table: PartsTable) -> tuple[list[str], int | None, int, dict[str, str]]:
@@ -171,8 +173,8 @@ def _listed_columns(
         count = len(cells.values if cells.shapes is None else cells.shapes)
         is_empty = bool(count) and not length and not is_array and bool(np.all(cells.missing))
         is_blank = is_empty and (unnamed or not plain_name(name))
-        shown = "empty" if is_empty else f"{kind.name} arrays" if is_array else kind.name
-        survey.rows.append([name, f"{length or count:,}", shown])
+        shown = f"{kind.name} arrays" if is_array else kind.name
+        survey.rows.append([name, f"{length or count:,}", "empty" if is_empty else shown])
         is_counted = kind.name == INTEGER.name and not is_array and len(names) > 1
         if is_counted and _INDEX_NAME.fullmatch(name) and (name or not place):
             survey.remarks.append(f"Left out: column {place}, which is an index of the rows.")

@@ -63,7 +63,7 @@ def survey_video(data: str, choice: Choice) -> Survey:
     def opened(_: str, fields: Any) -> VideoSource:
         return source._with_fields(fields)
 
-    opened.__name__ = VideoSource.__name__
+    opened.__name__ = VideoSource.__name__  # for the code that is printed
     span = min(_CLIP_FRAMES, *(len(index.times) for index in indexes))
     clips = Wrapper(Clips, (span,), {"step": span}, _BATCH_SIZE)
     fields = split_names(choice.fields, ()) or ["frames", "time"]
@@ -77,4 +77,4 @@ def _rate(index: Any) -> str:
     if not len(gaps) or not np.isfinite(gaps).all():
         return ""
     is_steady = gaps.max() < 1.5 * gaps.min()  # Matroska rounds its time stamps to milliseconds
-    return f"{1 / gaps.mean():.3g}" + ", uneven" * (not is_steady)
+    return f"{1 / gaps.mean():.3g}" + ("" if is_steady else ", uneven")

@@ -110,6 +110,10 @@ class CellError(Exception):
         """With the column's name in the cure that it gives."""
         return CellError(str(self).replace("<column>", repr(name)), self.place)
 
+    def renumbered(self, outer: Callable[[int], Any]) -> CellError:
+        """For cells that are some among more. ``outer`` gives the place that each has there."""
+        return CellError(str(self), None if self.place is None else int(outer(self.place)))
+
     def located(self, label: str, where: Where) -> DataError:
         row = "" if self.place is None else f" in {where(self.place)}"
         return DataError(f"Cannot read {label}{row}: {self}.")

@@ -9,6 +9,7 @@ import h5py
 
 from ...errors import warn
 from .dataset import DatasetInfo
+from .links import opened
 
 # netCDF takes none for granted in bytes, where every value may be data.
 _DEFAULT_FILLS = {
@@ -30,7 +31,7 @@ def warn_of_default_fill(infos: list[DatasetInfo]) -> None:
         # A fault is raised again with the batch that holds its row.
         with contextlib.suppress(OSError, KeyError, RuntimeError, TypeError, ValueError):
             fill = _DEFAULT_FILLS[info.dtype.name]
-            if _ends_with(info.file.handle()[info.name], info.axis or 0, fill):
+            if _ends_with(opened(info.file.handle(), info.name), info.axis or 0, fill):
                 break
     else:
         return

@@ -6,6 +6,7 @@ import contextlib
 
 from ...errors import warn
 from .dataset import DatasetInfo
+from .links import opened
 from .packing import text_of
 
 
@@ -25,4 +26,4 @@ def warn_of_time_units(infos: list[DatasetInfo]) -> None:
 
 
 def _units(info: DatasetInfo) -> str:
-    return text_of(info.file.handle()[info.name].attrs.get("units", ""))
+    return text_of(opened(info.file.handle(), info.name).attrs.get("units", ""))

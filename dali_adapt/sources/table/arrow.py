@@ -9,6 +9,8 @@ import itertools
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -177,9 +179,8 @@ def column_of(pieces: list[Piece], wanted: Wanted, fill: Any) -> tuple[Kind, Cel
         try:
             readings.append(_reading(run, wanted, fill))
         except CellError as error:
-            if error.place is not None:
-                error.place += sum(reading.length for reading in readings)
-            raise
+            before = sum(reading.length for reading in readings)
+            raise error.renumbered(partial(add, before)) from None
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError) as error:
             raise CellError(f"{error}. Write it again, with a plain type", None) from None
     return joined(readings, fill is not None)

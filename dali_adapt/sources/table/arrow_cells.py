@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ...rows.dtypes import objects
-from ...rows.ranges import edges_of
+from ...rows.ranges import edges_of, range_of
 from ..tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind, changed_by
 from .base import number_kind
 from .texts import repeats_itself, shared_texts
@@ -201,9 +201,8 @@ def _lists(column: Any, dtype: np.dtype[Any] | None) -> tuple[Kind, Cells]:
     try:
         kind, cells = _scalars(plain(column), dtype)
     except CellError as error:
-        if error.place is not None:
-            error.place = int(np.searchsorted(shapes.prod(axis=1).cumsum(), error.place, "right"))
-        raise
+        edges = edges_of(shapes.prod(axis=1))
+        raise error.renumbered(lambda place: range_of(edges, np.array(place))) from None
     if kind == TEXT:
         raise CellError("it holds lists of text. Join each into one text first", None)
     shape: Any = None if None in sizes else tuple(sizes)

@@ -49,8 +49,7 @@ def parse_dates(cells: Any, form: str | None) -> np.ndarray:
             return _all(texts, _reader_of(form)).take(which)
         return _in_either_order(texts).take(which)
     except CellError as error:
-        error.place = int((which == error.place).argmax())
-        raise
+        raise error.renumbered(lambda place: (which == place).argmax()) from None
 
 
 def _reader_of(form: str) -> Callable[[str], datetime.datetime | datetime.time]:

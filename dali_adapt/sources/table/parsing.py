@@ -180,8 +180,7 @@ def parse_cells(column: Any, wanted: Wanted, fill: Any, clues: DecimalClues) -> 
     try:
         parsed = _parsed(present, wanted, clues)
     except CellError as error:
-        error.place = None if error.place is None else int(np.flatnonzero(~missing)[error.place])
-        raise
+        raise error.renumbered(np.flatnonzero(~missing).item) from None
     if parsed is None or (wanted is None and not len(present) and isinstance(fill, str)):
         return TEXT, text_cells(column)
     kind, values = parsed

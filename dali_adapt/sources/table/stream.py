@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import add
 from typing import Any, cast
 
 import numpy as np
@@ -104,14 +106,14 @@ def _segments(table: PartsTable, place: int) -> tuple[np.ndarray, np.ndarray | N
         try:  # the name of a folder stands for a type only beside the others
             own = series_edges(keys_of([piece._replace(is_untyped=False)]))[:-1]
         except CellError as error:
-            raise CellError(str(error), error.place and start + error.place) from None
+            raise error.renumbered(partial(add, start)) from None
         firsts.append(piece._replace(column=taken(piece.column, own)))
         starts.append(start + own)
     rows = np.concatenate([*starts, table.edges[-1:]])
     try:
         keys = keys_of(firsts)
     except CellError as error:
-        raise CellError(str(error), error.place and int(rows[error.place])) from None
+        raise error.renumbered(rows.item) from None
     runs = series_edges(keys)
     return rows[runs], segment_names(table, keys, runs)
 

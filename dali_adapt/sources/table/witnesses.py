@@ -7,6 +7,8 @@ These *witnesses* are then converted together with each group, by the code for t
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from functools import partial
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -44,9 +46,7 @@ def find_witnesses(table: PartsTable, place: int, wanted: Wanted, fill: Any) -> 
         try:
             telling = dict(_telling_rows(piece, wanted, fill))
         except CellError as error:
-            raise CellError(
-                str(error), None if error.place is None else start + error.place
-            ) from None
+            raise error.renumbered(partial(add, start)) from None
         for trait, row in telling.items():
             key = piece.column.type, piece.is_untyped, trait
             if key not in found and (len(found) < _MOST_WITNESSES or not isinstance(trait, str)):

@@ -162,3 +162,15 @@ def test_an_unpickled_source_refuses_a_namesake_in_another_working_folder(tmp_pa
         pickle.loads(pickled)[0]
     monkeypatch.chdir(tmp_path / "here")
     assert pickle.loads(pickled)[0] == 0
+
+
+def test_times_are_compared_under_a_name_that_is_not_utf8(tmp_path):
+    for number in range(2):
+        with h5py.File(tmp_path / f"{number}.data", "w") as file:
+            file[b"\xe9poque"] = np.arange(3)
+            file[b"\xe9poque"].attrs["units"] = f"days since 200{number}-01-01"
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file.id.links.create_external(b"time", f"{number}.data".encode(), b"/\xe9poque")
+    with pytest.warns(LoaderWarning, match="counts 'days since 2000"):
+        source = HDF5Source(tmp_path / "*.h5", "time")
+    assert source[:].tolist() == [0, 1, 2] * 2

@@ -348,3 +348,10 @@ def test_only_parquet_is_streamed(tmp_path):
         TableSource(pa.table({"x": [1]}), "x", stream=True)
     with pytest.raises(TypeError, match="True or False"):
         TableSource(tmp_path / "a.csv", "x", stream="yes")
+
+
+def test_a_bad_key_at_the_start_of_a_row_group_is_reported_with_its_row(tmp_path):
+    days = pa.array([1, 1, 2**31 - 1, 2], pa.int32()).cast(pa.date32())
+    path = write(tmp_path / "a.parquet", day=days, n=range(4))
+    _, message = same_both_ways(path, ["n"], segment_by="day")
+    assert "in row 2: it is infinite" in message

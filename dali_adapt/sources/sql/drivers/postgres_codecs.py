@@ -54,8 +54,7 @@ class ColumnCodec(ABC):
         try:
             cells = self.unpack(parts, len(present))
         except CellError as error:
-            error.place = None if error.place is None else int(present[error.place])
-            raise
+            raise error.renumbered(present.item) from None
         if len(present) == len(null):
             return cells
         own = cells.values if cells.shapes is None else cells.shapes

@@ -402,7 +402,7 @@ def _fits_json(keys: np.ndarray) -> bool:
 
 def _mended(cells: Cells, exact: Cells | CellError, places: np.ndarray) -> Cells | CellError:
     if isinstance(exact, CellError):
-        return CellError(str(exact), None if exact.place is None else int(places[exact.place]))
+        return exact.renumbered(places.item)
     assert cells.missing is not None
     cells.values[places] = exact.values
     cells.missing[places] = False if exact.missing is None else exact.missing

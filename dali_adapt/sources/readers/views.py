@@ -1,4 +1,4 @@
-"""Readers that are made of other readers."""
+"""Readers whose rows are those of other readers, joined or numbered in another way."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ...rows.slab import Rows, concatenate
 from ...runtime.threads import Once
 from ..column import Column
 from .base import ChooseBlocks, ReadContext, Reader
+from .composite import CompositeReader
 from .joining import (
     as_type,
     common_number_type,
@@ -32,23 +33,22 @@ from .joining import (
 _FEW_PARTS = 16  # so few that reading a row of each costs next to nothing
 
 
-class ReaderView(Reader):
+class ReaderView(CompositeReader):
     """The rows of its parts, one part after another. It forwards whatever is not overridden.
 
     With ``edges`` it has rows of its own, which ``inner_rows`` turns into those of the parts.
     """
 
     def __init__(self, parts: list[Reader], edges: np.ndarray | None = None) -> None:
-        self.parts, first = parts, parts[0]
+        first = parts[0]
         self._part_edges = edges_of([part.length for part in parts])
         self._key_edges = edges_of([part.key_limit for part in parts])
         self._own = [_matching_fields(first.fields, part.fields, n) for n, part in enumerate(parts)]
-        super().__init__(first.fields, self._part_edges if edges is None else edges, first.types)
+        edges = self._part_edges if edges is None else edges
+        super().__init__(parts, first.fields, edges, first.types)
         if len(parts) == 1:
             self.labels = first.labels
-        self.has_clips = any(part.has_clips for part in parts)
         self.assembles = any(map(assembles, parts))
-        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
         self._number_types: dict[int, Once[set[np.dtype[Any]]]] = {}
         for index in self.all_fields:
             owners = [(n, part, self._own[n][index]) for n, part in enumerate(parts)]
@@ -63,10 +63,6 @@ class ReaderView(Reader):
             if all(own in part.constant_fields for _, part, own in owners):
                 self.constant_fields |= {index}
         self.key_limit = int(self._key_edges[-1])
-        self.columns = list(dict.fromkeys(column for part in parts for column in part.columns))
-        self.reads_ahead = all(part.reads_ahead for part in parts)
-        limits = [part.most_read_seconds for part in parts if part.most_read_seconds]
-        self.most_read_seconds = min(limits, default=None)
 
     def inner_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -139,16 +135,6 @@ class ReaderView(Reader):
         names = [name for part in self.parts for name in part.segment_names()]
         return names if len(names) == len(self.segment_edges()) - 1 else super().segment_names()
 
-    def identity(self) -> Iterator[bytes]:
-        for part in self.parts:
-            yield from part.identity()
-
-    def number_as_released(self) -> list[Callable[[], None]]:
-        return [undo for part in self.parts for undo in part.number_as_released()]
-
-    def is_current(self) -> bool:
-        return all(part.is_current() for part in self.parts)
-
     def describe(self, index: int) -> Iterator[tuple[str, Column | None]]:
         for part, own in zip(self.parts, self._own, strict=True):
             yield from part.describe(own[index])
@@ -160,10 +146,6 @@ class ReaderView(Reader):
             return part.stored_at(index, int(own))
         whole = "the source" if len(self.parts) == 1 else part.labels[index]
         return part.stored_at(index, int(own)) or f"row {own} of {whole}"
-
-    def release(self) -> None:
-        for part in self.parts:
-            part.release()
 
     def route(self, rows: np.ndarray) -> list[tuple[int, Any, np.ndarray]]:
         """For each part that holds some of the rows: their places, and their numbers within it."""

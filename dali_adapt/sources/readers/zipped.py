@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -15,32 +15,27 @@ from ..chunks import Chunking
 from ..column import Column
 from .base import ChooseBlocks, ReadContext, Reader
 from .columns import ColumnReader
-from .views import ReaderView
+from .composite import CompositeReader
 from .zipped_fields import ZippedFields
 
 
-class ZippedReader(Reader):
+class ZippedReader(CompositeReader):
     """Its parts are of one length. ``keys`` are theirs in a batch that is a dict."""
 
     def __init__(self, parts: list[Reader], keys: Sequence[Hashable]) -> None:
-        self.parts = parts
         self.owners = [(n, index) for n, part in enumerate(parts) for index in part.all_fields]
         owned = [(parts[number], index) for number, index in self.owners]
         fields = ZippedFields.of([part.fields for part in parts], keys)
         edges = max((part.edges for part in parts), key=len)
-        super().__init__(fields, edges, [part.types[index] for part, index in owned])
+        super().__init__(parts, fields, edges, [part.types[index] for part, index in owned])
         self.labels = [part.labels[index] for part, index in owned]
         for index, (part, own) in enumerate(owned):
-            self.constant_fields |= {index} if own in part.constant_fields else set()
-            self.list_fields |= {index} if own in part.list_fields else set()
+            if own in part.constant_fields:
+                self.constant_fields |= {index}
+            if own in part.list_fields:
+                self.list_fields |= {index}
         self.key_limit = max(part.key_limit for part in parts)
-        self.has_clips = any(part.has_clips for part in parts)
-        self.rows_in_a_sample = max(part.rows_in_a_sample for part in parts)
-        self.reads_ahead = all(part.reads_ahead for part in parts)
-        limits = [part.most_read_seconds for part in parts if part.most_read_seconds]
-        self.most_read_seconds = min(limits, default=None)
         held = [(column, part) for part in parts for column in part.columns]
-        self.columns = list(dict.fromkeys(column for column, _ in held))
         self._tallest_first = sorted(held, key=lambda pair: -pair[0].chunking.tallest)
 
     def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
@@ -77,14 +72,7 @@ class ZippedReader(Reader):
 
     def identity(self) -> Iterator[bytes]:
         yield b"side by side"
-        for part in self.parts:
-            yield from part.identity()
-
-    def number_as_released(self) -> list[Callable[[], None]]:
-        return [undo for part in self.parts for undo in part.number_as_released()]
-
-    def is_current(self) -> bool:
-        return all(part.is_current() for part in self.parts)
+        yield from super().identity()
 
     def describe(self, index: int) -> Iterator[tuple[str, Column | None]]:
         number, own = self.owners[index]
@@ -93,10 +81,6 @@ class ZippedReader(Reader):
     def stored_at(self, index: int, row: int) -> str:
         number, own = self.owners[index]
         return self.parts[number].stored_at(own, row)
-
-    def release(self) -> None:
-        for part in self.parts:
-            part.release()
 
     def _shares(self, wanted: Sequence[int]) -> Iterator[tuple[Reader, list[int], list[int]]]:
         """Each part that has some of these fields, with their indices here and there."""
@@ -124,7 +108,7 @@ class ZippedReader(Reader):
 def zipped_in(reader: Reader) -> Iterator[ZippedReader]:
     if isinstance(reader, ZippedReader):
         yield reader
-    for part in reader.parts if isinstance(reader, (ZippedReader, ReaderView)) else ():
+    for part in reader.parts if isinstance(reader, CompositeReader) else ():
         yield from zipped_in(part)
 
 

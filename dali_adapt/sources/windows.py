@@ -55,13 +55,11 @@ class DecodedRows:
         self.rows = rows
         self._column, row_bytes = column, max(1, column.row_bytes)
         self._room = slack * len(rows) * row_bytes + _GROUP_BYTES
-        self._kept = (
-            _KeptSparse(column, len(rows), int(self._room))
-            if column.is_sparse
-            else _KeptRagged(column, len(rows), int(self._room))
-            if column.row_type.ragged
-            else _KeptDense(column, len(rows), allocate)
-        )
+        self._kept: _KeptDense | _KeptRagged
+        if column.is_sparse or column.row_type.ragged:
+            self._kept = _KeptRagged(column, len(rows), int(self._room))
+        else:
+            self._kept = _KeptDense(column, len(rows), allocate)
         tallest = column.chunking.tallest
         part_rows = max(1, min(_GROUP_BYTES // row_bytes, _MOST_CHUNKS_IN_A_PART * tallest))
         if column.is_read_on_demand:
@@ -158,46 +156,32 @@ class _KeptDense:
 
 
 class _KeptRagged:
-    """Parts lie end to end, in the order in which they were finished."""
+    """Parts lie end to end, in the order in which they were finished.
+
+    Of sparse rows it keeps the entries, which are ragged rows.
+    """
 
     rows: Any = None
 
     def __init__(self, column: Column, count: int, room: int) -> None:
         self._column = column
-        self._starts = np.zeros((count, *column.row_type.shape), np.int64)
+        outer = () if column.is_sparse else column.row_type.shape
+        self._starts = np.zeros((count, *outer), np.int64)
+        self._shapes: np.ndarray | None = None  # the first part tells the number of axes
         self._values = AppendBuffer(room)  # untouched pages cost nothing
         self._lock = threading.Lock()
 
     def read(self, rows: np.ndarray, places: slice | np.ndarray) -> None:
-        part = as_ragged(self._column.read_checked(rows, np.empty)).compacted()
+        read = self._column.read_checked(rows, np.empty)
+        part = read.entries if isinstance(read, SparseRows) else as_ragged(read).compacted()
         with self._lock:
+            if self._shapes is None:
+                self._shapes = np.zeros((*self._starts.shape, part.shapes.shape[-1]), np.int64)
             self._starts[places] = part.starts + len(self._values.contents(part.dtype))
+            self._shapes[places] = part.shapes
             self._values.append(part.values)
-            axes = part.shapes.shape[-1]
-            shapes = self.rows.shapes if self.rows else np.zeros((*self._starts.shape, axes), int)
-            shapes[places] = part.shapes
-            self.rows = RaggedRows(self._values.contents(part.dtype), self._starts, shapes)
-
-
-class _KeptSparse:
-    """Only the entries, which are ragged rows."""
-
-    def __init__(self, column: Column, count: int, room: int) -> None:
-        self._column = column
-        self._starts, self._sizes = np.zeros(count, np.int64), np.zeros((count, 1), np.int64)
-        self._entries = AppendBuffer(room)
-        self._lock = threading.Lock()
-        self.rows: Any = None
-
-    def read(self, rows: np.ndarray, places: slice | np.ndarray) -> None:
-        read = cast(SparseRows, self._column.read_checked(rows, np.empty))
-        values, starts, sizes, *_ = read.entries
-        with self._lock:
-            self._starts[places] = starts + len(self._entries.contents(values.dtype))
-            self._sizes[places] = sizes
-            self._entries.append(values)
-            entries = RaggedRows(self._entries.contents(values.dtype), self._starts, self._sizes)
-            self.rows = SparseRows(entries, read.shape)
+            kept = RaggedRows(self._values.contents(part.dtype), self._starts, self._shapes)
+            self.rows = SparseRows(kept, read.shape) if isinstance(read, SparseRows) else kept
 
 
 class Window:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..rows.ranges import consecutive, range_of, run_edges, runs_of
+from ..rows.ranges import consecutive, edges_of, range_of, run_edges, runs_of
 from ..storage.readahead import neighbours
 
 _SPAN_BYTES = 4 << 20
@@ -25,6 +25,11 @@ class Chunking(NamedTuple):
     @classmethod
     def even(cls, length: int, rows_per_chunk: int = 1) -> Chunking:
         return cls(np.array([0, length]), np.array([rows_per_chunk]))
+
+    @classmethod
+    def of_parts(cls, lengths: Sequence[int], rows_per_chunk: Sequence[int]) -> Chunking:
+        """A run for each part, whose chunks count as no taller than the part."""
+        return cls(edges_of(lengths), np.clip(rows_per_chunk, 1, np.maximum(lengths, 1)))
 
     @property
     def tallest(self) -> int:

@@ -17,6 +17,7 @@ from ..rows.dtypes import RowType
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import storage_order
 from ..rows.slab import Rows, as_rows
+from ..rows.sparse import SparseRows
 from ..runtime.buffers import Allocate
 from ..runtime.meter import BYTES_READ, READ, count, timed
 from ..storage.base import Watched
@@ -25,7 +26,7 @@ from .boxes import BoxAccess, Boxes
 from .chunks import Chunking
 
 MOST_ROW_BYTES = 16 << 30
-_ROWS_SAMPLED_FOR_SIZE = 16
+ROWS_SAMPLED_FOR_SIZE = 16  # saved orders depend on it
 _ROWS_SAMPLED_FOR_IDENTITY = 4
 
 
@@ -101,16 +102,21 @@ class Column(ABC):
 
     def read_checked(self, rows: np.ndarray, allocate: Allocate) -> Rows:
         """Read, and then check the files: one that shrank meanwhile reads as zeros."""
-        dtype, shape, ragged = self.row_type
         try:
             with timed(READ):
-                if not ragged:
-                    self.read(rows, out := allocate((len(rows), *shape), dtype))
-                read = self.read_ragged(rows) if ragged else DenseRows(out)
+                read = self._read_rows(rows, allocate)
         finally:
             self.check_files(rows)
-        count(BYTES_READ, read.nbytes * self.chunking.rows_decoded_for(rows) // max(1, len(rows)))
+        size = read.entries.nbytes if isinstance(read, SparseRows) else read.nbytes
+        count(BYTES_READ, size * self.chunking.rows_decoded_for(rows) // max(1, len(rows)))
         return read
+
+    def _read_rows(self, rows: np.ndarray, allocate: Allocate) -> Rows:
+        dtype, shape, ragged = self.row_type
+        if ragged:
+            return self.read_ragged(rows)
+        self.read(rows, out := allocate((len(rows), *shape), dtype))
+        return DenseRows(out)
 
     def pick(self, rows: np.ndarray, allocate: Allocate) -> Rows:
         """Any rows, in any order."""
@@ -126,16 +132,16 @@ class Column(ABC):
         """What a decoded row counts for; objects and ragged rows by evenly spaced ones."""
         if not self.row_type.dtype.hasobject or not self.length:
             return self.row_type.nbytes
-        sizes = list(map(object_bytes, self._evenly_spaced(_ROWS_SAMPLED_FOR_SIZE)))
+        sizes = list(map(object_bytes, self._sampled(ROWS_SAMPLED_FOR_SIZE)))
         return self.row_type.nbytes + sum(sizes) // max(len(sizes), 1)
 
     def identity(self) -> Iterator[bytes]:
         """See Reader. Few rows, since each may cost many chunks."""
-        for row in self._evenly_spaced(_ROWS_SAMPLED_FOR_IDENTITY):
+        for row in self._sampled(_ROWS_SAMPLED_FOR_IDENTITY):
             yield from value_bytes(row)
 
-    def _evenly_spaced(self, most: int) -> Iterator[np.ndarray]:
-        for row in np.unique(np.linspace(0, self.length - 1, min(most, self.length), dtype=int)):
+    def _sampled(self, most: int) -> Iterator[np.ndarray]:
+        for row in evenly_spaced(self.length, most):
             try:
                 values = self.pick(row[None], np.empty).gather()
                 self.check_files(row[None])
@@ -183,6 +189,11 @@ class MemoryColumn(Column):
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         return self._files
+
+
+def evenly_spaced(length: int, most: int) -> np.ndarray:
+    """Distinct rows, from the first to the last."""
+    return np.linspace(0, length - 1, min(most, length), dtype=int)
 
 
 def require_readable_rows(row_bytes: int, label: str) -> None:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -30,16 +30,16 @@ from ..rows.slab import Rows
 from ..rows.sparse import SparseRows
 from ..runtime.allowance import reserve
 from ..runtime.buffers import Allocate
-from ..runtime.meter import BYTES_READ, READ, count, timed
+from ..runtime.meter import BYTES_READ, count
 from ..storage.base import Watched
 from ..storage.readahead import storage_is_cold
 from .chunks import Chunking
-from .column import Column
+from .column import ROWS_SAMPLED_FOR_SIZE, Column, evenly_spaced
+from .column_parts import and_more, by_part, parts_holding, row_in_words
 from .readers.base import Reader
 from .regions import Region
 
 _MOST_COLUMNS = 2**31 - 1
-_ROWS_SAMPLED = 16
 _BYTES_FOR_A_ROW = 16  # where its entries start, and how many there are
 _RESTORE = "Write the matrix again, or restore it from a good copy."
 
@@ -151,14 +151,13 @@ class SparseColumn(Column):
     ) -> None:
         lengths = [matrix.length for matrix in matrices] if lengths is None else lengths
         first = first_with_rows(matrices)
-        more = f" and {len(matrices) - 1:,} more" if len(matrices) > 1 else ""
         shape = (first.width,) if region is None else region.shape
-        super().__init__(matrices[0].label + more, RowType(first.dtype, shape), sum(lengths))
+        label = and_more(matrices[0].label, len(matrices))
+        super().__init__(label, RowType(first.dtype, shape), sum(lengths))
         self._matrices, self._width = matrices, first.width
         self._entry_type = entry_type(first.dtype)
         self._chosen = None if region is None else _Chosen(np.asarray(region.picks[0]), first.width)
-        heights = [matrix.rows_per_chunk for matrix in matrices]
-        self.chunking = Chunking(edges_of(lengths), np.clip(heights, 1, np.maximum(lengths, 1)))
+        self.chunking = Chunking.of_parts(lengths, [matrix.rows_per_chunk for matrix in matrices])
         self.worth_caching = any(matrix.worth_caching for matrix in matrices)
         self.scratch_bytes = max(matrix.scratch_bytes for matrix in matrices)
 
@@ -167,15 +166,12 @@ class SparseColumn(Column):
         return list(dict.fromkeys(matrix.described + late for matrix in self._matrices))
 
     def stored_at(self, row: int) -> str:
-        place = int(range_of(edges := self.chunking.edges, np.array(row)))
-        several = len(self._matrices) > 1
-        return f"row {row - edges[place]} of {self._matrices[place].label}" if several else ""
+        return row_in_words(self.chunking.edges, row, lambda number: self._matrices[number].label)
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         matrices = self._matrices
         if rows is not None and len(matrices) > 1:
-            owners = np.flatnonzero(np.bincount(range_of(self.chunking.edges, rows)))
-            matrices = [matrices[owner] for owner in owners.tolist()]
+            matrices = parts_holding(matrices, self.chunking.edges, rows)
         return dict.fromkeys(file for matrix in matrices for file in matrix.files)
 
     @cached_property
@@ -185,9 +181,9 @@ class SparseColumn(Column):
         entries = float(sum(int(matrix.indptr[length]) for matrix, length in lengths))
         if self._chosen is not None and entries:
             stored = kept = 1
-            for row in np.unique(np.linspace(0, self.length - 1, _ROWS_SAMPLED, dtype=int)):
+            for row in evenly_spaced(self.length, ROWS_SAMPLED_FOR_SIZE):
                 with suppress(DataError):  # reported with the batch that holds the row
-                    kept += int(self.read_checked(row[None], np.empty).entries.shapes.sum())
+                    kept += int(self.entries_of(row[None], np.empty).shapes.sum())
                     stored += next(self._pieces(row[None])).size
             entries *= kept / stored
         return (
@@ -216,33 +212,22 @@ class SparseColumn(Column):
         return size is not None
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._sparse_rows(rows, np.empty).gather_into(out)
+        self._read_rows(rows, np.empty).gather_into(out)
 
-    def read_checked(self, rows: np.ndarray, allocate: Allocate) -> SparseRows:
-        try:
-            with timed(READ):
-                read = self._sparse_rows(rows, allocate)
-        finally:
-            self.check_files(rows)
-        count(
-            BYTES_READ,
-            read.entries.nbytes * self.chunking.rows_decoded_for(rows) // max(1, len(rows)),
-        )
-        return read
+    def entries_of(self, rows: np.ndarray, allocate: Allocate) -> RaggedRows:
+        """Of distinct, ascending rows."""
+        return cast(SparseRows, self.read_checked(rows, allocate)).entries
 
     def _pieces(self, rows: np.ndarray) -> Iterator[_Piece]:
         """Small ones, since a region may keep very little of what is read."""
-        owners = range_of(self.chunking.edges, rows)
-        for start, stop in runs_of(owners):
-            matrix = self._matrices[owners[start]]
-            own = rows[start:stop] - self.chunking.edges[owners[start]]
+        for matrix, own, _, _ in by_part(self._matrices, self.chunking.edges, rows):
             starts, stops = (matrix.indptr[at].astype(np.int64) for at in (own, own + 1))
             sizes = stops - starts
             matrix.check_runs(starts, stops)
             for first, after in runs_of(edges_of(sizes)[:-1] // matrix.entries_at_once):
                 yield _Piece(matrix, own[first:after], starts[first:after], sizes[first:after])
 
-    def _sparse_rows(self, rows: np.ndarray, allocate: Allocate) -> SparseRows:
+    def _read_rows(self, rows: np.ndarray, allocate: Allocate) -> SparseRows:
         pieces, chosen = list(self._pieces(rows)), self._chosen
         counts, kept = [np.empty(0, np.int64)], [np.empty(0, self._entry_type)]
         if chosen is None:
@@ -279,7 +264,7 @@ class _UnreadRows(SparseRows):
     @cached_property
     def entries(self) -> RaggedRows:  # type: ignore[override]
         distinct, restore = storage_order(self._rows)
-        return self._column.read_checked(distinct, self._allocate).entries.take(restore)
+        return self._column.entries_of(distinct, self._allocate).take(restore)
 
     @property
     def length(self) -> int:
@@ -290,11 +275,9 @@ class _UnreadRows(SparseRows):
         return self._column.row_type
 
     def take(self, places: slice | np.ndarray | None) -> SparseRows:
-        return (
-            self
-            if places is None
-            else _UnreadRows(self._column, self._rows[places], self._allocate)
-        )
+        if places is None:
+            return self
+        return _UnreadRows(self._column, self._rows[places], self._allocate)
 
     def gather_into(self, out: np.ndarray) -> None:
         is_plain = out.size and out.flags.c_contiguous

@@ -12,9 +12,10 @@ import numpy as np
 from ...errors import DataError
 from ...rows.conversion import decode_texts, delivered_type, exact_common_type
 from ...rows.dtypes import OBJECT, RowType
-from ...rows.ranges import edges_of, range_of
+from ...rows.ranges import edges_of
 from ...storage.base import Watched
 from ..column import Column
+from ..column_parts import and_more, row_in_words
 from .sparse import OpenDataset, text_attribute
 
 _NULLABLE = ("nullable-integer", "nullable-boolean", "nullable-string-array")
@@ -120,8 +121,7 @@ class AnnotationColumn(Column):
     def __init__(self, field: str, parts: Sequence[Annotation], lengths: Sequence[int]) -> None:
         parts = [p._replace(codes=p.codes[:n]) for p, n in zip(parts, lengths, strict=True)]
         dtype = _common_type(parts)
-        more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
-        super().__init__(parts[0].label + more, RowType(dtype, ()), sum(lengths))
+        super().__init__(and_more(parts[0].label, len(parts)), RowType(dtype, ()), sum(lengths))
         self._labels, self._edges = [part.label for part in parts], edges_of(lengths)
         self._files = list(dict.fromkeys(file for part in parts for file in part.files))
         missing = np.array([None if dtype == OBJECT else np.nan] * (dtype.kind in "fcO"), dtype)
@@ -139,10 +139,7 @@ class AnnotationColumn(Column):
         return ["a column of AnnData, kept in memory"]
 
     def stored_at(self, row: int) -> str:
-        place = int(range_of(self._edges, np.array(row)))
-        return (
-            f"row {row - self._edges[place]} of {self._labels[place]}" if self._labels[1:] else ""
-        )
+        return row_in_words(self._edges, row, lambda number: self._labels[number])
 
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         """Reading needs none, but a source that is unpickled does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
@@ -27,7 +27,8 @@ from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
 from ..boxes import BoxAccess
 from ..chunks import Chunking
-from ..column import Column, require_readable_rows
+from ..column import ROWS_SAMPLED_FOR_SIZE, Column, evenly_spaced, require_readable_rows
+from ..column_parts import and_more, by_part, parts_holding, row_in_words
 from .boxes import boxes_of_parts
 from .dataset import DatasetInfo, StoredRows
 from .find import Member
@@ -37,7 +38,6 @@ from .packing import Packing, unpacked_type
 from .region import RegionRows
 
 _FEW_PARTS = 16
-_ROWS_SAMPLED = 16  # as many as Column reads for that; saved orders depend on it
 _SMALL_ROW_BYTES = 64 << 10
 _CONVERTED_BYTES = 4 << 20
 _FEWEST_VALUES_LEFT_PACKED = 64  # of a row, which then needs an address and a packing of its own
@@ -71,10 +71,8 @@ class HDF5Column(Column):
             axes = len(first.row_shape)
             layout = [(str(n), t.dtype, t.shape[axes:]) for n, t in enumerate(self.member_types)]
             row_type = RowType(np.dtype(layout), first.row_shape)
-        more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
-        super().__init__(first.label + more, row_type, sum(lengths))
-        heights = np.clip([part.rows_per_chunk for part in parts], 1, np.maximum(lengths, 1))
-        self.chunking = Chunking(edges_of(lengths), heights)
+        super().__init__(and_more(first.label, len(parts)), row_type, sum(lengths))
+        self.chunking = Chunking.of_parts(lengths, [part.rows_per_chunk for part in parts])
         self._parts, self._part_edges = _joined(parts, lengths)
         decoded = "" if self._unpacked is None else f"; unpacked to {self._unpacked}"
         read = list(itertools.compress(parts, lengths)) or parts[:1]
@@ -102,9 +100,7 @@ class HDF5Column(Column):
         return self._described
 
     def stored_at(self, row: int) -> str:
-        segment = int(range_of(edges := self.chunking.edges, np.array(row)))
-        info = self._infos[segment]
-        return f"row {row - edges[segment]} of {info.label}" if len(self._infos) > 1 else ""
+        return row_in_words(self.chunking.edges, row, lambda number: self._infos[number].label)
 
     def in_place(self, rows: np.ndarray) -> DenseRows | None:
         if self._unpacked is not None and self._packings is not None and len(rows) and compiled():
@@ -130,7 +126,7 @@ class HDF5Column(Column):
         owners = range_of(self._part_edges, rows)
         order = np.argsort(owners, kind="stable")
         addresses, bases = np.empty(len(rows), np.int64), []
-        for part, own, start, stop in self._by_part(rows[order]):
+        for part, own, start, stop in by_part(self._parts, self._part_edges, rows[order]):
             pick = part.viewed if isinstance(part, RegionRows) else cast(MappedRows, part).pick
             if (picked := pick(own, stored)) is None:
                 return None
@@ -145,7 +141,7 @@ class HDF5Column(Column):
         return PackedRows(Packed(addresses, lines[owners], unpacked), bases)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        for part, own, start, stop in self._by_part(rows):
+        for part, own, start, stop in by_part(self._parts, self._part_edges, rows):
             self._read_part(part, own, out[start:stop])
 
     def box_access(self) -> BoxAccess | None:
@@ -161,7 +157,7 @@ class HDF5Column(Column):
         """Uneven rows may be whole volumes, so they are judged by their shapes, and not read."""
         if self.uneven_type is None:
             return super().row_bytes
-        rows = np.linspace(0, self.length - 1, min(_ROWS_SAMPLED, self.length), dtype=int)
+        rows = evenly_spaced(self.length, ROWS_SAMPLED_FOR_SIZE)
         size = int(self.shapes_of(rows).prod(axis=1).sum()) * self.uneven_type.itemsize
         return self.row_type.nbytes + OBJECT_OVERHEAD_BYTES + size // len(rows)
 
@@ -183,7 +179,7 @@ class HDF5Column(Column):
         require_readable_rows(int(np.diff(edges).max(initial=0)) * dtype.itemsize, self.label)
         reserve(int(edges[-1]) * dtype.itemsize)
         values = np.empty(edges[-1], dtype)
-        for part, own, start, stop in self._by_part(rows):
+        for part, own, start, stop in by_part(self._parts, self._part_edges, rows):
             out = values[edges[start] : edges[stop]]
             if out.size:
                 self._read_part(part, own, out.reshape(len(own), *shapes[start]))
@@ -193,7 +189,7 @@ class HDF5Column(Column):
         if self.uneven_type is not None:
             return self._read_uneven(rows, self.uneven_type)
         pieces = []
-        for part, own, start, stop in self._by_part(rows):
+        for part, own, start, stop in by_part(self._parts, self._part_edges, rows):
             is_a_row = isinstance(part, HeapRows) and part.info.row_shape == self.row_type.shape
             piece = cast(HeapRows, part).read_ragged(own) if is_a_row else None
             pieces.append(super().read_ragged(rows[start:stop]) if piece is None else piece)
@@ -202,18 +198,8 @@ class HDF5Column(Column):
     def files(self, rows: np.ndarray | None = None) -> Iterable[Watched]:
         if rows is None or len(self._all_files) == 1:
             return self._all_files
-        owners = np.flatnonzero(np.bincount(range_of(self._part_edges, rows))).tolist()
-        return dict.fromkeys(file for owner in owners for file in self._parts[owner].files)
-
-    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[StoredRows, np.ndarray, int, int]]:
-        """Each part that holds some of the rows, their numbers in it, and their places."""
-        if len(self._parts) == 1 and len(rows):
-            yield self._parts[0], rows, 0, len(rows)
-            return
-        owners = range_of(self._part_edges, rows)
-        for start, stop in runs_of(owners):
-            owner = owners[start]
-            yield self._parts[owner], rows[start:stop] - self._part_edges[owner], start, stop
+        parts = parts_holding(self._parts, self._part_edges, rows)
+        return dict.fromkeys(file for part in parts for file in part.files)
 
     def _is_delivered_as_stored(self, info: DatasetInfo, byte_order: Any) -> bool:
         if self._unpacked is not None:

@@ -17,6 +17,7 @@ from ...errors import DataError, missing_file, warn
 from ...storage.files import LocalFile
 from ...storage.objects import open_objects
 from ...storage.remote import RemoteFile
+from ..column_parts import and_more
 from ..paths import WILDCARD, Pattern, find_files, locate, natural_key, pattern_name
 from ..tabular import plain_name
 from .remote_files import listed, may_be_folder
@@ -73,8 +74,7 @@ def find_parts(
             f"{other.path!r} is {other.format}, but {text.path!r} is not. Name files of one "
             "format, or make a source of each and join them with ConcatDataset."
         )
-    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-    return repr(names[0]) + more, parts
+    return and_more(repr(names[0]), len(names)), parts
 
 
 def format_of_table(start: bytes) -> str:

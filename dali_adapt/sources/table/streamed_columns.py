@@ -19,6 +19,7 @@ from ...runtime.allowance import reserve
 from ...storage.base import Watched
 from ..chunks import Chunking
 from ..column import Column, value_bytes
+from ..column_parts import parts_holding
 from ..readers.numbers import NumberColumn
 from ..tabular import CellError, Cells, ColumnRule, Kind
 from .arrow import column_of
@@ -151,10 +152,8 @@ class GroupColumn(Column):
         """Some of these ascending rows at a time: their places, and each column's values."""
         table = self._table
         for index, start, stop in self._groups.touched(rows):
-            group, is_whole = (
-                table.groups[index],
-                stop - start == self._groups.rows_per_chunk[index],
-            )
+            group = table.groups[index]
+            is_whole = stop - start == self._groups.rows_per_chunk[index]
             within = None if is_whole else rows[start:stop] - table.edges[index]
             for pieces in table.batches(group, self._places, within):
                 places = slice(start, start := start + len(pieces[0].column))
@@ -169,11 +168,10 @@ class GroupColumn(Column):
             return []
         edges = self._part_edges
         first, last = range_of(edges, np.array([rows.min(), rows.max()])).tolist()
-        if last - first < _MOST_FILES_COMPARED:
-            below = [np.count_nonzero(rows < edge) for edge in edges[first + 1 : last + 1]]
-            parts = first + np.flatnonzero(np.diff([0, *below, len(rows)]))
-        else:
-            parts = np.flatnonzero(np.bincount(range_of(edges, rows)))
+        if last - first >= _MOST_FILES_COMPARED:
+            return [file.part.file for file in parts_holding(files, edges, rows)]
+        below = [np.count_nonzero(rows < edge) for edge in edges[first + 1 : last + 1]]
+        parts = first + np.flatnonzero(np.diff([0, *below, len(rows)]))
         return [files[part].part.file for part in parts.tolist()]
 
     @cached_property
@@ -214,7 +212,7 @@ class StreamedColumn(GroupColumn):
         for places, (found,) in self.converted(rows):
             out[places] = values = found.gather()
             if values.dtype.hasobject:
-                reserve(_text_bytes(values))
+                reserve(Cells(values).value_bytes() + len(values) * OBJECT_OVERHEAD_BYTES)
 
     def read_ragged(self, rows: np.ndarray) -> RaggedRows:
         pieces = []
@@ -241,12 +239,6 @@ class StreamedColumn(GroupColumn):
             return size  # reported with the batch that holds the row
         sampled = sum(object_bytes(one) if one.dtype.hasobject else one.nbytes for one in found)
         return max(size, sampled // len(rows))
-
-
-def _text_bytes(values: np.ndarray) -> int:
-    return sum(len(text) for text in values.tolist() if text is not None) + (
-        len(values) * OBJECT_OVERHEAD_BYTES
-    )
 
 
 class StreamedStack(GroupColumn):

@@ -41,7 +41,7 @@ def parts_of(matrix):
 def storage(request, monkeypatch):
     """Each has its own way to the values of a plain file."""
     cold = request.param == "cold"
-    for module in ("sparse", "hdf5.sparse"):
+    for module in ("sparse.column", "hdf5.sparse"):
         monkeypatch.setattr(f"dali_adapt.sources.{module}.storage_is_cold", lambda: cold)
     if request.param == "not mapped":
         return lambda: monkeypatch.setattr(HDF5File, "mapped", lambda *_: None)
@@ -157,7 +157,7 @@ def test_a_subset_of_genes_from_several_files(tmp_path, genes, compression):
 
 
 def test_plain_files_need_no_copy_of_their_entries(tmp_path, monkeypatch):
-    monkeypatch.setattr("dali_adapt.sources.sparse.storage_is_cold", lambda: False)
+    monkeypatch.setattr("dali_adapt.sources.sparse.column.storage_is_cold", lambda: False)
     matrices = [counts(rows, 9001, 0.02, seed=rows) for rows in (70, 1, 90)]
     for number, (matrix, kind) in enumerate(zip(matrices, ("i4", "i8", "u4"), strict=True)):
         parts = parts_of(matrix) | {"indices": matrix.indices.astype(kind)}
@@ -304,7 +304,7 @@ def test_a_broken_matrix_is_refused_when_it_is_opened(tmp_path, change, words):
 def test_an_index_out_of_range_fails_only_its_batch(
     tmp_path, monkeypatch, index, dtype, options, genes
 ):
-    monkeypatch.setattr("dali_adapt.sources.sparse.storage_is_cold", lambda: False)
+    monkeypatch.setattr("dali_adapt.sources.sparse.column.storage_is_cold", lambda: False)
     good = counts(40, 50, 0.3)
     indices = good.indices.astype(dtype)
     indices[good.indptr[17] + 1] = index

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
-from .syntax import tokens
+from .syntax import Ask, tokens
 
 _PRIMARY_KEY_IN_SQLITE = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
 _PRIMARY_KEY = """
@@ -17,7 +15,7 @@ _PRIMARY_KEY = """
     ORDER BY k.ordinal_position"""
 
 
-def primary_key(ask: Callable[..., list[Any]], table: str, in_sqlite: bool) -> list[str]:
+def primary_key(ask: Ask, table: str, in_sqlite: bool) -> list[str]:
     """Through a function's connection. It holds the keys of all namesakes."""
     with contextlib.suppress(Exception):  # a database with no information_schema
         rows = ask(_PRIMARY_KEY_IN_SQLITE if in_sqlite else _PRIMARY_KEY, table.strip().rstrip(";"))

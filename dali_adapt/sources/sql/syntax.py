@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from ...errors import DataError
 
 Params = Sequence[Any] | Mapping[str, Any] | None
 Lexer = re.Pattern[str]
+Ask = Callable[..., list[Any]]  # from a statement, and values for its ? marks, to its rows
 
 
 def _lexer(comments: str, quotes: str) -> Lexer:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from ....errors import DataError
 from ..query import Table, no_table_error
-from ..syntax import is_name, name_parts, quoted
-
-Ask = Callable[..., list[Any]]  # from a statement with ? marks, and their values, to its rows
+from ..syntax import Ask, is_name, name_parts, quoted
 
 # The bytes of a text in a SQL_ASCII database, which the server would refuse to send as UTF-8.
 AS_STORED = "convert_to({}::text, 'SQL_ASCII')"

@@ -9,13 +9,12 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn
 
 from ....errors import DataError
 from ....storage.files import Stamp
+from ..database import Value
 from ..syntax import quoted
-
-Value = TypeVar("Value")
 
 _VERSION_AND_SIZE = """
     SELECT data_version, page_count * page_size
@@ -74,12 +73,11 @@ class SQLiteFile:
             before = self._at_least(least)
             if version != connection.version:
                 connection.held = None if has_log else (before.size, _sample(connection))
-            # A rollback or a touch changes the time too, but nothing else.
-            elif before != connection.written and connection.held != (
-                before.size,
-                _sample(connection),
-            ):
-                self._refuse(_OVERWRITTEN)
+            elif before != connection.written:
+                # A rollback or a touch changes the time too, but nothing else.
+                now = before.size, _sample(connection)
+                if now != connection.held:
+                    self._refuse(_OVERWRITTEN)
             connection.written, connection.version = before, None if has_log else version
             try:
                 yield

@@ -10,12 +10,9 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
 from ....errors import DataError, nearest_first, warn
-from ..syntax import SQLITE, quoted, tokens, unquoted
-
-Ask = Callable[..., list[Any]]  # from a statement, and values for its ? marks, to its rows
+from ..syntax import SQLITE, Ask, quoted, tokens, unquoted
 
 _TABLES = "SELECT name FROM sqlite_master UNION SELECT name FROM sqlite_temp_master"
 _COLUMNS = "SELECT name, type FROM pragma_table_xinfo(?)"
@@ -113,11 +110,8 @@ class _Context:
         is_named = at > place + 1 or upper[at + 1] in (",", "FROM", "UNION", ")", "")
         if upper[place - 1] not in ("SELECT", "DISTINCT", "ALL", ",") or not is_named:
             return False
-        if not re.match(r"[\w\"'`\[]", upper[at]) or upper[at] in _TESTING | {
-            "ASC",
-            "DESC",
-            "FROM",
-        }:
+        is_keyword = upper[at] in _TESTING or upper[at] in ("ASC", "DESC", "FROM")
+        if is_keyword or not re.match(r"[\w\"'`\[]", upper[at]):
             return False
         alike = [name.lower() for name in (*self.names, _name(upper[at]))]
         return not difflib.get_close_matches(_name(upper[place]), alike, 1, _LIKENESS)

@@ -41,16 +41,13 @@ class Postgres(Dialect):
         if not link.is_own:
             yield
             return
-        if link.driver.info.transaction_status:  # a rollback would undo the user's SET search_path
+        start, end = "SET TRANSACTION READ ONLY", []
+        # A rollback of the user's own transaction would undo a SET search_path in it.
+        if is_within_another := bool(link.driver.info.transaction_status):
             link.ask("SAVEPOINT dali_adapt")
-            start, end = (
-                "SET TRANSACTION READ ONLY",
-                ["ROLLBACK TO dali_adapt", "RELEASE dali_adapt"],
-            )
+            end = ["ROLLBACK TO dali_adapt", "RELEASE dali_adapt"]
         elif link.driver.autocommit:
             start, end = "BEGIN READ ONLY", ["ROLLBACK"]
-        else:
-            start, end = "SET TRANSACTION READ ONLY", []
         try:
             link.ask(start)
             yield
@@ -58,7 +55,7 @@ class Postgres(Dialect):
             with contextlib.suppress(Exception):  # the connection may be gone
                 for statement in end:
                     link.ask(statement)
-            if len(end) < 2:
+            if not is_within_another:
                 link.rollback()
 
     def may_pass(self, error: Exception) -> bool:

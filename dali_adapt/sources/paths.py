@@ -15,18 +15,23 @@ from ..storage.objects import RemoteObject, matching, open_objects
 from ..storage.open_files import OpenFile, local_path_of
 from ..storage.remote import RemoteFile, RemoteStamp
 from ..storage.store import Store
-from ..storage.urls import is_url, public_name
+from ..storage.urls import WILDCARD, is_url, public_name
 
 # A local name or pattern with the folder that it is relative to, or else "" with a URL or an open
 # file. A URL may hold a signature, so only ``pattern_name`` is for showing.
 Pattern = tuple[str, Any]
 StorageOptions = Mapping[str, Any] | None
 
-WILDCARD = re.compile(r"[*?\[]")
-CLASSIC_NETCDF = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
-CLASSIC_NETCDF_CURE = (
-    "Convert it with nccopy -k nc4, or give the variables of a netCDF4.Dataset to ArraySource."
-)
+# For a file that is given to the wrong source, by what ``format_of`` calls it.
+HOW_TO_READ = {
+    "an HDF5 file": "Use HDF5Source.",
+    "a NumPy file": 'Use ArraySource(np.load(path, mmap_mode="r")).',
+    "a SQLite database": "Use SQLSource.",
+    "an Excel workbook": "Save it as CSV, or pass pandas.read_excel(path).",
+    "a classic netCDF file": (
+        "Convert it with nccopy -k nc4, or give the variables of a netCDF4.Dataset to ArraySource."
+    ),
+}
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

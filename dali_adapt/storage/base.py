@@ -9,11 +9,12 @@ import numpy as np
 
 from .readahead import Sweep
 
-_SIGNATURES = {
+_SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
     b"\x89HDF": "an HDF5 file",
     b"\x93NUMPY": "a NumPy file",
     b"SQLite format 3": "a SQLite database",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a classic netCDF file",
 }
 
 
@@ -52,6 +53,14 @@ class ByteSource(Watched, Protocol):
         self, starts: np.ndarray, stops: np.ndarray, label: str, sweep: Sweep | None
     ) -> None:
         """These ascending ranges of the mapping are about to be touched."""
+
+
+def change_in_words(label: str, file: str, change: str) -> str:
+    """The message of a ``check`` that fails."""
+    return (
+        f"Cannot read {label}: {file} {change} since it was opened, so its rows cannot be "
+        "trusted. Make the source again, or call an HDF5Source's refresh()."
+    )
 
 
 def format_of(start: bytes) -> str | None:

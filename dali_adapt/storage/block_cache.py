@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import io
-import os
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
+
+from .seekable import SeekableFile
 
 # HDF5's metadata lies in pieces of a few kilobytes among the data, which larger blocks would fetch.
 BLOCK_BYTES = 8 << 10
@@ -14,30 +14,20 @@ _MOST_BLOCKS = 512
 _MOST_BLOCKS_AHEAD = 128
 
 
-class CachedFile(io.RawIOBase):
-    """For one thread at a time. While misses follow each other, it reads ever further ahead."""
+class CachedFile(SeekableFile):
+    """While misses follow each other, it reads ever further ahead."""
 
     def __init__(
         self, name: str, size: int, read: Callable[[int, int], memoryview], head: bytes
     ) -> None:
-        self.name, self.size, self._read = name, size, read
+        super().__init__(size)
+        self.name, self._read = name, read
         self._blocks: OrderedDict[int, bytes] = OrderedDict({0: head} if head else {})
-        self._position = 0
-        self._fetched_to, self._streak = -1, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
+        self._fetched_to, self._ahead = -1, 0
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
-        start, stop = self._position, min(self._position + len(out), self.size)
+        start, stop = self._position, min(self._position + len(out), self._size)
         if stop <= start:
             return 0
         if stop - start > _MOST_BLOCKS_AHEAD * BLOCK_BYTES:
@@ -59,9 +49,9 @@ class CachedFile(io.RawIOBase):
 
     def _fetch(self, first: int, after: int) -> None:
         follows = 0 <= first - self._fetched_to <= 1
-        self._streak = min(self._streak + after - first, _MOST_BLOCKS_AHEAD // 2) * follows
-        self._fetched_to = after + 2 * self._streak
-        self._streak *= 2
+        longer = 2 * min(self._ahead + after - first, _MOST_BLOCKS_AHEAD // 2)
+        self._ahead = longer if follows else 0
+        self._fetched_to = after + self._ahead
         data = self._read(first * BLOCK_BYTES, self._fetched_to * BLOCK_BYTES)
         for number, at in enumerate(range(0, len(data), BLOCK_BYTES), first):
             self._blocks[number] = bytes(data[at : at + BLOCK_BYTES])

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .signing import Signatures
-from .urls import scheme_of, split_query
+from .urls import is_http, scheme_of, split_query
 
 MOST_CONNECTIONS = 64
 _PIECE_BYTES = 1 << 20
@@ -291,10 +291,9 @@ class AnyClient(Client):
 
 
 def client_for(url: str, options: Mapping[str, Any]) -> Client:
-    scheme = scheme_of(url)
-    if scheme in ("http", "https"):
+    if is_http(url):
         return HTTPClient(options)
-    return S3Client(options) if scheme in ("s3", "s3a") else AnyClient(url, options)
+    return S3Client(options) if scheme_of(url) in ("s3", "s3a") else AnyClient(url, options)
 
 
 async def _in_a_thread(call: Callable[[], Any]) -> Any:

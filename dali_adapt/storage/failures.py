@@ -88,7 +88,7 @@ def _status_of(error: BaseException) -> Status | None:
     answer = getattr(error.__cause__, "response", None)  # botocore's, under s3fs's
     if isinstance(answer, dict) and "ResponseMetadata" in answer:
         word = str(answer.get("Error", {}).get("Code", ""))
-        return Status(answer["ResponseMetadata"]["HTTPStatusCode"], word * word.isalpha())
+        return Status(answer["ResponseMetadata"]["HTTPStatusCode"], word if word.isalpha() else "")
     number = error.status if hasattr(error, "status") else getattr(error, "code", None)
     return Status(number) if isinstance(number, int) and number > 400 else None
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..runtime.meter import READ, reassign, timed
+from .base import change_in_words
 from .mapping import FileMapping
 from .readahead import Sweep, neighbours, storage_is_cold, will_need
 
@@ -141,7 +142,4 @@ def read_at(descriptor: int, address: int, size: int) -> bytes:
 
 
 def _changed_error(label: str, path: str, change: str) -> DataError:
-    return DataError(
-        f"Cannot read {label}: the file {path!r} {change} since it was opened, so its "
-        "rows cannot be trusted. Make the source again, or call an HDF5Source's refresh()."
-    )
+    return DataError(change_in_words(label, f"the file {path!r}", change))

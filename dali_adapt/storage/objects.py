@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from .clients import Transfer, Version
 from .failures import Cause, Failure, explained, opening_error
 from .remote import RemoteFile, RemoteStamp, Request
 from .store import Store
-from .urls import public_name, scheme_of, server_of, split_query
+from .urls import WILDCARD, is_http, public_name, scheme_of, server_of, split_query
 
 # Some stores answer for a missing object as for another version.
 _CHANGES = {Cause.CHANGED: "has been replaced or removed", Cause.MISSING: "has been removed"}
@@ -45,9 +44,9 @@ def matching(pattern: str, options: Mapping[str, Any]) -> list[str]:
         raise ValueError(
             f"The URL {scheme}:/... lacks its second slash, which pathlib drops. Pass it as a str."
         )
-    over_http = scheme in ("http", "https")
+    over_http = is_http(pattern)
     path = split_query(pattern)[0].partition("://")[2]
-    if not re.search(r"[*?\[]", path.partition("/")[2] if over_http else path):
+    if not WILDCARD.search(path.partition("/")[2] if over_http else path):
         return [pattern]
     found = Store.of(pattern, options).glob(pattern)
     if isinstance(found, Failure) and not (over_http and found.cause is not Cause.PASSING):
@@ -56,7 +55,7 @@ def matching(pattern: str, options: Mapping[str, Any]) -> list[str]:
         return found
     if over_http and "*" not in path:
         return [pattern]
-    cure = ". An HTTP server may not list its files, so name each in a list" * over_http
+    cure = ". An HTTP server may not list its files, so name each in a list" if over_http else ""
     raise FileNotFoundError(
         errno.ENOENT, f"No object matches the pattern{cure}", public_name(pattern)
     )

@@ -15,6 +15,7 @@ import numpy as np
 from ..errors import StorageError
 from ..kernels.runs import join_runs
 from ..runtime.meter import NETWORK, timed
+from .base import change_in_words
 from .block_cache import CachedFile
 from .readahead import Sweep
 
@@ -68,10 +69,7 @@ class RemoteFile(ABC):
     def check(self, label: str) -> None:
         """It makes no request, since each read has checked its own bytes."""
         if self._change:
-            raise StorageError(
-                f"Cannot read {label}: {self.name!r} {self._change} since it was opened, so its "
-                "rows cannot be trusted. Make the source again, or call an HDF5Source's refresh()."
-            )
+            raise StorageError(change_in_words(label, repr(self.name), self._change))
 
     def holds(self, size: int) -> bool:
         return size <= self.stamp.size

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+WILDCARD = re.compile(r"[*?\[]")
+
 # Two letters at least, so not a drive. pathlib drops a URL's second slash.
 _SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+):/", re.I)
 _USER = re.compile(r"(?<=://)[^/]*@|(?<=://)[^/:@]*:(?!\d+(?:/|$)).*@")
@@ -21,6 +23,10 @@ def is_url(name: str) -> bool:
 
 def scheme_of(url: str) -> str:
     return url.partition(":/")[0].lower()
+
+
+def is_http(url: str) -> bool:
+    return scheme_of(url) in ("http", "https")
 
 
 def server_of(url: str) -> tuple[str, str, str]:

@@ -18,7 +18,7 @@ from ...storage.base import ByteSource, format_of
 from ...storage.files import LocalFile
 from ...storage.readahead import storage_is_cold
 from ...storage.remote import RemoteFile
-from ..paths import CLASSIC_NETCDF, CLASSIC_NETCDF_CURE, Pattern, StorageOptions, locate, reopened
+from ..paths import HOW_TO_READ, Pattern, StorageOptions, locate, reopened
 from .remote_metadata import Mishaps, open_remote
 
 Ranges = Callable[[], tuple[np.ndarray, np.ndarray]]  # starts and stops, in any order
@@ -28,10 +28,8 @@ LINKS_OF_REMOTE_FILES = (
     "both."
 )
 _MOST_OPEN_HANDLES = 32
-_SOURCE_FOR = {
-    "a NumPy file": 'ArraySource(np.load(path, mmap_mode="r"))',
-    "a SQLite database": "SQLSource",
-}
+_OTHER_DATA = ("a NumPy file", "a SQLite database", "a classic netCDF file")
+
 _handle_holders: OrderedDict[int, weakref.ref[HDF5File]] = OrderedDict()
 
 
@@ -160,12 +158,8 @@ def _start_of(path: str) -> bytes:
 
 
 def _cause(error: OSError, start: bytes) -> str:
-    if "signature not found" in str(error):
-        kind = format_of(start)
-        if start.startswith(CLASSIC_NETCDF):
-            return f"it is a classic netCDF file, not an HDF5 file. {CLASSIC_NETCDF_CURE}"
-        if kind in _SOURCE_FOR:
-            return f"it is {kind}, not an HDF5 file. Use {_SOURCE_FOR[kind]}."
+    if "signature not found" in str(error) and (kind := format_of(start) or "") in _OTHER_DATA:
+        return f"it is {kind}, not an HDF5 file. {HOW_TO_READ[kind]}"
     for sign, cause in (
         ("signature not found", "it is not an HDF5 file. Check the path, and that it is whole."),
         ("truncated file", "it is cut short. Copy or write it again."),

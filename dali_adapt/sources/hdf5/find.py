@@ -14,7 +14,8 @@ import h5py
 import numpy as np
 
 from ...errors import DataError, nearest_first
-from ..paths import WILDCARD, Pattern, natural_key, pattern_of
+from ...storage.urls import WILDCARD
+from ..paths import Pattern, natural_key, pattern_of
 
 PathArgument = str | os.PathLike[str] | IO[bytes] | Iterable[str | os.PathLike[str] | IO[bytes]]
 Member = tuple[str, ...]  # the way down through a compound type; empty for the whole value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from ...storage.base import ByteSource
+from ...storage.seekable import SeekableFile
 
 _MOST_BYTES_IN_A_RANGE = 1 << 30  # the system's read() stops short of 2 GiB
 
 
-class ByteFile(io.RawIOBase):
-    """For one thread at a time."""
-
+class ByteFile(SeekableFile):
     def __init__(self, source: ByteSource, label: str) -> None:
+        super().__init__(source.stamp.size)
         self._source, self._label = source, label
-        self._size: int = source.stamp.size
-        self._position = 0
         self.fetch([])
 
     def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
@@ -34,21 +31,6 @@ class ByteFile(io.RawIOBase):
             return []
         starts, stops = np.array(ranges, np.int64).T
         return list(self._source.read_ranges(starts, stops, self._label))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError("it points to before its own start")
-        self._position = position
-        return position
-
-    def tell(self) -> int:
-        return self._position
 
     def read_buffer(self, size: int) -> Any:
         """pyarrow takes this with no copy."""

@@ -17,8 +17,9 @@ from ...errors import DataError, missing_file, warn
 from ...storage.files import LocalFile
 from ...storage.objects import open_objects
 from ...storage.remote import RemoteFile
+from ...storage.urls import WILDCARD
 from ..column_parts import and_more
-from ..paths import WILDCARD, Pattern, find_files, locate, natural_key, pattern_name
+from ..paths import Pattern, find_files, locate, natural_key, pattern_name
 from ..tabular import plain_name
 from .remote_files import listed, may_be_folder
 

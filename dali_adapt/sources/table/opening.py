@@ -17,14 +17,7 @@ import pyarrow as pa
 
 from ...errors import DataError, describe_bytes
 from ...storage.base import format_of
-from ..paths import (
-    CLASSIC_NETCDF,
-    CLASSIC_NETCDF_CURE,
-    Pattern,
-    StorageOptions,
-    checked_options,
-    pattern_of,
-)
+from ..paths import HOW_TO_READ, Pattern, StorageOptions, checked_options, pattern_of
 from .arrow import FrameTable, MemoryTable
 from .base import CsvOptions, Table, Wanted, is_for_text
 from .byte_file import ByteFile
@@ -43,12 +36,6 @@ _TABLES = (
     "an Arrow table"
 )
 _LFS_POINTER = b"version https://git-lfs"
-_INSTEAD = {
-    "an HDF5 file": "Use HDF5Source",
-    "a NumPy file": 'Use ArraySource(np.load(path, mmap_mode="r"))',
-    "a SQLite database": "Use SQLSource",
-    "an Excel workbook": "Save it as CSV, or pass pandas.read_excel(path)",
-}
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -164,9 +151,7 @@ def _up_to_the_limit(text: Any) -> bytes:
 
 def _unpacked(file: io.BufferedReader, start: bytes, path: str) -> Any:
     if other := format_of(start):
-        raise DataError(f"{path!r} is {other}. {_INSTEAD[other]}.")
-    if start.startswith(CLASSIC_NETCDF):
-        raise DataError(f"{path!r} is a classic netCDF file. {CLASSIC_NETCDF_CURE}")
+        raise DataError(f"{path!r} is {other}. {HOW_TO_READ[other]}")
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(file)
     if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":

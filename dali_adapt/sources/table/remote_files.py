@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from ...storage.objects import matching
-from ...storage.urls import public_name, scheme_of
+from ...storage.urls import WILDCARD, is_http, public_name
 from ..paths import natural_key
 
 
@@ -25,7 +24,7 @@ def listed(url: str, options: Mapping[str, Any], as_folder: bool) -> dict[str, s
     else:
         start, _, path = name.partition("://")
         host, _, path = path.partition("/")
-        root = f"{start}://{host}/" + re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+        root = f"{start}://{host}/" + WILDCARD.split(path)[0].rpartition("/")[0]
     # By depth, since a listing may spell the scheme in another way.
     depth = len(_levels(root))
     return {one: "/".join(_levels(public_name(one))[depth:]) for one in found}
@@ -33,7 +32,7 @@ def listed(url: str, options: Mapping[str, Any], as_folder: bool) -> dict[str, s
 
 def may_be_folder(url: Any) -> bool:
     """An HTTP server's listing is a page of links, which may lead anywhere."""
-    return isinstance(url, str) and scheme_of(url) not in ("http", "https") and "::" not in url
+    return isinstance(url, str) and not is_http(url) and "::" not in url
 
 
 def _levels(name: str) -> list[str]:

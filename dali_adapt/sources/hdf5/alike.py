@@ -10,15 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import h5py
-import numpy as np
 
 from .dataset import DatasetInfo, StoredRows
 from .file import HDF5File
 from .mapped import MappedRows
 
 WithPacking = Callable[[Any, DatasetInfo], DatasetInfo]  # adds what a dataset's attributes say
-
-_ONE_RUN = np.zeros(1, np.int64)
 
 
 class MappedModel:
@@ -60,6 +57,6 @@ class MappedModel:
         if not file.bytes.holds(offset + size):
             return None
         file.bytes.map(info.label)
-        part = MappedRows(with_packing(found, info), _ONE_RUN, np.array([offset]))
+        part = MappedRows.contiguous(with_packing(found, info), offset)
         part.layout = self._part.layout
         return part

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,8 @@ import numpy as np
 
 from ...rows.conversion import convert
 from ...rows.ranges import consecutive, edges_of, range_of
-from ...runtime.meter import DECODE, touching_pages
 from ..boxes import BoxAccess, Boxes
 from .dataset import StoredRows
-from .packing import Packing
 
 
 def boxes_of_parts(
@@ -31,9 +28,12 @@ def boxes_of_parts(
 def _read(
     parts: Sequence[StoredRows], edges: np.ndarray, unpacks: bool, boxes: Boxes, out: np.ndarray
 ) -> None:
-    for number, own in [(0, boxes)] if len(parts) == 1 else boxes.by(range_of(edges, boxes.rows)):
-        part, own = parts[number], own.in_rows(own.rows - edges[number]) if number else own
-        with touching_pages(DECODE) if part.compressed else nullcontext():
+    each = [(0, boxes)] if len(parts) == 1 else boxes.by(range_of(edges, boxes.rows))
+    for number, own in each:
+        part = parts[number]
+        if number:
+            own = own.in_rows(own.rows - edges[number])
+        with part.metered():
             if part.info.dtype == out.dtype and not unpacks:
                 part.read_boxes(own, out)
             else:
@@ -50,7 +50,7 @@ def _read_converting(part: StoredRows, boxes: Boxes, out: np.ndarray, unpacks: b
     is_run = bool((np.diff(lines) == 1).all())
     values = out[lines[0] : lines[-1] + 1] if is_run else np.empty(stored.shape, out.dtype)
     if unpacks:
-        (info.packing or Packing()).unpack(stored, values, info.label)
+        info.unpack(stored, values)
     else:
         convert(stored, values, info.label, consecutive(boxes.rows, heights))
     if not is_run:

@@ -73,9 +73,8 @@ class ChunkedRows(StoredRows):
         if left is None or left.all():
             self._read_by_chunk(rows, out)
         elif left.any():
-            self._read_by_chunk(
-                rows[left], rest := np.empty_like(out, shape=(left.sum(), *out.shape[1:]))
-            )
+            rest = np.empty_like(out, shape=(left.sum(), *out.shape[1:]))
+            self._read_by_chunk(rows[left], rest)
             out[left] = rest
 
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
@@ -252,10 +251,7 @@ class ChunkedRows(StoredRows):
             # A writer may store the chunks at the edges unfiltered, and no mask says that it did.
             first = chunk_row.number * self.rows_per_chunk
             rows = slice(first, min(first + self.rows_per_chunk, self.info.length))
-            if [rows.stop - first, *(s.stop for s in crop)] != [
-                self.rows_per_chunk,
-                *self._tile_shape,
-            ]:
+            if (rows.stop - first, *(s.stop for s in crop)) != self.chunk_shape:
                 return self._via_h5py.region(rows, region)
         chunk = np.frombuffer(self._decoder.decode(data, skipped), self.info.dtype)
         return self.info.by_row(chunk.reshape(self._chunk_shape))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -23,7 +22,6 @@ from ...rows.ragged import RaggedRows, shape_table
 from ...rows.ranges import edges_of, range_of, runs_of
 from ...rows.slab import as_ragged, concatenate
 from ...runtime.allowance import reserve
-from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
 from ..boxes import BoxAccess
 from ..chunks import Chunking
@@ -52,9 +50,7 @@ class HDF5Column(Column):
         self._members = members
         self._infos = [part.info for part in parts]
         # An empty dataset adds no rows, and writers often leave its type and shape at a default.
-        filled = [
-            i for i, length in zip(self._infos, lengths, strict=True) if length
-        ] or self._infos[:1]
+        filled = list(itertools.compress(self._infos, lengths)) or self._infos[:1]
         self._unpacked = None  # the type of all segments' numbers, once those of any are packed
         if any(info.packing is not None for info in filled):
             self._unpacked = unpacked_type(info.dtype for info in filled)
@@ -167,7 +163,7 @@ class HDF5Column(Column):
         return shape_table([kind.shape for kind in kinds])
 
     def _read_part(self, part: StoredRows, rows: np.ndarray, out: np.ndarray) -> None:
-        with touching_pages(DECODE) if part.compressed else nullcontext():
+        with part.metered():
             if self._is_delivered_as_stored(part.info, "|"):
                 part.read(rows, out)
             else:
@@ -216,7 +212,7 @@ class HDF5Column(Column):
             stored = np.empty((stop - start, *info.row_shape), info.dtype)
             part.read(rows[start:stop], stored)
             if self._unpacked is not None:
-                (info.packing or Packing()).unpack(stored, out[start:stop], info.label)
+                info.unpack(stored, out[start:stop])
                 continue
             for number, member in enumerate(self._members):
                 target = (
@@ -245,7 +241,7 @@ def _member_type(
     dtype, shape = info.member_type(member)
     if unpacked is not None and info.dtype.kind in "iuf":
         return RowType(unpacked, shape), unpacked
-    label = f"The {info.label}" + (f" (member {'/'.join(member)!r})" if member else "")
+    label = f"The {info.member_label(member)}"
     if dtype != OBJECT or h5py.check_string_dtype(dtype):
         delivered = delivered_type(dtype, label)
         return RowType(delivered, shape), delivered

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...kernels.boxes import copy_boxes
+from ...runtime.meter import DECODE, touching_pages
 from ...storage.base import Watched
 from ..boxes import Boxes, Tiling
 from .file import HDF5File
@@ -46,6 +48,13 @@ class DatasetInfo:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * self.dtype.itemsize
+
+    def member_label(self, member: Sequence[str]) -> str:
+        return f"{self.label} (member {'/'.join(member)!r})" if member else self.label
+
+    def unpack(self, stored: np.ndarray, out: np.ndarray) -> None:
+        """Also for a dataset with no packing, in a column whose other datasets have one."""
+        (self.packing or Packing()).unpack(stored, out, self.label)
 
     def member_type(self, member: Sequence[str]) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """Its stored type, and its shape within one row."""
@@ -101,6 +110,10 @@ class StoredRows(ABC):
         if self.chunk_shape is None or not self.compressed or self.info.file.written_here:
             return None
         return Tiling(self.chunk_shape, (0,) * len(self.chunk_shape))
+
+    def metered(self) -> AbstractContextManager[None]:
+        """Around a read, so that the time counts as decoding where the rows are compressed."""
+        return touching_pages(DECODE) if self.compressed else nullcontext()
 
     def read_boxes(self, boxes: Boxes, out: np.ndarray) -> None:
         """Write boxes, at least one, to ``out``. Subclasses read only what lies under them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +11,7 @@ from ...rows.dense import DenseRows
 from ...rows.ranges import run_edges, storage_order
 from ...runtime.meter import READ, timed
 from ...storage.remote import RemoteFile
-from .dataset import DatasetInfo, StoredRows
+from .dataset import DatasetInfo
 from .mapped import MappedRows, TransposedRows
 
 
@@ -50,12 +49,6 @@ class FetchedTransposedRows(TransposedRows):
             _fetch(info, (firsts + some * size).ravel(), size, taken)
             by_row = taken.swapaxes(0, 1)
             out[start : start + len(some)].reshape(by_row.shape)[...] = by_row
-
-
-def fetched_contiguous(info: DatasetInfo, offset: int) -> StoredRows:
-    if info.axis and math.prod(info.shape[: info.axis]) > 1:
-        return FetchedTransposedRows(info, info.axis, offset)
-    return FetchedRows(info, np.zeros(1, np.int64), np.array([offset]))
 
 
 def require_local(info: DatasetInfo) -> None:

@@ -19,7 +19,7 @@ from .chunk_index import ChunkIndex, index_chunks
 from .chunked import ChunkedRows
 from .codecs import Filter, can_decode
 from .dataset import DatasetInfo, StoredRows
-from .fetched import FetchedRows, fetched_contiguous, require_local
+from .fetched import FetchedRows, FetchedTransposedRows, require_local
 from .file import HDF5File, OpenFiles
 from .heap import HeapRows, heap_item_type
 from .links import holder_of, own_name
@@ -120,13 +120,12 @@ def _contiguous(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) ->
     if offset is None or dataset.id.get_storage_size() != size:
         return H5pyRows(info, "compact or never written")
     _require_within_file(offset + size, info)
-    if info.file.remote:
-        return fetched_contiguous(info, offset)
-    if info.file.mapped(info.label) is None:
+    remote = info.file.remote
+    if not remote and info.file.mapped(info.label) is None:
         return H5pyRows(info, "the file cannot be mapped")
     if info.axis and math.prod(info.shape[: info.axis]) > 1:
-        return TransposedRows(info, info.axis, offset)
-    return MappedRows(info, np.zeros(1, np.int64), np.array([offset]))
+        return (FetchedTransposedRows if remote else TransposedRows)(info, info.axis, offset)
+    return (FetchedRows if remote else MappedRows).contiguous(info, offset)
 
 
 def _chunked(dataset: h5py.Dataset, info: DatasetInfo, reason: str | None) -> StoredRows:

@@ -18,7 +18,7 @@ from ..boxes import Boxes, strides_of
 from .dataset import DatasetInfo, Route, StoredRows
 from .via_h5py import H5pyRows
 
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 _TRANSPOSED_BYTES_AT_ONCE = 8 << 20
 
 
@@ -40,6 +40,10 @@ class MappedRows(StoredRows):
             follows = np.diff(offsets) == np.diff(starts) * self._row_bytes
             begins_run = np.concatenate([[True], ~follows])
             self._starts, self._offsets = starts[begins_run], offsets[begins_run]
+
+    @classmethod
+    def contiguous(cls, info: DatasetInfo, offset: int) -> MappedRows:
+        return cls(info, np.zeros(1, np.int64), np.array([offset]))
 
     @classmethod
     def join(cls, parts: Sequence[MappedRows], lengths: Sequence[int]) -> MappedRows:
@@ -104,7 +108,7 @@ class MappedRows(StoredRows):
         starts and stops of distinct, ascending ranges that hold the pieces."""
         piece, extent = list(self._shape), self.info.dtype.itemsize
         for axis, size in reversed(list(enumerate(boxes.sizes.min(axis=0).tolist()))):
-            if strides[axis] - extent >= _PAGE_BYTES:
+            if strides[axis] - extent >= PAGE_BYTES:
                 piece[: axis + 1] = [1] * (axis + 1)
                 break
             extent += (size - 1) * strides[axis]
@@ -153,7 +157,7 @@ class TransposedRows(StoredRows):
         self._pieces = math.prod(info.shape[:axis])
         self._piece = np.dtype((np.void, info.row_bytes // self._pieces))
         self._rows_at_once = max(1, _TRANSPOSED_BYTES_AT_ONCE // info.row_bytes)
-        self.rows_per_chunk = max(1, min(_PAGE_BYTES // self._piece.itemsize, self._rows_at_once))
+        self.rows_per_chunk = max(1, min(PAGE_BYTES // self._piece.itemsize, self._rows_at_once))
         self.scratch_bytes = self._rows_at_once * info.row_bytes
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
@@ -172,5 +176,5 @@ class TransposedRows(StoredRows):
             stored = np.ndarray(info.shape, info.dtype, mapping, self._offset)
             return copy_boxes(info.by_row(stored), *boxes, out)
         order = np.argsort(info.rows_first(range(len(info.shape)), 0))
-        as_stored = MappedRows(replace(info, axis=0), np.zeros(1, int), np.array([self._offset]))
+        as_stored = MappedRows.contiguous(replace(info, axis=0), self._offset)
         as_stored.read_boxes(Boxes(*(part[:, order] for part in boxes)), out.transpose(order))

@@ -16,9 +16,8 @@ from ..boxes import Boxes, Tiling, strides_of
 from ..regions import RegionSpec, resolve, select
 from .dataset import StoredRows
 from .find import Member
-from .mapped import MappedRows
+from .mapped import PAGE_BYTES, MappedRows
 
-_PAGE_BYTES = 4096
 _COVERED_BYTES_AT_ONCE = 4 << 20
 
 
@@ -51,14 +50,12 @@ class RegionRows(StoredRows):
     def __init__(self, whole: StoredRows, spec: RegionSpec, member: Member) -> None:
         info = whole.info
         dtype, shape = info.member_type(member)
-        region = resolve(
-            spec, shape, info.label + (f" (member {'/'.join(member)!r})" * bool(member))
-        )
+        region = resolve(spec, shape, info.member_label(member))
         rows, axis = ((), None) if info.axis is None else ((info.length,), 0)
         super().__init__(replace(info, dtype=dtype, shape=(*rows, *region.shape), axis=axis))
         self._whole, self._member, self._region = whole, member, region
         self._grain = whole.chunk_shape or [
-            max(1, _PAGE_BYTES // max(1, stride))
+            max(1, PAGE_BYTES // max(1, stride))
             for stride in strides_of((1, *info.row_shape), info.dtype.itemsize)
         ]
         self._covers = self._covers_of(region.picks)

@@ -23,6 +23,7 @@ from ..sparse import Matrix, StoredEntries
 from .chunked import ChunkedRows
 from .dataset import StoredRows
 from .mapped import MappedRows
+from .packing import text_of
 
 OpenDataset = Callable[[h5py.Dataset], StoredRows]
 
@@ -51,8 +52,7 @@ def is_10x(group: h5py.Group) -> bool:
 
 def text_attribute(owner: h5py.HLObject, name: str) -> str:
     value = owner.attrs.get(name, "")
-    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return text_of(value.item() if isinstance(value, np.ndarray) and value.size == 1 else value)
 
 
 def csr_shape(group: h5py.Group, label: str) -> tuple[int, int]:

@@ -12,12 +12,11 @@ from pyarrow import types
 from ...rows.dtypes import objects
 from ...rows.ranges import edges_of, range_of
 from ..tabular import FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind, changed_by
-from .base import number_kind
+from .base import EXACT_IN_A_FLOAT, number_kind
 from .texts import repeats_itself, shared_texts
 
 _MICROSECONDS_IN = {"day": 86_400 * 10**6, "s": 10**6, "ms": 1000, "us": 1}
 _MOST_LIST_VALUES = 2**31 - 1
-_EXACT_BELOW = 2.0**53
 
 
 def is_text(kind: Any) -> bool:
@@ -164,7 +163,7 @@ def _decimals(column: Any, dtype: np.dtype[Any] | None) -> np.ndarray:
     """float64, or integers where those are asked for or where float64 would change an id."""
     floats: np.ndarray = column.cast(pa.string()).cast(pa.float64()).to_numpy(False)  # rounds well
     wants_whole = dtype is not None and dtype.kind in "iub"
-    if not wants_whole and (dtype is not None or not (np.abs(floats) >= _EXACT_BELOW).any()):
+    if not wants_whole and (dtype is not None or not (np.abs(floats) >= EXACT_IN_A_FLOAT).any()):
         return floats
     for whole in (INTEGER.dtype, np.dtype(np.uint64)):
         try:

@@ -18,6 +18,8 @@ from ..tabular import BOOLEAN, FLOAT, INTEGER, TIME, CellError, Cells, ColumnNam
 
 Wanted = np.dtype[Any] | str | None  # a type, a date format, or whatever the cells say
 
+EXACT_IN_A_FLOAT = 2**53  # float64 holds every integer up to this
+
 
 class ColumnPosition(str):
     """A column that was asked for by an integer."""

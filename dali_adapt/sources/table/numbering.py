@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from ...errors import DataError
@@ -13,8 +11,7 @@ from ..tabular import Cells
 from .base import Table
 from .csv.table import CsvTable
 from .filtering import FilteredText
-
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+from .parsing import WHOLE
 
 
 def stored_names(table: Table, names: list[str], has_series: bool) -> list[str]:
@@ -44,6 +41,6 @@ def segment_names(table: Table, series: Cells, edges: np.ndarray) -> np.ndarray 
         return np.asarray(objects(values)[names])
     if isinstance(table, (CsvTable, FilteredText)):
         texts = names.tolist()
-        if all(text is None or _INTEGER.fullmatch(text) for text in texts):
+        if all(text is None or WHOLE.fullmatch(text) for text in texts):
             return objects([None if text is None else int(text) for text in texts])
     return names

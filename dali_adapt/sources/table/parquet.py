@@ -108,9 +108,8 @@ class ParquetFile(StoredFile):
             if min(self.lengths, default=0) < 0 or widths != {metadata.num_columns}:
                 raise OSError("its row groups do not fit its schema")
         self._unproven = frozenset(range(metadata.num_columns))
-        with contextlib.suppress(
-            OSError, pa.ArrowException
-        ):  # it may be a column that nobody wants
+        # The damage may be in a column that nobody wants.
+        with contextlib.suppress(OSError, pa.ArrowException):
             self._prove(sorted(self._unproven))
             self._unproven = frozenset()
 

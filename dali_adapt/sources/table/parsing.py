@@ -15,9 +15,11 @@ import pyarrow.compute as pc
 
 from ...errors import warn
 from ..tabular import BOOLEAN, FLOAT, INTEGER, TEXT, TIME, CellError, Cells, Kind
-from .base import Wanted, is_for_dates, is_for_text
+from .base import EXACT_IN_A_FLOAT, Wanted, is_for_dates, is_for_text
 from .dates import DATE, parse_dates
 from .texts import repeats_itself, shared_texts
+
+WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")  # an integer that prints as it was written
 
 _MISSING = {"", "-", "--", ".", "?", "#n/a", "#na", "<na>", "n/a", "n.a.", "na", "-nan", "nan"}
 _MISSING |= {"nat", "nil", "none", "null", "\\n", "\u2013", "\u2014"}
@@ -54,7 +56,6 @@ _ADDRESS = "[12]?[0-9]{1,2}([.][0-2][0-9]{2}){3}"
 _NO_LIST = "[0-9]+[.].*,.*|[\u2212-].*,.*|.*,0[0-9].*|.*,.*[eE].*"
 _TENTHS_THAT_ARE_NO_LISTS = 8
 _LONG_WHOLE = "-?[0-9]{16,19}(?:[.]0*)?"
-_EXACT_BELOW = 2.0**53
 _PLAIN_INTEGER = "-?(?:0|[1-9][0-9]{0,17})"
 # As programs write them, and never a code.
 _PLAIN_FLOAT = "-?(?:0|[1-9][0-9]*)(?:[.][0-9]+(?:[eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?"
@@ -215,7 +216,7 @@ def _plain_floats(column: Any, wanted: Wanted, clues: DecimalClues) -> Cells | N
     missing = _marks(empty)
     values = (pc.if_else(empty, "0", column) if missing.any() else column).cast(pa.float64())
     values = values.to_numpy()
-    is_large = np.abs(values) >= _EXACT_BELOW
+    is_large = np.abs(values) >= EXACT_IN_A_FLOAT
     if np.isinf(values).any() or (is_large.any() and _matches(column, _LONG_WHOLE).any()):
         return None
     return Cells(values, missing)
@@ -288,7 +289,7 @@ def _numbers(cells: Any, mark: str, wanted: np.dtype[Any] | None) -> tuple[Kind,
     for place in np.flatnonzero(np.isinf(values)).tolist():
         if "inf" not in (cell := cells[place].as_py()).lower():
             raise CellError(f"float64 cannot hold {cell}. {_AS_TEXT}", place)
-    if (wanted is None or wanted.kind in "iu") and (np.abs(values) >= _EXACT_BELOW).any():
+    if (wanted is None or wanted.kind in "iu") and (np.abs(values) >= EXACT_IN_A_FLOAT).any():
         _require_exact(cells, values, wanted)
     return FLOAT, values
 
@@ -296,7 +297,7 @@ def _numbers(cells: Any, mark: str, wanted: np.dtype[Any] | None) -> tuple[Kind,
 def _require_exact(cells: Any, values: np.ndarray, wanted: np.dtype[Any] | None) -> None:
     """A long whole number beside floats may be an id. One that prints its float is a float."""
     in_doubt = _matches(cells, _LONG_WHOLE) if wanted is None else np.isfinite(values)
-    for place in np.flatnonzero(in_doubt & (np.abs(values) >= _EXACT_BELOW)).tolist():
+    for place in np.flatnonzero(in_doubt & (np.abs(values) >= EXACT_IN_A_FLOAT)).tolist():
         value, cell = float(values[place]), cells[place].as_py()
         written = decimal.Decimal(cell)
         if written != value and (wanted is not None or written != decimal.Decimal(repr(value))):

@@ -122,7 +122,7 @@ class PartsTable(ArrowTable):
         file, kept, within = self.files[group.part], group.stored_rows(), row - self.edges[index]
         before = sum(map(file.length, range(group.number)))
         stored = before + (within if kept is None else kept[within])
-        return f"row {stored}" + f" of {file.label}" * (len(self.files) > 1)
+        return f"row {stored} of {file.label}" if len(self.files) > 1 else f"row {stored}"
 
     def member(self, part: int, place: int) -> Member | None:
         """Where a file stores a column, if it does."""

@@ -24,7 +24,7 @@ from ..readers.numbers import NumberColumn, number_columns
 from ..tabular import INTEGER, CellError, changed_by, series_edges
 from .arrow import keys_of
 from .arrow_cells import taken
-from .base import ColumnPosition, Wanted, warn_of_rounded_stack
+from .base import EXACT_IN_A_FLOAT, ColumnPosition, Wanted, warn_of_rounded_stack
 from .files import PARQUET, Part
 from .joining import Piece
 from .list_shapes import common_shape
@@ -34,8 +34,6 @@ from .parquet import ParquetFile
 from .parts import Group, PartsTable
 from .streamed_columns import Converter, StreamedColumn, StreamedStack
 from .witnesses import find_witnesses, pieces_of
-
-_EXACT_IN_A_FLOAT = 2**53
 
 
 def open_stream(
@@ -223,4 +221,4 @@ def _has_nulls(file: ParquetFile, group: int, member: Member | None) -> bool:
 
 
 def _has_large_integers(file: ParquetFile, group: int, member: Member | None) -> bool:
-    return member is not None and file.largest_integer(group, member) > _EXACT_IN_A_FLOAT
+    return member is not None and file.largest_integer(group, member) > EXACT_IN_A_FLOAT

@@ -184,7 +184,7 @@ class GroupColumn(Column):
         return f"row groups of {self.chunking.tallest:,} rows"
 
     def described(self) -> list[str]:
-        place = "remote " * self._table.is_remote
+        place = "remote " if self._table.is_remote else ""
         return [
             f"streamed from {len(self._table.groups):,} {place}Parquet row group(s) of up to "
             f"{self.chunking.tallest:,} rows, which pyarrow decodes"

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from ....errors import DataError
 from ..dates import DATE
-from ..parsing import is_missing, is_typed
+from ..parsing import WHOLE, is_missing, is_typed
 from .records import Record
 
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _YEARS = range(1800, 2200)
 _MOST_YEARS_APART = 10
 _AS_LARGE_AS_YEARS = range(1000, 5000)
@@ -129,7 +128,7 @@ def lowest_header(layout: Layout, label: str) -> Layout:
 def _labels(record: Record, typed: list[int]) -> range | None:
     """Its numbers, if they go up in equal steps, as years and the numbers of columns do."""
     cells = list(filter(is_typed, (record.cells[n] for n in typed if n < len(record.cells))))
-    if not cells or not all(map(_WHOLE.fullmatch, cells)):
+    if not cells or not all(map(WHOLE.fullmatch, cells)):
         return None
     numbers = list(map(int, cells))
     step = numbers[1] - numbers[0] if len(numbers) > 1 else 1
@@ -149,18 +148,18 @@ def _first_line(
     below = [record.cells[n] for record in rest[:8] for n in typed if n < len(record.cells)]
     are_years = bool(labels and len(labels) > 1 and labels[0] in _YEARS and labels[-1] in _YEARS)
     are_years &= labels is not None and labels.step <= _MOST_YEARS_APART
-    whole_below = list(map(int, filter(_WHOLE.fullmatch, below)))
+    whole_below = list(map(int, filter(WHOLE.fullmatch, below)))
     are_years &= bool(below) and not any(number in _YEARS for number in whole_below)
     each_year = labels is not None and len(labels) > 2 and labels.step == 1
     may_be_readings = not each_year and any(n in _AS_LARGE_AS_YEARS for n in whole_below)
-    own = [n for n in typed if n < width and _WHOLE.fullmatch(first.cells[n])]
+    own = [n for n in typed if n < width and WHOLE.fullmatch(first.cells[n])]
     stands_out = bool(labels and rest) and not any(
-        _WHOLE.fullmatch(record.cells[n]) for record in rest for n in own if n < len(record.cells)
+        WHOLE.fullmatch(record.cells[n]) for record in rest for n in own if n < len(record.cells)
     )
+    # As pandas writes an index.
+    is_above_an_index = has_corner and width > 1 and (counted or len(labels or ()) > 2)
     if (
-        (
-            has_corner and width > 1 and (counted or len(labels or ()) > 2)
-        )  # as pandas writes an index
+        is_above_an_index
         or (are_years and (is_named or not may_be_readings))
         or _has_dates_above_numbers(first, rest, typed)
         or (is_named and (words or stands_out or (counted and width > 2)))

@@ -141,7 +141,7 @@ def test_files_of_early_anndata(version):
 
 
 @pytest.mark.parametrize(
-    "genes", [np.s_[5:40:3], [7, 2, -1], [4, 9, 4], np.arange(50) % 3 == 0, 6], ids=str
+    "genes", [np.s_[5:40:3], [7, 2, -2], [4, 9, 4], np.arange(50) % 3 == 0, 6], ids=str
 )
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_a_subset_of_genes_from_several_files(tmp_path, genes, compression):

@@ -233,7 +233,8 @@ def pick_from(
         return column.pick(rows, allocate)
     if holders[0].is_whole_column:
         return holders[0].take(rows)
-    pieces, positions = [], []
+    pieces: list[Rows] = []
+    positions = []
     left = np.arange(len(rows))
     for decoded in holders:
         places, held = decoded.rows.find(rows[left] if pieces else rows)

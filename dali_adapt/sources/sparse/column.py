@@ -11,11 +11,7 @@ from typing import cast
 import numpy as np
 
 from ...errors import DataError
-from ...kernels.sparse import (
-    entry_type,
-    joined_entries,
-    spread_stored,
-)
+from ...kernels.sparse import entry_type, joined_entries, spread_stored
 from ...rows.dense import DenseRows
 from ...rows.dtypes import RowType
 from ...rows.ragged import RaggedRows

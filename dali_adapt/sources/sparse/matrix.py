@@ -10,11 +10,7 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.runs import join_runs
-from ...kernels.sparse import (
-    Layout,
-    Placed,
-    collect_compiled,
-)
+from ...kernels.sparse import Layout, Placed, collect_compiled
 from ...rows.conversion import delivered_type
 from ...runtime.buffers import Allocate
 from ...storage.base import Watched

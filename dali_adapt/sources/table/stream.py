@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import add
 from typing import Any, cast
 
 import numpy as np
@@ -22,7 +24,7 @@ from ..readers.numbers import NumberColumn, number_columns
 from ..tabular import INTEGER, CellError, changed_by, series_edges
 from .arrow import keys_of
 from .arrow_cells import taken
-from .base import ColumnPosition, Wanted, warn_of_rounded_stack
+from .base import EXACT_IN_A_FLOAT, ColumnPosition, Wanted, warn_of_rounded_stack
 from .files import PARQUET, Part
 from .joining import Piece
 from .list_shapes import common_shape
@@ -32,8 +34,6 @@ from .parquet import ParquetFile
 from .parts import Group, PartsTable
 from .streamed_columns import Converter, StreamedColumn, StreamedStack
 from .witnesses import find_witnesses, pieces_of
-
-_EXACT_IN_A_FLOAT = 2**53
 
 
 def open_stream(
@@ -104,14 +104,14 @@ def _segments(table: PartsTable, place: int) -> tuple[np.ndarray, np.ndarray | N
         try:  # the name of a folder stands for a type only beside the others
             own = series_edges(keys_of([piece._replace(is_untyped=False)]))[:-1]
         except CellError as error:
-            raise CellError(str(error), error.place and start + error.place) from None
+            raise error.renumbered(partial(add, start)) from None
         firsts.append(piece._replace(column=taken(piece.column, own)))
         starts.append(start + own)
     rows = np.concatenate([*starts, table.edges[-1:]])
     try:
         keys = keys_of(firsts)
     except CellError as error:
-        raise CellError(str(error), error.place and int(rows[error.place])) from None
+        raise error.renumbered(rows.item) from None
     runs = series_edges(keys)
     return rows[runs], segment_names(table, keys, runs)
 
@@ -221,4 +221,4 @@ def _has_nulls(file: ParquetFile, group: int, member: Member | None) -> bool:
 
 
 def _has_large_integers(file: ParquetFile, group: int, member: Member | None) -> bool:
-    return member is not None and file.largest_integer(group, member) > _EXACT_IN_A_FLOAT
+    return member is not None and file.largest_integer(group, member) > EXACT_IN_A_FLOAT

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +91,33 @@ class DenseRows(NamedTuple):
             out[...] = self.base
         else:
             take_rows(self.base, self.indices, out)
+
+
+class DeferredRows(DenseRows):
+    """Rows that are held in another form. To code that does not know that form they are borrowed
+    rows on the host, whose ``base`` is made when it is first asked for."""
+
+    @cached_property
+    def base(self) -> Any:
+        return self.gather()
+
+    @property
+    def on_device(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.row_type.nbytes
+
+    def gather_into(self, out: np.ndarray) -> None:
+        if not (out.flags.c_contiguous and out.dtype == self.row_type.dtype):
+            out[...] = self.gather()
+        elif out.size:
+            self._make_dense(out)
+
+    def _make_dense(self, out: np.ndarray) -> None:
+        """``out`` is contiguous, of the rows' type, and not empty."""
+        raise NotImplementedError
 
 
 class SelectedRows(DenseRows):

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ..kernels.one_pass import Packed, gather_compiled
 from ..runtime.buffers import Allocate
-from .dense import DenseRows
+from .dense import DeferredRows, DenseRows
 from .dtypes import RowType
 
 
-class PackedRows(DenseRows):
-    """To all but the kernel's executor they are borrowed rows of real values, whose ``base`` is
-    unpacked when it is first asked for. They are made only once the kernels have loaded."""
+class PackedRows(DeferredRows):
+    """They are made only once the kernels have loaded, since only a kernel unpacks them."""
 
     packed: Packed
     stored: Sequence[np.ndarray]  # the arrays that the addresses lie in, all of one type and layout
@@ -27,26 +23,14 @@ class PackedRows(DenseRows):
         rows.packed, rows.stored = packed, stored
         return rows
 
-    @cached_property
-    def base(self) -> Any:
-        return self.gather()
-
     @property
     def length(self) -> int:
         return len(self.packed.addresses)
 
     @property
-    def on_device(self) -> bool:
-        return False
-
-    @property
     def row_type(self) -> RowType:
         frames = self.packed.addresses.shape[1:]
         return RowType(self.packed.dtype, (*frames, *self.stored[0].shape[1:]))
-
-    @property
-    def nbytes(self) -> int:
-        return self.length * self.row_type.nbytes
 
     def take(self, places: slice | np.ndarray | None) -> DenseRows:
         if places is None:
@@ -59,9 +43,6 @@ class PackedRows(DenseRows):
         addresses, lines = (part.reshape((*shape, *part.shape[1:])) for part in (addresses, lines))
         return PackedRows(Packed(addresses, lines, dtype), self.stored)
 
-    def gather_into(self, out: np.ndarray) -> None:
-        if not (out.flags.c_contiguous and out.dtype == self.packed.dtype):
-            out[...] = self.gather()
-        elif math.prod(out.shape):
-            done = gather_compiled(self.stored[0], None, out, packed=self.packed)
-            assert done
+    def _make_dense(self, out: np.ndarray) -> None:
+        done = gather_compiled(self.stored[0], None, out, packed=self.packed)
+        assert done

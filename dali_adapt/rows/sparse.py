@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +12,15 @@ from ..kernels.runs import join_runs
 from ..kernels.sparse import joined_entries, spread
 from ..runtime.buffers import Allocate
 from ..runtime.streams import uploaded
-from .dense import DenseRows
+from .dense import DeferredRows
 from .dtypes import RowType, as_signed, as_tensor
 from .ragged import RaggedRows
 
 _DEVICE_BYTES_FOR_A_PLACE = 24  # of an entry in its slab, while that is computed
 
 
-class SparseRows(DenseRows):
-    """To all but the backends they are borrowed rows, whose ``base`` is made when it is first
-    asked for. A row's ``entries`` are records of a column and a value, with no column twice."""
+class SparseRows(DeferredRows):
+    """A row's ``entries`` are records of a column and a value, with no column twice."""
 
     entries: RaggedRows
     shape: tuple[int, ...]  # of one row of the matrix
@@ -41,25 +38,13 @@ class SparseRows(DenseRows):
         sizes = np.concatenate([part.shapes for part in parts])
         return cls(RaggedRows.end_to_end(values, sizes), pieces[0].shape)
 
-    @cached_property
-    def base(self) -> Any:
-        return self.gather()
-
     @property
     def length(self) -> int:
         return self.entries.length
 
     @property
-    def on_device(self) -> bool:
-        return False
-
-    @property
     def row_type(self) -> RowType:
         return RowType(self.entries.dtype["value"], (*self.entries.starts.shape[1:], *self.shape))
-
-    @property
-    def nbytes(self) -> int:
-        return self.length * self.row_type.nbytes
 
     @property
     def device_scratch_bytes(self) -> int:
@@ -72,12 +57,9 @@ class SparseRows(DenseRows):
     def grouped(self, shape: tuple[int, ...], allocate: Allocate) -> SparseRows:
         return SparseRows(self.entries.grouped(shape, allocate), self.shape)
 
-    def gather_into(self, out: np.ndarray) -> None:
-        if not (out.flags.c_contiguous and out.dtype == self.row_type.dtype):
-            out[...] = self.gather()
-        elif out.size:
-            values, starts, sizes, *_ = self.entries
-            spread(values, starts.ravel(), sizes.ravel(), out.reshape(starts.size, -1))
+    def _make_dense(self, out: np.ndarray) -> None:
+        values, starts, sizes, *_ = self.entries
+        spread(values, starts.ravel(), sizes.ravel(), out.reshape(starts.size, -1))
 
     def staged(self, allocate: Allocate) -> StagedSparseRows:
         values, starts, sizes, *_ = self.entries

@@ -62,6 +62,11 @@ class Library:
             raise IndexError(f"The kernel {name} refused item {refused}, which is out of bounds")
 
 
+def as_words(numbers: Any) -> np.ndarray:
+    """In the form in which a kernel takes a list of integers."""
+    return np.ascontiguousarray(numbers, np.int64)
+
+
 class _Loading:
     library: Library | None = None
     problem: str | None = None

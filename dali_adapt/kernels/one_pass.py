@@ -69,6 +69,11 @@ def cast_between(stored: np.dtype[Any], wanted: np.dtype[Any]) -> Conversion | N
     return Conversion(_CASTS[wanted]) if exact else None
 
 
+def is_worth_streaming(out: np.ndarray) -> bool:
+    """Whether a kernel should write it past the processor's cache."""
+    return out.nbytes >= _BYTES_STREAMED
+
+
 def gather_compiled(
     base: np.ndarray,
     rows: np.ndarray | None,
@@ -97,7 +102,7 @@ def gather_compiled(
         unpacking = packings, TYPE_CODES[packed.dtype], np.empty(codes.VALUES_IN_A_PIECE), frames
     count = len(out)
     stored = (base.dtype, base.shape[1:], base.strides[1:])
-    streams = out.nbytes >= _BYTES_STREAMED and out.flags.c_contiguous
+    streams = is_worth_streaming(out) and out.flags.c_contiguous
     made = (out.dtype, out.shape[1:], out.strides, streams)
     layout = _layout(stored, made, conversion.how, windows is not None, packed is None)
     if layout is None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from .library import compiled
+from .library import as_words, compiled
 from .one_pass import TYPE_CODES, cast_between
 
 _VALUES_WORTH_A_SLICE = 64  # below it, an index for each value is quicker than a slice a run
@@ -24,18 +22,9 @@ def join_runs(
     if out is None:
         out = (np.zeros if gap else np.empty)(int(sizes.sum()) + gap * count, values.dtype)
     if (library := compiled()) is not None:
-        starts, sizes = (_words(one, count) * values.itemsize for one in (starts, sizes))
-        given = (
-            values,
-            values.nbytes,
-            starts,
-            sizes,
-            count,
-            gap * values.itemsize,
-            out,
-            out.nbytes,
-        )
-        library.run("join_runs", out.nbytes, *given)
+        starts, sizes = (as_words(one).reshape(count) * values.itemsize for one in (starts, sizes))
+        runs = starts, sizes, count, gap * values.itemsize
+        library.run("join_runs", out.nbytes, values, values.nbytes, *runs, out, out.nbytes)
         return out
     places = np.cumsum(sizes + gap) - sizes - gap
     if len(out) > _VALUES_WORTH_A_SLICE * count:
@@ -66,11 +55,7 @@ def pad_compiled(
         "pad_rows",
         out.nbytes,
         *(values, values.size, values.itemsize),
-        *(_words(one, count) for one in (starts, sizes, widths)),
+        *(as_words(one).reshape(count) for one in (starts, sizes, widths)),
         *(count, kind, cast.how, filler, out.itemsize, out, out.size),
     )
     return True
-
-
-def _words(numbers: Any, count: int) -> np.ndarray:
-    return np.ascontiguousarray(numbers, np.int64).reshape(count)

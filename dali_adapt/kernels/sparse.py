@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .library import compiled
+from .library import as_words, compiled
 from .loops.codes import DONE
+from .one_pass import is_worth_streaming
 from .runs import join_runs
 
-_BYTES_STREAMED = 2 << 20  # less may still be in the cache when the loop gets to it
 _WIDEST_ROW_STREAMED = 1 << 20  # it has to stay in the cache
 _INDEX_TYPES = frozenset(map(np.dtype, ("int32", "uint32", "int64", "uint64")))
 
@@ -22,7 +22,7 @@ class Layout:
 
     def __init__(self, dtype: np.dtype[Any], starts: Any = (0,), offsets: Any = (0,)) -> None:
         self.dtype = dtype
-        self._runs = _words(starts), _words(offsets)
+        self._runs = as_words(starts), as_words(offsets)
         self._words = (len(self._runs[0]), *(part.ctypes.data for part in self._runs))
 
     def line(self, memory: np.ndarray) -> tuple[int, ...]:
@@ -63,7 +63,7 @@ def collect_compiled(
         "collect_entries",
         out.nbytes,
         *(indices, indices.itemsize, values, values.itemsize, min(len(indices), len(values))),
-        *(_words(starts), _words(sizes), len(starts), width, 0 if places is None else places),
+        *(as_words(starts), as_words(sizes), len(starts), width, 0 if places is None else places),
         *(np.zeros(width, np.int64), out, len(out), kept),
     )
     return kept if refused == DONE else None
@@ -76,7 +76,7 @@ def spread(entries: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.n
         out[...] = 0
         out[np.arange(len(out)).repeat(sizes), own["column"]] = own["value"]
         return
-    runs = _words(starts), _words(sizes)
+    runs = as_words(starts), as_words(sizes)
     output = len(out), int(out.shape[1]), _scratch_for(out), out
     library.run("spread_entries", out.nbytes, entries, len(entries), out.itemsize, *runs, *output)
 
@@ -105,7 +105,7 @@ def spread_stored(
     refused = library.attempt(
         "spread_stored",
         len(out) * max(out[0].nbytes, width),
-        *(_words(lines), len(matrices), _words(owners), _words(rows), len(out), width),
+        *(as_words(lines), len(matrices), as_words(owners), as_words(rows), len(out), width),
         *(0 if places is None else places, out.shape[1], out.itemsize, _scratch_for(out), out),
         total,
     )
@@ -113,9 +113,5 @@ def spread_stored(
 
 
 def _scratch_for(out: np.ndarray) -> np.ndarray | int:
-    streams = out.nbytes >= _BYTES_STREAMED and out[0].nbytes <= _WIDEST_ROW_STREAMED
+    streams = is_worth_streaming(out) and out[0].nbytes <= _WIDEST_ROW_STREAMED
     return np.zeros_like(out[0]) if streams else 0
-
-
-def _words(numbers: Any) -> np.ndarray:
-    return np.ascontiguousarray(numbers, np.int64)

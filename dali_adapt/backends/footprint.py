@@ -17,7 +17,7 @@ from ..transforms import Dali, DecodeImage, Labels, Normalize, OneHot, RandomRes
 from ..transforms.image import RandomCrop, RandomFlip
 from .placement import DALI, Stage, is_wide, type_after
 
-_INDEX_BYTES = 8
+INDEX_BYTES = 8
 
 
 class Footprint(NamedTuple):
@@ -37,30 +37,34 @@ def footprint(
 ) -> Footprint:
     """For ``count`` rows that are put in order on the device if ``shuffled``, and copied into
     several batches if ``cut``."""
-    size = kind.nbytes + shuffled * (kind.nbytes + _INDEX_BYTES)
+    size = 2 * kind.nbytes + INDEX_BYTES if shuffled else kind.nbytes
     for stage in stages:
         for step in stage.steps:
             if isinstance(step, DecodeImage):  # ``kind`` is that of the decoded image
                 continue
             # A random region is at most the whole image.
             after = kind if isinstance(step, (Dali, RandomResizedCrop)) else type_after(kind, step)
-            size += after.nbytes + (stage.executor != DALI) * _scratch(step, kind, after)
+            size += after.nbytes
+            if stage.executor != DALI:
+                size += _scratch(step, kind, after)
             kind = after
         if stage.executor == DALI and stage.steps:
             size += kind.nbytes  # its output is copied into torch's memory
         is_laid_out = stage.executor == DALI and Normalize in map(type, stage.steps)
         if stage.work != "dense" and not is_laid_out:
             size += kind.nbytes  # samples are stacked, or made contiguous
-    return Footprint(count * (size + cut * kind.nbytes), count * kind.nbytes)
+    if cut:
+        size += kind.nbytes
+    return Footprint(count * size, count * kind.nbytes)
 
 
 def _scratch(step: Any, before: RowType, after: RowType) -> int:
     """What torch takes for one row beside the step's result."""
     values = math.prod(before.shape)
     if isinstance(step, Normalize):
-        return values * 8 * is_wide(step, before)
+        return values * 8 if is_wide(step, before) else 0
     if isinstance(step, (Labels, OneHot)):
-        return values * 4 * _INDEX_BYTES
+        return values * 4 * INDEX_BYTES
     if isinstance(step, RandomFlip):
         return before.nbytes
     if isinstance(step, RandomCrop) and any(step.padding) and len(before.shape) >= 2:
@@ -70,7 +74,7 @@ def _scratch(step: Any, before: RowType, after: RowType) -> int:
         return before._replace(shape=framed).nbytes
     if isinstance(step, Resize) and step._of_mask:  # its lines, and then their pixels
         lines = before._replace(shape=(*after.shape[:-1], *before.shape[-1:]))
-        return lines.nbytes + _INDEX_BYTES * sum(after.shape[-2:])
+        return lines.nbytes + INDEX_BYTES * sum(after.shape[-2:])
     if isinstance(step, Resize):  # in floating point
         is_narrow = before.dtype.itemsize < 4 or before.tensor_dtype == torch.float32
         each = 4 if is_narrow else max(8, before.dtype.itemsize)

@@ -8,7 +8,6 @@ from ..order.augmentation import SampleNumbers
 from ..rows.dense import DenseRows
 from ..rows.dtypes import as_array, objects
 from ..rows.ragged import RaggedRows
-from ..rows.ranges import bounds_of
 from ..rows.slab import Rows, concatenate
 from ..runtime.allowance import reserve
 from ..transforms.chain import TransformChain
@@ -27,21 +26,21 @@ def host_rows(
         return rows
     plan = backend.plan(chain, rows.row_type, False)
     chain.check_range(rows)
+    whole = Run(backend, chain, sizes, numbers)
     if not (chain.by_sample and plan.by_batch):
-        return _transformed(Run(backend, chain, sizes, numbers), rows, plan)
+        return _transformed(whole, rows, plan)
     parts = []
-    for step, (start, stop) in enumerate(bounds_of(sizes)):
-        if stop > start:
-            run = Run(backend, chain, [stop - start], numbers.later(step))
-            with places_from(start):
-                parts.append(_transformed(run, rows.take(slice(start, stop)), plan))
+    for places, run in whole.each_batch():
+        if places.stop > places.start:
+            with places_from(places.start):
+                parts.append(_transformed(run, rows.take(places), plan))
             reserve(parts[-1].nbytes)
     return concatenate(parts, backend.allocate)
 
 
 def _transformed(run: Run, rows: Rows, plan: Plan) -> Rows:
     chain, stages = run.chain, plan.stages
-    randomness = run.numbers.randomness(*run.sizes) if chain.by_sample else None
+    randomness = run.randomness()
     if not chain.pad and any(stage.work == "batches" for stage in stages):  # they need not stack
         stages = [stage for stage in stages if stage.work == "encode"]
         stages += [Stage("ragged", chain.before_pad)] if chain.before_pad else []

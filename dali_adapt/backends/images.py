@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..errors import SampleError
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, as_signed, as_tensor
 from ..rows.ragged import RaggedRows
-from ..rows.ranges import bounds_of, edges_of, range_of, run_edges
+from ..rows.ranges import bounds_of, edges_of, range_of, runs_of
 from ..rows.slab import Rows
 from ..runtime.buffers import Allocate
 from ..runtime.streams import uploaded
@@ -54,10 +53,8 @@ def opened_files(rows: Rows, chain: TransformChain) -> Files:
     frames = files.shape[1:] if files.dtype.hasobject else files.shape[1:-1]
     if not frames or files.dtype not in (object, np.uint8, np.int8):
         return Files(decode._opened(files))
-    flat, lengths = (
-        files.reshape(-1, *files.shape[1 + len(frames) :]),
-        [math.prod(frames)] * len(files),
-    )
+    flat = files.reshape(-1, *files.shape[1 + len(frames) :])
+    lengths = [math.prod(frames)] * len(files)
     if files.dtype.hasobject and any(last is NO_FRAME for last in files[..., -1].flat):
         present = np.array([file is not NO_FRAME for file in flat])
         flat, lengths, frames = flat[present], present.reshape(files.shape).sum(1).tolist(), (-1,)
@@ -114,7 +111,7 @@ class Decoding(NamedTuple):
             steps = [step for stage in stages for step in stage.steps]
             _refuse_unequal_early(encoded.kinds, steps[1:], randomness)
         results = []
-        for some in itertools.starmap(slice, pairwise(run_edges(pieces).tolist())):
+        for some in itertools.starmap(slice, runs_of(pieces)):
             with places_from(some.start):
                 results.append(
                     as_samples(self.through(encoded.at(some), stages, randomness.at(some)))

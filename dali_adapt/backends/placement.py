@@ -190,10 +190,10 @@ def _dense_stages(placement: Placement, steps: Sequence[Any], kind: RowType) -> 
     own = leading(steps, (Normalize, Permute))
     if placement.gpu:  # there DALI takes four passes in 64 bits, over a slab as a single tile
         kinds = itertools.accumulate(own, type_after, initial=kind)
-        wide = [
-            isinstance(s, Normalize) and is_wide(s, k) for s, k in zip(own, kinds, strict=False)
-        ]
-        own = own[: [*wide, True].index(True)]
+        for place, (step, before) in enumerate(zip(own, kinds, strict=False)):
+            if isinstance(step, Normalize) and is_wide(step, before):
+                own = own[:place]
+                break
     useful = own or kind.nbytes >= ROW_BYTES_SHUFFLED_ON_DEVICE
     if not (placement.dali and useful and kind.nbytes and takes_type(kind.tensor_dtype)):
         return [Stage("dense", steps)] if steps else []
@@ -274,7 +274,7 @@ class _SamplePlanner:
             else:
                 taken = leading(steps, (DecodeImage, ImageTransform))
                 flips = [isinstance(step, RandomFlip) for step in taken]
-                while flips[len(taken) - 1] and not flips[decodes]:
+                while flips[len(taken) - 1] and not flips[1 if decodes else 0]:
                     taken.pop()  # quicker on the whole batch, and DALI fuses them with what follows
                 stages.append(Stage("images", taken))
             by_pillow = decodes and stages[-1].executor == TORCH

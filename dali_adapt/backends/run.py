@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..order.augmentation import SampleNumbers
+from ..order.augmentation import SampleNumbers, SampleRandomness
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, as_tensor
 from ..rows.ranges import bounds_of
@@ -52,15 +52,15 @@ def field_batches(
         return [torch.empty(0, device=backend.device) for _ in sizes], 0
     plan = backend.plan(chain, kind, rows.on_device)
     chain.check_range(rows)
-    if chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes)):
+    whole = Run(backend, chain, sizes, numbers)
+    if whole.goes_by_batch(plan):
         batches = []
-        for step, (start, stop) in enumerate(bounds_of(sizes)):
-            run = Run(backend, chain, [stop - start], numbers.later(step))
-            with places_from(start):
-                batches += run.batches(rows.take(slice(start, stop)), plan)
+        for places, run in whole.each_batch():
+            with places_from(places.start):
+                batches += run.batches(rows.take(places), plan)
             reserve(getattr(batches[-1], "nbytes", 0))
     else:
-        batches = Run(backend, chain, sizes, numbers).batches(rows, plan)
+        batches = whole.batches(rows, plan)
     if plan.row_bytes is not None:
         return batches, rows.length * plan.row_bytes
     ends = [one[0] if type(one) is tuple else one for one in (batches[0], batches[-1])]
@@ -102,11 +102,25 @@ class Run(NamedTuple):
     sizes: list[int]
     numbers: SampleNumbers
 
+    def goes_by_batch(self, plan: Plan) -> bool:
+        """Whether the slab's samples may not stack, so that each batch needs a run of its own."""
+        sizes = self.sizes
+        return self.chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes))
+
+    def each_batch(self) -> Iterator[tuple[slice, Run]]:
+        """Its places in the slab, and its own run."""
+        for step, (start, stop) in enumerate(bounds_of(self.sizes)):
+            run = Run(self.backend, self.chain, [stop - start], self.numbers.later(step))
+            yield slice(start, stop), run
+
+    def randomness(self) -> SampleRandomness | None:
+        return self.numbers.randomness(*self.sizes) if self.chain.by_sample else None
+
     def batches(self, rows: Rows, plan: Plan) -> list[Any]:
         backend, chain = self.backend, self.chain
         if chain.by_sample and not rows.length:
             return [torch.empty(0, device=backend.device)]
-        randomness = self.numbers.randomness(*self.sizes) if chain.by_sample else None
+        randomness = self.randomness()
         if not chain.decodes:
             return self.uploaded(rows, plan.stages, randomness)
         with chain.naming_the_field():

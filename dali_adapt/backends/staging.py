@@ -15,7 +15,6 @@ from ..order.augmentation import SampleNumbers
 from ..rows.dense import DenseRows
 from ..rows.dtypes import RowType, objects
 from ..rows.ragged import RaggedRows, sizes_of
-from ..rows.ranges import bounds_of
 from ..rows.slab import Rows
 from ..rows.sparse import SparseRows
 from ..runtime.allowance import reserve
@@ -23,14 +22,13 @@ from ..transforms.base import SlabTransform
 from ..transforms.chain import TransformChain
 from ..transforms.image import RandomFlip, kinds_of
 from .base import Backend
-from .footprint import Footprint, footprint, together
+from .footprint import INDEX_BYTES, Footprint, footprint, together
 from .images import Decoding, as_samples, opened_files, places_from
 from .padding import UnevenBatches
 from .placement import TORCH, Plan, Stage, make_plan, starts_on_the_gpu
 from .run import Run, field_batches, is_left_as_text
 
-_INDEX_BYTES = 8
-_PADDING_BYTES = 17  # for each position: two indices and a mask
+_PADDING_BYTES = 2 * INDEX_BYTES + 1  # for each position: two indices and a mask
 
 
 class StagedField(NamedTuple):
@@ -56,13 +54,13 @@ def staged_field(
     if chain.decodes and backend.dali is not None and not backend.dali.can_decode():
         plan = make_plan(backend.placement._replace(decoder=False), chain, rows.row_type)
     chain.check_range(rows)
-    if not (chain.by_sample and len(sizes) > 1 and (plan.by_batch or not all(sizes))):
-        return _staged(Run(backend, chain, sizes, numbers), rows, plan)
+    whole = Run(backend, chain, sizes, numbers)
+    if not whole.goes_by_batch(plan):
+        return _staged(whole, rows, plan)
     parts = []
-    for step, (start, stop) in enumerate(bounds_of(sizes)):
-        run = Run(backend, chain, [stop - start], numbers.later(step))
-        with places_from(start):
-            parts.append((start, _staged(run, rows.take(slice(start, stop)), plan)))
+    for places, run in whole.each_batch():
+        with places_from(places.start):
+            parts.append((places.start, _staged(run, rows.take(places), plan)))
         reserve(parts[-1][1].host_bytes // 2)
 
     def upload() -> list[Any]:
@@ -82,8 +80,8 @@ def _staged(run: Run, rows: Rows, plan: Plan) -> StagedField:
         return StagedField(partial(run.batches, rows, plan), Footprint(), 0)
     if rows.on_device:
         size = _footprint(rows, stages, run)
-        return StagedField(partial(run.batches, rows, plan), size, 8 * rows.length)
-    randomness = run.numbers.randomness(*run.sizes) if chain.by_sample else None
+        return StagedField(partial(run.batches, rows, plan), size, INDEX_BYTES * rows.length)
+    randomness = run.randomness()
     if chain.by_sample and (chain.decodes or isinstance(rows, RaggedRows)):
         rows = _own(rows)
     value: Any = rows
@@ -167,7 +165,7 @@ def _padded_footprint(rows: RaggedRows, stages: Sequence[Stage], run: Run) -> Fo
     positions = lengths.size * width
     scratch = positions * _PADDING_BYTES
     if pad and pad.side == "left":  # the rows are padded on the right, and then rotated
-        scratch += positions * (3 * _INDEX_BYTES + step * rows.dtype.itemsize)
+        scratch += positions * (3 * INDEX_BYTES + step * rows.dtype.itemsize)
     masks = positions if pad and pad.return_mask else 0
     return Footprint(size.peak + scratch + masks, size.kept + masks)
 

@@ -62,8 +62,9 @@ def build_custom_graph(spec: CustomSpec, device_id: int | None) -> CustomGraph:
         if not isinstance(result, DataNode):
             raise TypeError(f"{spec.step!r} must return one DALI node, not {result!r:.80}")
         settable = operators_that_take_a_state(result)
-        for number, operator in enumerate(settable if spec.states == "fed" else ()):
-            feed_state(operator, fn.external_source(name=f"state{number}"))
+        if spec.states == "fed":
+            for number, operator in enumerate(settable):
+                feed_state(operator, fn.external_source(name=f"state{number}"))
         pipeline.set_outputs(result.gpu() if spec.on_gpu else result)
     names, seeds = names_and_seeds(pipeline)
     if "rows" not in names:

@@ -103,7 +103,8 @@ def run_images(
             return None
         for _ in samples.decoded():  # DALI does not say whose file is damaged; this raises for it
             pass
-        decoder.failures += on_gpu
+        if on_gpu:
+            decoder.failures += 1
         if decoder.failures >= _MOST_FAILURES_IN_A_ROW:
             decoder.give_up("keeps failing", error)
         else:

@@ -161,10 +161,8 @@ class CachedRagged(CachedColumn):
             # Most of the work of padding is moving bytes, and most text needs one a character.
             narrow = np.result_type(*map(np.min_scalar_type, (values.min(), values.max())))
             if narrow.itemsize < dtype.itemsize:
-                rows, self._buffer = (
-                    rows._replace(values=values.astype(narrow), stands_for=dtype),
-                    None,
-                )
+                rows = rows._replace(values=values.astype(narrow), stands_for=dtype)
+                self._buffer = None
         self._rows = rows
 
     def arrays(self) -> list[np.ndarray]:

@@ -26,6 +26,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..errors import DataError
+from ..runtime.buffers import flat_bytes
 from ..runtime.formatting import progress_bar
 from ..runtime.process import on_fork
 from ..storage.files import Stamp
@@ -169,7 +170,7 @@ class Entry(Disk):
             """``file`` holds the array already."""
             if file is None:
                 with self.new_file() as new, open(file := new.name, "wb") as buffered:
-                    buffered.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                    buffered.write(flat_bytes(array).data)
             used.add(path := Path(file))
             dtype = np.lib.format.dtype_to_descr(array.dtype)
             return {"file": path.name, "dtype": dtype, "shape": array.shape}

@@ -15,7 +15,6 @@ from ..rows.dtypes import OBJECT, RowType, as_array
 from ..rows.ragged import RaggedRows
 from ..rows.ranges import listed_on
 from ..rows.slab import Rows, as_ragged
-from ..rows.sparse import SparseRows
 from ..runtime.formatting import progress_bar
 from ..runtime.streams import on_side_stream
 from ..sources.readers.base import Reader
@@ -24,7 +23,7 @@ from ..transforms import CodePoints
 from ..transforms.chain import TransformChain
 from .columns import CachedColumn, CachedDense, CachedObjects, CachedPickles, CachedRagged
 from .media import Disk, Medium
-from .sparse import CachedSparse
+from .sparse import CachedSparse, are_rows_of_a_matrix
 
 _ROWS_TO_JUDGE_BY = 256
 _SECONDS_WITHOUT_A_BAR = 0.5
@@ -151,7 +150,7 @@ class FieldFiller:
 
     def _column_for(self, piece: Rows, on_device: bool) -> CachedColumn:
         chain, medium = self._chain, self._medium if on_device else self._off_device
-        if isinstance(piece, SparseRows) and piece.row_type.shape == piece.shape:
+        if are_rows_of_a_matrix(piece):
             return CachedSparse(self._off_device, chain.label)
         if isinstance(piece, RaggedRows):
             return CachedRagged(medium, chain.label, padded=bool(chain.pad or chain.encoder))

@@ -21,6 +21,7 @@ from ..rows.dtypes import as_array, numpy_type
 from ..rows.ragged import RaggedRows
 from ..rows.slab import Rows
 from ..rows.sparse import SparseRows
+from ..runtime.buffers import flat_bytes
 from ..sources.column import Column, MemoryColumn
 from ..sources.hdf5.file import HDF5File
 from ..sources.readers.base import Reader
@@ -198,7 +199,7 @@ def _spelt(value: Any, within: tuple[Any, ...] = ()) -> Iterator[Any]:
         if value.dtype.hasobject:
             yield from _spelt(value.ravel().tolist(), within)
         elif value.size:
-            yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            yield flat_bytes(value).data
     elif value is None or isinstance(value, (str, bytes, int, float)):
         yield ascii(value).encode()
     elif not any(value is outer for outer in within):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..rows.dense import DenseRows
-from ..rows.fields import Fields
 from ..rows.ranges import compact_type, listed_on
 from ..rows.slab import Rows
 from ..runtime.streams import on_side_stream
@@ -22,7 +20,7 @@ from . import fingerprint
 from .columns import CachedColumn, Filled
 from .filling import FieldFiller, fill, known_bytes
 from .media import Host, Medium
-from .patches import over_cached_rows
+from .stand_ins import RowNumbers, over_cached_rows, over_row_numbers
 
 Pieces = Iterable[tuple[np.ndarray, list[Rows]]]  # row numbers, and each field of those rows
 
@@ -64,13 +62,7 @@ class CachedReader(ReaderView):
         devices = {None, *(column.medium.device for column in self._cached)}
         with on_side_stream(medium.device):
             self._places = {} if places is None else {d: listed_on(places, d) for d in devices}
-        ends = [0]
-
-        def numbered(part: Reader) -> Reader:
-            ends.append(ends[-1] + part.length)
-            return RowNumbers(part.fields, part.length, ends[-2])
-
-        self._frames = map_stored(reader, numbered)
+        self._frames = over_row_numbers(reader)
         self._patches = None
         if assembles(reader):
             self._patches = over_cached_rows(reader, stored.fields, self._cached, places)
@@ -125,21 +117,3 @@ def _filled(
     size = fill(numbered_pieces(), stored.length)
     in_order = (places[1:] > places[:-1]).all()
     return Filled([filler.column for filler in fillers], None if in_order else places, size)
-
-
-class RowNumbers(Reader):
-    """Stands in for rows that a cache holds. Each of its fields is the row's number there."""
-
-    def __init__(
-        self,
-        fields: Fields,
-        length: int,
-        first: int = 0,
-        identify: Callable[[], fingerprint.Fingerprint] = dict,
-    ) -> None:
-        """``identify`` tells of the rows that it stands in for."""
-        super().__init__(fields, np.array([0, length]), [None] * len(fields))
-        self._first, self.identify = first, identify
-
-    def fetch(self, rows: np.ndarray, wanted: Sequence[int], context: ReadContext) -> list[Rows]:
-        return [DenseRows(rows + self._first) for _ in wanted]

@@ -14,13 +14,17 @@ from ..runtime.buffers import Allocate
 from .columns import CachedRagged, Numbers
 
 
+def are_rows_of_a_matrix(piece: Rows) -> bool:
+    """Whether they are sparse, and each is one row of its matrix and not a clip of several."""
+    return isinstance(piece, SparseRows) and piece.row_type.shape == piece.shape
+
+
 class CachedSparse(CachedRagged):
     row_type: RowType | None = None
 
     def takes(self, piece: Rows) -> bool:
         """Some parts of a ConcatDataset may be dense."""
-        is_sparse = isinstance(piece, SparseRows) and piece.row_type.shape == piece.shape
-        return is_sparse and self.row_type in (None, piece.row_type)
+        return are_rows_of_a_matrix(piece) and self.row_type in (None, piece.row_type)
 
     def as_stored(self, piece: Rows) -> RaggedRows:
         self.row_type = piece.row_type

@@ -15,6 +15,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..engines.base import unchanged
 from ..engines.dataset.collate import choose_collate
 from ..engines.dataset.workers import worker_options
 from ..engines.settings import Settings
@@ -90,7 +91,7 @@ class Baselines:
             )
             options.update(batch_size=None, sampler=self._batch_sampler())
             loader = DataLoader(batches, collate_fn=halves.first, **options)
-        last = settings.batch_transform or _as_it_is
+        last = settings.batch_transform or unchanged
         return Baseline(loader, lambda batch: last(halves.second(batch)), settings.batch_size)
 
     @property
@@ -131,7 +132,7 @@ class _Halves:
     def __init__(
         self, steps: StepsByKey, named: Fields | None, all_first: bool, device: torch.device
     ) -> None:
-        self.collate: Callable[[Any], Any] = _as_it_is
+        self.collate: Callable[[Any], Any] = unchanged
         self.nested: ZippedFields | None = None
         self._chains, self._has_steps = BatchChains(steps, named), bool(steps)
         self._is_single = named is not None and named.form == "single"
@@ -157,7 +158,7 @@ class _Halves:
             through_functions(values, chains, _call)
         for index, chain in enumerate(chain.last for chain in chains):
             some = slice(self._split(chain)) if first else slice(self._split(chain), None)
-            values[index] = value = chain.call_steps(some, values[index], _call, _as_it_is)
+            values[index] = value = chain.call_steps(some, values[index], _call, unchanged)
             if not first and any(map(gives_lengths, chain.steps)):
                 values[index] = value[0], value[1].cpu()
         return joined(values)
@@ -176,7 +177,3 @@ def on_device(batch: Any, device: torch.device) -> Any:
 
 def _call(step: Step, value: Any) -> Any:
     return step._in_place(value) if type(step) is Normalize else step(value)
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch

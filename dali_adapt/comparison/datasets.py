@@ -67,11 +67,12 @@ class H5pyBatches(Batches):
         _, source = _unwrapped(dataset)
         if type(source) is not HDF5Source or source._hdf5_arguments().axis != 0:
             return False
-        names, segments = source._fields().entries, _segments_of(source)
+        entries, segments = source._fields().entries, _segments_of(source)
+        names = [entry for entry in entries if isinstance(entry, str)]  # the others are stacks
         arguments, files = source._hdf5_arguments(), {one.path for one in segments}
         if arguments.constants or arguments.decode or arguments.regions:
             return False
-        if len(files) > _MOST_OPEN_FILES or not all(isinstance(name, str) for name in names):
+        if len(files) > _MOST_OPEN_FILES or len(names) < len(entries):
             return False
         try:
             with h5py.File(segments[0].path, "r") as file:

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 
 from ..loader.loader import DaliLoader
 from ..order.samplers import nested
+from ..runtime.generators import draws_undone
 
 
 def can_be_used_up(loader: Any) -> bool:
@@ -26,7 +27,7 @@ def can_be_used_up(loader: Any) -> bool:
 @contextlib.contextmanager
 def undone_afterwards(loaders: list[Any]) -> Iterator[None]:
     """The global generators, and the attributes of each sampler and ordinary dataset."""
-    undo = [_saved(one, False) for one in (random, np.random, torch.default_generator)]
+    undo: list[Callable[[], Any] | None] = []
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         undo += [_saved(one, False) for one in torch.cuda.default_generators]
     for loader in loaders:
@@ -35,7 +36,8 @@ def undone_afterwards(loaders: list[Any]) -> Iterator[None]:
         if not (isinstance(loader, DaliLoader) and loader._snapshot().reader is not None):
             undo += _saved_attributes(getattr(loader, "dataset", None), False)
     try:
-        yield
+        with draws_undone():
+            yield
     finally:
         for step in filter(None, undo):
             step()
@@ -57,9 +59,9 @@ def _saved_attributes(owner: Any, with_contents: bool) -> list[Callable[[], Any]
 
 def _saved(value: Any, with_contents: bool) -> Callable[[], Any] | None:
     """What puts it back as it is now."""
-    if value is random or type(value) is random.Random:
+    if type(value) is random.Random:
         return partial(value.setstate, value.getstate())
-    if value is np.random or isinstance(value, (np.random.RandomState, torch.Generator)):
+    if isinstance(value, (np.random.RandomState, torch.Generator)):
         return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator):
         return partial(setattr, value.bit_generator, "state", value.bit_generator.state)

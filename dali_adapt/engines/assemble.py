@@ -163,8 +163,8 @@ class Assembler:
             passed = self._through_functions(fetched, slab, numbers)
             made = [self._field(index, rows, slab, numbers) for index, rows in enumerate(fetched)]
         batches = self._pending([values for values, _ in made], slab, numbers)
-        batch_bytes = (passed + sum(size for _, size in made)) * max(sizes) // max(1, sum(sizes))
-        return Assembled(batches, batch_bytes, *_timing(read_seconds, cpu, started, len(sizes)))
+        slab_bytes = passed + sum(size for _, size in made)
+        return Assembled(batches, *_per_batch(sizes, slab_bytes, read_seconds, cpu, started))
 
     def _stage(self, slab: Slab, numbers: SampleNumbers, resident: tuple[Window, ...]) -> Assembled:
         """As ``_assemble``, up to where the rows would take memory on the GPU."""
@@ -183,10 +183,10 @@ class Assembler:
         footprint = together(field.footprint for field in fields)
         if len(sizes) > 1 and footprint.peak > self._device_limit:
             raise OverAllowance
+        slab_bytes = passed + sum(field.host_bytes for field in fields)
         return Assembled(
             [],
-            (passed + sum(field.host_bytes for field in fields)) * max(sizes) // max(1, sum(sizes)),
-            *_timing(read_seconds, cpu, started, len(sizes)),
+            *_per_batch(sizes, slab_bytes, read_seconds, cpu, started),
             upload=partial(self._upload, fields, slab, numbers, resident),
             footprint=footprint,
         )
@@ -258,7 +258,10 @@ class Assembler:
         return misfit(self._name_row(slab, index, error.place), error)
 
 
-def _timing(reading: float, cpu: float, started: float, batches: int) -> tuple[float, float, float]:
-    """For each batch: the seconds of reading, of this thread, and in all."""
+def _per_batch(
+    sizes: list[int], slab_bytes: int, reading: float, cpu: float, started: float
+) -> tuple[int, float, float, float]:
+    """The bytes of the largest, and for each the seconds of reading, of this thread, and in all."""
     cpu, elapsed = time.thread_time() - cpu, time.perf_counter() - started
-    return reading / batches, cpu / batches, elapsed / batches
+    largest, batches = slab_bytes * max(sizes) // max(1, sum(sizes)), len(sizes)
+    return largest, reading / batches, cpu / batches, elapsed / batches

@@ -37,6 +37,11 @@ def all_pending(values: Iterable[Any], sizes: Iterable[int]) -> list[Pending]:
     return list(map(tuple.__new__, repeat(Pending), zip(values, sizes, repeat(None), strict=False)))
 
 
+def unchanged(batch: Any) -> Any:
+    """For a ``finish`` or a ``collate_fn`` with nothing to do. Unlike a lambda, it pickles."""
+    return batch
+
+
 class EpochStream(ABC):
     """One epoch on its way to one iterator, on the caller's thread."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import describe_bytes, warn
 from ..order.shuffle import Blocks, EpochSeed, Order
-from ..rows.ranges import RowSet
+from ..rows.ranges import RowSet, range_of
 from ..sources.chunks import Chunking, aligned
 from ..sources.column import Column
 from ..sources.readers.base import Reader
@@ -36,6 +36,11 @@ class Budget:
     resident: dict[Column, RowSet] = field(default_factory=dict)  # decoded once, kept for good
     windowed: frozenset[Column] = frozenset()  # decoded a window at a time
     window_rows: int = 0  # how many rows fit in a window, wherever they lie
+
+    def order_without_blocks(self) -> Order:
+        """Its windows only say which rows are decoded together, wherever those lie."""
+        length = self.order.length
+        return Order(length, self.order.shuffle, None, -(-length // self.window_rows))
 
 
 def all_for_slabs(reader: Reader, limit: int, shuffle: bool) -> Budget:
@@ -84,10 +89,10 @@ def _lay_out_windows(reader: Reader, limit: int, budget: Budget, stored_bytes: i
     budget.window_rows = max(1, limit // 3 // lone_row_bytes)
     blocks = find_blocks(reader, partial(_choose_blocks, budget.windowed, limit // 3))
     if blocks.members is not None and not shuffle:  # the order jumps between blocks, as a sampler's
-        budget.order = Order(length, shuffle, None, -(-length // budget.window_rows))
+        budget.order = budget.order_without_blocks()
         budget.slab_bytes -= 2 * budget.window_rows * lone_row_bytes
         return
-    sampled = np.searchsorted(blocks.edges, probes, side="right") - 1
+    sampled = range_of(blocks.edges, probes)
     costs = {b: footprint(blocks.rows_of(b[None])) for b in np.unique(sampled)}
     row_bytes = max(1.0, *(cost / blocks.sizes[b] for b, cost in costs.items()))
     total, block_bytes = row_bytes * length, row_bytes * length / len(blocks)

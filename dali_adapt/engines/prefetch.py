@@ -10,35 +10,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..errors import closed_error, warn
 from ..order.augmentation import SampleNumbers
 from ..order.position import Epoch
-from ..order.shuffle import EpochSeed
 from ..order.streams import StreamPass
 from ..runtime.meter import PLAN, timed
 from ..runtime.threads import Job, ThreadPool
-from ..sources.readers.base import Reader
-from ..sources.scan import rows_in_use
-from ..sources.windows import LEAST_SLACK, Window, WindowBuffers
-from ..storage.pacing import fetching_threads
+from ..sources.windows import Window, WindowBuffers
 from .assemble import Assembled, Assembler
 from .base import Engine, EpochStream, Failure, Pending, Sampled, Workers, stop_with
 from .budget import Budget
 from .settings import Settings
-from .slabs import MakeWindow, OwnSchedule, SampledSchedule, Schedule, Slab
+from .slabs import MOST_BATCHES_IN_A_SLAB, OwnSchedule, SampledSchedule, Schedule, Slab
 from .uploads import Uploads
+from .windows import resident_windows, threads_for_remote_rows, window_maker
 
 # Smaller slabs spend their time on Python and on handing the GIL about. Of larger ones, DALI's
 # output would come from a pool of host memory that it never gives back.
 _SLAB_BYTES = 32 << 20
-_MOST_BATCHES_IN_A_SLAB = 128
 _SLABS_PER_THREAD = 2
 _FEWEST_IN_FLIGHT, _LEAST_SLAB_SECONDS = 4, 0.004
 _MOST_FUNCTION_SECONDS = 0.1  # for a slab, or with a slow function batches would come in bursts
 _MOST_WINDOWS = 2
-_MOST_KEPT_SHARE = 0.75  # for kept rows that are larger than their sample said
 _MOST_OVERSHOOT = 1.5  # of a slab whose rows are larger than those before them
 
 
@@ -70,8 +63,7 @@ class Prefetcher(Engine):
         self._budget = budget
         self._settings = settings
         limit = settings.memory_limit
-        slack = max(LEAST_SLACK, _MOST_KEPT_SHARE * limit / max(1, limit - budget.slab_bytes))
-        self._resident = (Window(budget.resident.copy, slack),) if budget.resident else ()
+        self._resident = resident_windows(budget, limit)
         self._window_buffers = WindowBuffers()
         # Where kept rows only just fit, slabs of one batch would be dozens of times slower.
         self._memory = max(budget.slab_bytes, min(limit // 8, _SLAB_BYTES))
@@ -80,10 +72,9 @@ class Prefetcher(Engine):
         self._assembler: Assembler | None = assembler
         self._threads = ThreadPool(threads)
         self._pools, self._uploads = [self._threads], None
-        self._fillers = self._threads  # of windows. Those that wait for a network have to be many
-        remote = [c.scratch_bytes for c in (*budget.resident, *budget.windowed) if c.is_remote]
-        if remote:
-            self._fillers = ThreadPool(fetching_threads(limit, max(remote)))
+        self._fillers = self._threads  # of windows
+        if fetchers := threads_for_remote_rows(budget, limit):
+            self._fillers = ThreadPool(fetchers)
             self._pools.append(self._fillers)
         if assembler.backend.uploads_later:
             self._uploads = Uploads(settings.device_memory_limit, self._threads)
@@ -105,7 +96,7 @@ class Prefetcher(Engine):
             self._next_epoch = self._queue(epoch.following(), None)
         # Of remote rows, any part of a shuffle needs some from nearly every request.
         is_scattered = self._fillers is not self._threads and self._budget.order.shuffle
-        if is_scattered or epoch.splits == ((1, 0),):  # else some are another rank's, or delivered
+        if is_scattered or epoch.is_whole:  # else some are another rank's, or delivered
             for window in self._resident:
                 window.fill_when_idle(self._fillers)
         self._queues.add(queue)
@@ -166,14 +157,13 @@ class Prefetcher(Engine):
 
     def _drop_next_epoch(self) -> None:
         dropped, self._next_epoch = self._next_epoch, None
-        for slab in dropped.in_flight if dropped else ():
-            slab.job.cancel()
+        if dropped is not None:
+            for slab in dropped.in_flight:
+                slab.job.cancel()
 
     def _queue(self, epoch: Epoch, sampled: Iterable[Any] | None) -> EpochQueue:
         settings, budget, reader = self._settings, self._budget, self._open_assembler().reader
-        make_window: MakeWindow | None = None
-        if budget.windowed:
-            make_window = partial(_window, reader, budget, self._window_buffers, epoch.seed)
+        make_window = window_maker(reader, budget, epoch.seed, self._window_buffers)
         if sampled is not None:
             origin = "The batch_sampler" if settings.sampler is None else "The sampler"
             rows = budget.window_rows
@@ -253,7 +243,7 @@ class Prefetcher(Engine):
         largest = min(_SLAB_BYTES, self._memory // (min(self._deepest, _FEWEST_IN_FLIGHT) + 2))
         count = max(self._share // batch_bytes, min(worth_a_slab, largest // batch_bytes))
         self._slab_bytes = max(self._share, min(largest, count * batch_bytes))
-        count = min(count, _MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
+        count = min(count, MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         if seconds := self._open_assembler().reader.most_read_seconds:
             count = min(count, int(seconds / last.read_seconds_per_batch))
         if self._open_assembler().functions is not None:
@@ -277,13 +267,3 @@ class _Slabs(EpochStream):
 
     def take(self) -> Sequence[Pending]:
         return self._prefetcher.take(self._queue)
-
-
-def _window(
-    reader: Reader,
-    budget: Budget,
-    buffers: WindowBuffers,
-    seed: EpochSeed,
-    rows: Callable[[], np.ndarray],
-) -> Window:
-    return Window(lambda: rows_in_use(reader, rows(), seed, budget.windowed), buffers=buffers)

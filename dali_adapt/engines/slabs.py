@@ -18,6 +18,7 @@ from .base import Failure
 # From a way to get a stretch of the epoch's rows to the window that will keep them.
 MakeWindow = Callable[[Callable[[], np.ndarray]], Window]
 
+MOST_BATCHES_IN_A_SLAB = 128
 _MOST_SAMPLED_AHEAD = 1 << 20
 _ROWS_LISTED_AT_ONCE = 4096
 

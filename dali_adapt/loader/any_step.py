@@ -6,14 +6,14 @@ import math
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..engines.budget import Budget
 from ..engines.settings import Settings
-from ..engines.slabs import OwnSchedule, Slab
+from ..engines.slabs import MOST_BATCHES_IN_A_SLAB, OwnSchedule, Slab
+from ..engines.windows import resident_windows, threads_for_remote_rows, window_maker
 from ..order.position import Epoch
 from ..order.shuffle import EpochSeed
 from ..rows.ranges import bounds_of
@@ -21,17 +21,12 @@ from ..rows.slab import Rows
 from ..runtime.allowance import allowance
 from ..runtime.threads import ThreadPool
 from ..sources.readers.base import ReadContext, Reader
-from ..sources.scan import rows_in_use
-from ..sources.windows import LEAST_SLACK, Window
-from ..storage.pacing import fetching_threads
 from .build import chosen_threads
 
 # From a field's index, its rows and their numbers, to something that slices into batches.
 Deliver = Callable[[int, Rows, np.ndarray], Any]
 
 _SLAB_BYTES = 8 << 20
-_MOST_BATCHES_IN_A_SLAB = 128
-_MOST_KEPT_SHARE = 0.75
 
 
 class StepReader:
@@ -42,15 +37,13 @@ class StepReader:
         self._reader, self._budget, self._settings = reader, budget, settings
         self._deliver = deliver
         limit = settings.memory_limit
-        slack = max(LEAST_SLACK, _MOST_KEPT_SHARE * limit / max(1, limit - budget.slab_bytes))
-        self._resident = (Window(budget.resident.copy, slack),) if budget.resident else ()
+        self._resident = resident_windows(budget, limit)
         self._slab_bytes = min(_SLAB_BYTES, max(budget.slab_bytes, limit // 8) // 2)
-        kept = [*budget.resident, *budget.windowed]
-        threads = chosen_threads(reader, settings) if kept else 0
-        remote = [column.scratch_bytes for column in kept if column.is_remote]
-        self._threads = ThreadPool(fetching_threads(limit, max(remote)) if remote else threads)
+        threads = chosen_threads(reader, settings) if budget.resident or budget.windowed else 0
+        fetchers = threads_for_remote_rows(budget, limit)
+        self._threads = ThreadPool(fetchers or threads)
         # Some rows are another rank's, but a shuffle needs some from nearly every request.
-        self._fills_for_any_rank = bool(remote) and settings.shuffle
+        self._fills_for_any_rank = fetchers > 0 and settings.shuffle
         weakref.finalize(self, self._threads.close).atexit = False
         self._epoch: Epoch | None = None
         self._taken = 0  # the steps that the schedule has given
@@ -72,7 +65,7 @@ class StepReader:
 
     def _begin(self, epoch: Epoch) -> None:
         budget, size = self._budget, self._settings.step_size
-        make = partial(_window, self._reader, budget, epoch.seed) if budget.windowed else None
+        make = window_maker(self._reader, budget, epoch.seed)
         spans = epoch.spans(size, self._settings.drop_last)
         self._schedule = OwnSchedule(epoch.ordered(budget.order), spans, size, make)
         self._epoch, self._taken, self._ready = epoch, 0, {}
@@ -116,12 +109,6 @@ class StepReader:
         fitting = self._slab_bytes / max(1, sum(found.nbytes for found in fetched))
         if seconds := self._reader.most_read_seconds:
             fitting = min(fitting, seconds / (time.perf_counter() - started))
-        most = min(_MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
+        most = min(MOST_BATCHES_IN_A_SLAB, 2 * self._batches_per_slab)
         self._batches_per_slab = max(1, min(most, int(count * fitting)))
         return [[field[start:stop] for field in fields] for start, stop in bounds_of(slab.sizes)]
-
-
-def _window(
-    reader: Reader, budget: Budget, seed: EpochSeed, rows: Callable[[], np.ndarray]
-) -> Window:
-    return Window(lambda: rows_in_use(reader, rows(), seed, budget.windowed))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..backends.base import Backend
 from ..backends.choice import BackendChoice
 from ..cache.entry import Entry
 from ..cache.media import Device, Disk, Host, Medium
-from ..cache.reader import CachedReader, RowNumbers, stored_part
+from ..cache.reader import CachedReader, stored_part
+from ..cache.stand_ins import RowNumbers
 from ..engines.assemble import Assembler
 from ..engines.base import Engine
 from ..engines.budget import Budget, all_for_slabs
@@ -55,10 +58,7 @@ def source_engine(
         pieces = scan_rows(stored, stored.all_fields, threads, settings.timeout, settings.step_size)
         cached, threads = _cached(reader, pieces, chains, settings, choice, threads)
         reader, chains = cached, cached.chains
-    functions = None if collate else FunctionStage.if_needed(settings, backend)
-    limit = settings.device_memory_limit
-    assembler = Assembler(reader, chains, backend, collate, limit, functions)
-    engine = Prefetcher(assembler, budget, settings, threads)
+    engine = _prefetcher(reader, chains, backend, budget, settings, threads, collate)
     return _with_stage(engine, settings, choice, reader.fields) if collate else engine
 
 
@@ -73,12 +73,7 @@ def dataset_engine(dataset: Any, settings: Settings, choice: BackendChoice) -> E
             reader, threads = _cached(rows, collated.pieces(), chains, settings, choice, threads)
             backend = choice.make_backend(settings.memory_limit, settings.pin_memory)
             budget = all_for_slabs(reader, settings.memory_limit, settings.shuffle)
-            functions, limit = (
-                FunctionStage.if_needed(settings, backend),
-                settings.device_memory_limit,
-            )
-            assembler = Assembler(reader, reader.chains, backend, None, limit, functions)
-            return Prefetcher(assembler, budget, settings, threads)
+            return _prefetcher(reader, reader.chains, backend, budget, settings, threads)
         dataset = KeptSamples(dataset, settings, medium_for(settings, choice))
         settings = replace(settings, num_workers=0, timeout=0, persistent_workers=False)
     pin = settings.pin_memory and choice.device == _CPU
@@ -108,6 +103,20 @@ def chosen_threads(reader: Reader, settings: Settings) -> int:
 def _cores_for_threads(settings: Settings) -> int:
     ranks = ranks_on_this_machine(settings.current_shard().world_size)
     return max(1, min(max(2, usable_cores()) // ranks, _MOST_CHOSEN_THREADS))
+
+
+def _prefetcher(
+    reader: Reader,
+    chains: list[TransformChain],
+    backend: Backend,
+    budget: Budget,
+    settings: Settings,
+    threads: int,
+    collate: Callable[[Any], Any] | None = None,
+) -> Prefetcher:
+    functions = None if collate else FunctionStage.if_needed(settings, backend)
+    assembler = Assembler(reader, chains, backend, collate, settings.device_memory_limit, functions)
+    return Prefetcher(assembler, budget, settings, threads)
 
 
 def _cached(

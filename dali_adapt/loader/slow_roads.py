@@ -71,7 +71,8 @@ def _file_of(part: Any) -> str | None:
     names = [one.dataset for one in found if one.path == path and one.dataset]
     command = f"dali-adapt inspect {shlex.quote(path)}"
     holds = f"{type(part).__name__} holds the HDF5 file {path}"
-    holds += f" and at least {counted(others, 'other')}" * (others > 0)
+    if others:
+        holds += f" and at least {counted(others, 'other')}"
     if names and not others:
         return f"{holds}. HDF5Source({path!r}, {names!r}) reads it by the batch; see `{command}`."
     return f"{holds}. `{command}` prints the HDF5Source that reads it by the batch."

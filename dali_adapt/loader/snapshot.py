@@ -110,16 +110,12 @@ class DatasetSnapshot:
         divide = all_for_slabs if settings.cache else divide_memory
         budget = divide(self.reader, settings.memory_limit, settings.shuffle)
         if self.is_as_released and settings.shuffle and budget.order.blocks is not None:
-            budget.order = Order(self.length, True, None, -(-self.length // budget.window_rows))
+            budget.order = budget.order_without_blocks()
             warn(
                 f"{_GOES_ON} the uniform shuffle that an earlier release gave a StackDataset, so "
                 f"it decodes each chunk many times. {_ANEW}"
             )
         return budget
-
-
-def _is_of_sources(dataset: Any) -> bool:
-    return all(isinstance(leaf, Source) for leaf in leaves_of(dataset))
 
 
 def has_stack(dataset: Any) -> bool:
@@ -150,7 +146,7 @@ def reader_or_obstacle(
             raise
         # Collating promotes types, and a sampler or a collate_fn may keep unlike parts apart.
         return None, f"{error} Until then, the StackDataset is read one row at a time. {LOSSES}"
-    obstacle = reader and _obstacle(reader, dataset, settings)
+    obstacle = None if reader is None else _obstacle(reader, dataset, settings)
     return None if obstacle else reader, obstacle
 
 
@@ -208,9 +204,9 @@ def _batch_reader(
 def _reader_for(settings: Settings, dataset: Any) -> Reader | None:
     if not settings.collates:
         return None
-    if _is_of_sources(dataset):
-        return reader_of(dataset)
     leaves = leaves_of(dataset)
+    if all(isinstance(leaf, Source) for leaf in leaves):
+        return reader_of(dataset)
     tensors = [t for leaf in leaves if isinstance(leaf, TensorDataset) for t in leaf.tensors]
     special = any(type(tensor) is not torch.Tensor or tensor.requires_grad for tensor in tensors)
     sampler = settings.user_sampler

@@ -11,7 +11,7 @@ import torch
 
 from ..rows.ranges import consecutive, edges_of, range_of
 from ..runtime.machine import process_group
-from .permutation import high_bits, scrambled
+from .permutation import as_uniform, scrambled
 from .position import Epoch
 from .shuffle import TRANSFORMS, EpochSeed
 
@@ -35,7 +35,7 @@ class SampleRandomness(NamedTuple):
         """``count`` numbers in [0, 1) for each sample."""
         key = self.seed.key(TRANSFORMS, stream, self.rank)
         bits = scrambled(scrambled(self.numbers, key)[:, None] + np.arange(count), key)
-        return np.asarray(high_bits(bits, 11) * 2.0**-53)
+        return as_uniform(bits)
 
     def dali_seed(self, stream: int) -> int:
         return int(self.uniform(stream, 1)[0, 0] * 2**31)

@@ -42,6 +42,11 @@ def high_bits(bits: Any, shift: int) -> Any:
     return shifted
 
 
+def as_uniform(bits: np.ndarray) -> np.ndarray:
+    """A float64 in [0, 1) from each int64 of random bits."""
+    return np.asarray(high_bits(bits, 11) * 2.0**-53)
+
+
 class Permutation:
     """Of ``range(count)``: int64 arrays, or with a ``device`` tensors that are computed there.
 

@@ -41,6 +41,11 @@ class Epoch(NamedTuple):
             splits = (*splits, ShardProgress(shard.world_size, 0))
         return cls(EpochSeed(seed, position.epoch), shard, length, splits)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether one rank is to deliver all of it."""
+        return self.splits == ((1, 0),)
+
     def following(self) -> Epoch:
         return self.at(
             Position(self.seed.epoch + 1), self.seed.loader_seed, self.shard, self.length

@@ -17,7 +17,7 @@ import torch
 
 from ..rows.ranges import compact_type, consecutive, edges_of, range_of, run_edges
 from ..runtime.threads import Once
-from .permutation import Permutation, high_bits, scrambled, spread_permutation
+from .permutation import Permutation, as_uniform, scrambled, spread_permutation
 from .sharding import rank_edges
 
 # Independent random streams.
@@ -40,7 +40,7 @@ class EpochSeed(NamedTuple):
 def uniform_per_sample(seed: EpochSeed, stream: int, samples: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each sample, whichever other samples are drawn with it."""
     bits = scrambled(samples.astype(np.int64), seed.key(_SAMPLES, stream))
-    return np.asarray(high_bits(bits, 11) * 2.0**-53)
+    return as_uniform(bits)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ def allocate_unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarra
     return fresh_pages(size).view(dtype).reshape(shape)
 
 
+def flat_bytes(values: np.ndarray | np.generic) -> np.ndarray:
+    """In C order. It is a copy only where they do not lie so."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
 class BufferPool:
     """Leases arrays, and takes one back when the last view or tensor of it has gone.
 
@@ -127,7 +132,7 @@ class AppendBuffer:
         self._used = 0
 
     def append(self, values: np.ndarray) -> None:
-        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        data = flat_bytes(values)
         self._write(data)
         self._used += len(data)
 

@@ -96,7 +96,7 @@ class _Pass(Iterator[Sent]):
     ) -> None:
         self._batches, self._seed, self._worker, self._place = batches, seed, worker, place
         self._stream, self._turn = batches.stream, batches.turn
-        self._places_to_send = 1 + waits
+        self._places_to_send = 2 if waits else 1
         self._items: Iterator[Any] | None = None
         self._drawn = place.drawn
         self._repeats: list[Any] = []
@@ -136,7 +136,8 @@ class _Pass(Iterator[Sent]):
         place, generators = self._place, global_states()
         may_be_spent, self._batches.may_be_spent = self._batches.may_be_spent, False
         try:
-            for _ in range(1 + (may_be_spent and place.replays)):
+            # A stream whose loaded state is that of its end gives an empty pass first.
+            for _ in range(2 if may_be_spent and place.replays else 1):
                 self._drawn = first = 0 if place.replays else place.drawn - place.behind
                 self._items = None
                 while self._drawn < place.drawn:

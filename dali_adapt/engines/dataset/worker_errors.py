@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ...runtime.torch_private import show_to_worker
+from ..exceptions import add_note, rebuilt_exception
 from .streams import StreamBatches
 
 _CUDA = re.compile(r"re-initialize CUDA in forked|CUDA error: initialization error")
@@ -41,8 +42,7 @@ def explained(error: Exception, record: Any, dataset: Any) -> Exception:
     kind = record.exc_type
     if kind is not None and type(error) is not kind:
         with contextlib.suppress(Exception):
-            typed: Any = kind.__new__(kind)
-            typed.args = error.args
+            typed = rebuilt_exception(kind, error.args)
             if str(error) in str(typed):
                 error = typed.with_traceback(error.__traceback__)
     if _CUDA.search(record.exc_msg):
@@ -68,13 +68,6 @@ def _open_handles(holder: Any, name: str, depth: int) -> Iterator[str]:
     elif depth and not callable(holder):
         for attribute, item in list(getattr(holder, "__dict__", {}).items()):
             yield from _open_handles(item, f"{name}.{attribute}", depth - 1)
-
-
-def add_note(error: BaseException, note: str) -> None:
-    if hasattr(error, "add_note"):
-        error.add_note(note)
-    else:  # before Python 3.11
-        error.args = (f"{error}\n{note}",)
 
 
 def start_worker(own_start: Callable[[int], None] | None, number: int) -> None:

@@ -23,7 +23,7 @@ from ...runtime.machine import process_group
 from ...runtime.meter import DATASET, timed
 from ...runtime.process import Owner, first_at_exit
 from ...runtime.torch_private import from_a_worker, next_without_label, shut_down_workers
-from ..base import Engine, EpochStream, Failure, Pending, Sampled
+from ..base import Engine, EpochStream, Failure, Pending, Sampled, unchanged
 from ..settings import Settings
 from ..slabs import listed_rows
 from .streams import Receiver, StreamBatches
@@ -202,7 +202,7 @@ class DatasetEngine(Engine):
         """What the DataLoader draws its workers' seeds from."""
         settings = self._settings
         if not (settings.seeded or settings.shuffle):
-            if epoch.splits == ((1, 0),):  # they get the very seeds that a DataLoader's would
+            if epoch.is_whole:  # they get the very seeds that a DataLoader's would
                 return settings.generator
             if not (settings.persistent_workers and epoch.seed.epoch):
                 # The epoch drew this as it began, and a sampler's draws came after it.
@@ -227,7 +227,7 @@ class DatasetEngine(Engine):
         collate = options["collate_fn"] or settings.as_data_loader_has("collate_fn")
         if shard.world_size > 1:  # each step must come from the same worker on every rank
             options.pop("in_order", None)
-        options["collate_fn"] = _as_it_is
+        options["collate_fn"] = unchanged
         return DataLoader(StreamBatches(dataset, settings, collate, shard), None, **options)
 
     def _step_count(self, epoch: Epoch) -> int:
@@ -252,7 +252,7 @@ class _Batches(EpochStream):
         self._run = run
         self._left = count  # None where only the end tells
         self._runs_on_to = runs_on_to
-        self.finish = _as_it_is
+        self.finish = unchanged
 
     def take(self) -> Sequence[Pending]:
         run = self._run
@@ -307,7 +307,3 @@ class _Batches(EpochStream):
                 "have run out of memory; with num_workers=0 any error of its own will show."
             ) from error
         raise error
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch

@@ -19,6 +19,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ...transforms.per_sample import Fault, PerSample, seed_global_generators
+from ..exceptions import rebuilt_exception
 from .channel import PROGRESS_BYTES, Channel
 
 _THREAD_VARIABLES = (
@@ -121,7 +122,6 @@ def _exception_from(form: Any) -> BaseException:
     if isinstance(form, BaseException):
         return form
     kind, args, attributes = form
-    error: BaseException = kind.__new__(kind)  # its __init__ may take other arguments
-    error.args = args
+    error: BaseException = rebuilt_exception(kind, args)
     vars(error).update(attributes)
     return error

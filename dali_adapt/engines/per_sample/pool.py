@@ -72,14 +72,16 @@ class FunctionPool:
 
     def stop(self) -> None:
         self._threads.stop()
-        for process in self._processes if self._owner.is_here else ():
-            process.kill()
+        if self._owner.is_here:
+            for process in self._processes:
+                process.kill()
 
     def close(self) -> None:
         self.stop()
         self._threads.close()
-        for process in self._processes if self._owner.is_here else ():
-            process.close()
+        if self._owner.is_here:
+            for process in self._processes:
+                process.close()
 
     def _caller(self) -> Callable[[list[np.ndarray], np.ndarray], list[np.ndarray] | Fault]:
         if self._processes:

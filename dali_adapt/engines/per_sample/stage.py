@@ -25,7 +25,7 @@ from ...runtime.process import Owner
 from ...transforms.binding import calls_in_order, needs_dali, per_sample_steps
 from ...transforms.chain import TransformChain, misfit
 from ...transforms.per_sample import Fault, PerSample
-from ..dataset.worker_errors import add_note
+from ..exceptions import add_note
 from ..settings import Settings
 from .pool import FunctionPool
 
@@ -75,9 +75,11 @@ class FunctionStage:
     ) -> int:
         """Replaces the rows in ``fields``. Returns the bytes that they took on the way, or raises
         FunctionFault."""
+        if not sum(sizes):
+            return 0
         backend, taken = self._backend, 0
         before = [iter(chain.before) for chain in chains]
-        for step in calls_in_order(chains) if sum(sizes) else ():
+        for step in calls_in_order(chains):
             given, size, first = [], 0, step._fields[0]
             for index in step._fields:
                 with _naming_rows(name_row, index), timed(TRANSFORM):

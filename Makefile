@@ -43,7 +43,7 @@ lint: $(READY)
 
 # ruff, which lays out the signatures of the API reference, is looked for on the PATH.
 docs: $(READY)
-	PATH="$(BIN):$$PATH" $(BIN)/mkdocs build --strict
+	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints-dev.txt -r benchmarks/requirements.txt

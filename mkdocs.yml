@@ -43,6 +43,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -56,8 +57,11 @@ nav:
   - Start:
       - Overview: index.md
       - migrating.md
-      - recipes.md
       - performance.md
+  - Recipes:
+      - recipes.md
+      - recipes-training.md
+      - recipes-frameworks.md
   - Your data:
       - sources.md
       - hdf5.md

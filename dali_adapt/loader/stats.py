@@ -85,7 +85,7 @@ class Stats(Report):
         stages = self.stage_seconds
         ahead = [name for name in (NETWORK, *AHEAD) if name in stages]
         return [
-            ("", "seconds", "a batch", "of the loop"),
+            ("", "seconds", "per batch", "of the loop"),
             line("your step", max(0, self.elapsed_seconds - self.wait_seconds)),
             line("waiting for the loader", self.wait_seconds),
             *(line(f"  of that, {name}", stages[name]) for name in IN_THE_LOOP if stages[name]),

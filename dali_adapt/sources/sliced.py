@@ -65,7 +65,7 @@ class SlicedColumn(Column):
         alone = (
             "" if self._thread_safe else ", one thread at a time since it may not be safe for more"
         )
-        return [f"sliced from a {type(self.array).__name__}{chunks}{alone}"]
+        return [f"sliced from an array of type {type(self.array).__name__}{chunks}{alone}"]
 
     def identity(self) -> Iterator[bytes]:
         if self._height_in_xarray:  # the first release shuffled such an array in another way

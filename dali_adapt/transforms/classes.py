@@ -106,8 +106,8 @@ class Labels(SlabTransform):
             if len(present) < len(distinct) and unknown is None:
                 raise DataError(
                     f"Row {rows[_first_missing(read)]} of {label} has a missing value, which is no "
-                    "class. Pass unknown= to give it a number, or fill it in with the source's "
-                    "fill=."
+                    "class. Pass unknown= to give it a number. A table or SQL source can also "
+                    "replace it, with fill=."
                 )
             found |= present
         if not found:

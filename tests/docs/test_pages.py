@@ -55,7 +55,7 @@ def check_command(words):
 @pytest.mark.parametrize("page", [*filter(has_code, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     if page.name == "frameworks.md":
-        require("accelerate")
+        require("accelerate")  # which is installed together with the other frameworks
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "page"})
     for line in filter(None, "".join(blocks(page, "sh")).splitlines()):

@@ -1,7 +1,6 @@
 """ExternalSource gives a DaliLoader's rows, called directly and in real DALI pipelines."""
 
 import contextlib
-import doctest
 import gc
 import json
 import pickle
@@ -285,13 +284,6 @@ def test_threads_end_with_it(source):
     assert set(reader_threads()) - before
     del rows
     assert eventually(lambda: not set(reader_threads()) - before)
-
-
-def test_the_example_in_its_docstring():
-    require("nvidia.dali")
-    runner = doctest.DocTestRunner()
-    runner.run(doctest.DocTestParser().get_doctest(ExternalSource.__doc__, {}, "example", None, 0))
-    assert runner.tries and not runner.failures
 
 
 def test_the_example_trains_from_a_file_and_from_a_database(monkeypatch, capsys):

@@ -87,6 +87,7 @@ class Recipe:
             for index, calls in self.steps.items()
         }
         batch_size = batch_size or self.batch_size
+        assert self.source is not None  # tried() has made it
         return DaliLoader(self.source, batch_size, shuffle=True, transform=transform, **options)
 
     def code(self) -> str:

@@ -91,6 +91,11 @@ def _patterns(table: Any) -> list[Pattern]:
     if is_list and not table:
         raise ValueError("table is an empty list: name at least one file")
     for path in (paths := table if is_list else [table]):
+        if isinstance(path, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            raise TypeError(
+                f"{_TABLES}, not a Hugging Face Dataset. Pass its rows as an Arrow table: "
+                'dataset.with_format("arrow")[:]'
+            )
         if not (isinstance(path, (str, os.PathLike)) or hasattr(path, "read")):
             raise TypeError(
                 f"{_TABLES}, not a {'list that holds a ' * is_list}{type(path).__name__}"

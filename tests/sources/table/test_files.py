@@ -234,3 +234,11 @@ def test_classic_netcdf_is_not_blamed_on_its_encoding(tmp_path):
     netcdf4().Dataset(tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC").close()
     with pytest.raises(DataError, match=r"classic netCDF file.*ArraySource"):
         read(tmp_path / "a.nc")
+
+
+def test_a_hugging_face_dataset_is_told_how_to_become_a_table():
+    dataset = require("datasets").Dataset.from_dict({"x": range(6)}).select([4, 1])
+    with pytest.raises(TypeError, match="Hugging Face Dataset") as caught:
+        TableSource(dataset, "x")
+    table = eval(str(caught.value).rpartition(": ")[2], {"dataset": dataset})
+    assert TableSource(table, "x").column("x").tolist() == [4, 1]

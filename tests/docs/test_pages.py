@@ -11,6 +11,7 @@ import pytest
 import dali_adapt
 from dali_adapt.cli.main import commands
 
+from ..cli.command import run
 from ..helpers import ROOT, require
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -34,10 +35,12 @@ def has_code(page):
 def check_command(words):
     """Commands that install packages or take minutes are checked without being run."""
     match words:
-        case ["dali-adapt", "bench", *options]:
-            commands.main(["bench", *options, "--seconds", "0.01"], standalone_mode=False)
-        case ["dali-adapt", *arguments]:
-            assert not commands.main(arguments, standalone_mode=False)
+        case ["dali-adapt", "inspect", path]:
+            commands.main(["inspect", path], standalone_mode=False)
+        case ["dali-adapt", name, *options]:
+            briefly = ["--seconds", "0.01"] if name == "bench" else []
+            done = run(name, *options, *briefly)
+            assert done.returncode == 0, done.stdout + done.stderr
         case ["make", *arguments]:
             subprocess.run(["make", "-n", *arguments], cwd=ROOT, check=True, capture_output=True)
         case ["pip", "install", project]:

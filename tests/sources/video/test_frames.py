@@ -98,8 +98,9 @@ def sent(monkeypatch):
     return rows
 
 
-def open_videos():
-    return [one for one in psutil.Process().open_files() if one.path.endswith(".mp4")]
+def open_videos(folder):
+    """Only those of one test, since the loader of another may still be closing its own."""
+    return [one for one in psutil.Process().open_files() if one.path.startswith(str(folder))]
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -213,18 +214,16 @@ def test_open_decoders_are_bounded_over_all_sources_and_returned(films, tmp_path
     paths = [tmp_path / f"{number}.mp4" for number in range(MOST_IDLE_DECODERS + 8)]
     for path in paths:
         path.write_bytes(films[0].read_bytes())
-    gc.collect()
-    before = len(open_videos())
     firsts = ConcatDataset([Subset(VideoSource(path), [3]) for path in paths])
-    assert len(open_videos()) == before
+    assert not open_videos(tmp_path)
     with load(firsts, 4) as loader:
         assert len(list(loader)) == 10
-        assert MOST_IDLE_DECODERS // 2 < len(open_videos()) <= MOST_IDLE_DECODERS
-    assert len(open_videos()) <= before
+        assert MOST_IDLE_DECODERS // 2 < len(open_videos(tmp_path)) <= MOST_IDLE_DECODERS
+    assert not open_videos(tmp_path)
     firsts[0]
     del firsts, loader
     gc.collect()
-    assert len(open_videos()) <= before
+    assert not open_videos(tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -4,6 +4,8 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
   __pycache__/
+extra_css: [site.css]
+use_directory_urls: false  # so that the pages also open without a server
 not_in_nav: |
   examples/*
   licence.md
@@ -44,6 +46,7 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -133,6 +133,8 @@ def _made(make, *args, device=None, pin_memory=False, **kwargs):
 def _pinned_storage(tensor):
     with CudaTensor.card.lock:
         pinned, address = list(CudaTensor.card.pinned.items()), tensor.data_ptr()
+    for _, storage in pinned:
+        storage._fix_weakref()  # or torch 2.4 frees a storage that only this reference holds
     return next((one for start, one in pinned if start <= address < start + one.nbytes()), None)
 
 

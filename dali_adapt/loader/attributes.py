@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from ..engines.settings import Settings
-from .facades import BatchSamplerFacade, SamplerFacade, SequentialFacade, check_rebuilding
+from .facades import (
+    BatchSamplerFacade,
+    SamplerFacade,
+    SequentialFacade,
+    check_rebuilding,
+    lost_by_rebuilding,
+)
 from .snapshot import DatasetSnapshot
 
 
@@ -77,7 +83,7 @@ class DataLoaderAttributes:
         return function
 
     @collate_fn.setter
-    def collate_fn(self, value: Callable[[Any], Any]) -> None:
+    def collate_fn(self, value: Callable[[Any], Any] | None) -> None:
         self._change(collate_fn=value)
 
     @property
@@ -171,6 +177,18 @@ class DataLoaderAttributes:
     @in_order.setter
     def in_order(self, value: bool) -> None:
         self._change(in_order=value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may hide a property behind a method or a class attribute of the same name.
+        if name in SETTABLE:
+            vars(DataLoaderAttributes)[name].fset(self, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        # Debuggers and mocks read every name that is listed, and reading collate_fn may warn.
+        warns = hasattr(self, "_settings") and lost_by_rebuilding(self._settings)
+        return [name for name in super().__dir__() if not (warns and name == "collate_fn")]
 
     def _change(self, **settings: Any) -> None:
         self._settings = replace(self._settings, **settings)

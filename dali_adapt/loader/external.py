@@ -42,7 +42,8 @@ class ExternalSource(Pickled):
     `parallel=True` and with DALI's checkpoints.
 
     Args:
-        source: A source, or a `Subset`, `ConcatDataset` or `StackDataset` of sources.
+        source: A source or a `TensorDataset`, or a `Subset`, `ConcatDataset` or `StackDataset` of
+            those.
         batch_size: The number of rows per batch. The pipeline's batch size must be at least that.
         shuffle: Whether each epoch has a new random order.
         seed: Fixes the order. All ranks need the same seed, and so does a run that resumes.

@@ -67,10 +67,14 @@ class BatchSamplerFacade:
         return getattr, (self.sampler._loader, "batch_sampler")
 
 
+def lost_by_rebuilding(settings: Settings) -> list[str]:
+    """The arguments in use that a DataLoader has no counterpart of."""
+    return [name for name in ("transform", "batch_transform", "shard") if getattr(settings, name)]
+
+
 def check_rebuilding(settings: Settings, module: str) -> None:
     """For when a module reads ``collate_fn``, as all do that build a DataLoader from a loader."""
-    names = ("transform", "batch_transform", "shard")
-    lost = " and ".join(name for name in names if getattr(settings, name))
+    lost = " and ".join(lost_by_rebuilding(settings))
     if not lost:
         return
     problem = (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from multiprocessing.context import BaseContext
 from types import GenericAlias
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate
@@ -40,6 +40,8 @@ from .own_states import OwnStates
 from .resumable import Resumable
 from .snapshot import DatasetSnapshot
 from .stats import Stats, stats_of
+
+_Loader = TypeVar("_Loader", bound="DaliLoader")
 
 
 class DaliLoader(DataLoaderAttributes, Resumable):
@@ -388,7 +390,7 @@ class DaliLoader(DataLoaderAttributes, Resumable):
         if self._seen is not None and self._seen.reader is not None:
             self._seen.reader.release()
 
-    def __enter__(self) -> DaliLoader:
+    def __enter__(self: _Loader) -> _Loader:
         """Return the loader itself."""
         return self
 

@@ -61,7 +61,7 @@ Index = SupportsIndex | slice | Integers
 Array = Sliceable | Sequence[object]
 Arrays = Sliceable | Sequence[Array | Any] | Mapping[Any, Array | Any]
 
-Window = int | Mapping[Any, SupportsIndex | Integers | Any]
+Window = SupportsIndex | Mapping[Any, SupportsIndex | Integers | Any]
 
 AxisIndex = Index | EllipsisType
 Regions = Mapping[Any, AxisIndex | tuple[AxisIndex, ...] | Any]

@@ -47,7 +47,12 @@ class _Default(Generic[_Value]):
     def __get__(self, source: Source, owner: type | None = None) -> _Value: ...
 
     def __get__(self, source: Source | None, owner: type | None = None) -> _Value | property:
-        return self._shown if source is None else self._getter(source)
+        if source is not None:
+            return self._getter(source)
+        name = self._getter.__name__
+        if name in vars(owner).get("__annotations__", ()):
+            raise AttributeError(name)  # or a dataclass would take the property for a default
+        return self._shown
 
 
 class Source(Pickled, Dataset[Any], ABC):

@@ -471,7 +471,7 @@ def _positive_bounds(name: str, given: Any) -> tuple[float, float]:
 
 
 def _listed_fields(masks: FieldNames) -> tuple[Any, ...]:
-    return tuple(masks) if isinstance(masks, (list, tuple, set)) else (masks,)
+    return tuple(masks) if isinstance(masks, (list, tuple, range, Set)) else (masks,)
 
 
 def _masks_text(masks: tuple[Any, ...]) -> str:

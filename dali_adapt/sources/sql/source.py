@@ -39,6 +39,8 @@ from .url import address_of, database_at
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
+else:  # so that typing.get_type_hints works without importing an optional package
+    URL = Engine = Any
 
 
 class SQLSource(BuiltInSource):

@@ -19,6 +19,8 @@ from .base import ColumnPosition, CsvOptions, Table, Wanted, checked_dtype, warn
 
 if TYPE_CHECKING:
     from pyarrow.compute import Expression
+else:  # so that typing.get_type_hints works without importing an optional package
+    Expression = Any
 
 
 class TableSource(BuiltInSource):

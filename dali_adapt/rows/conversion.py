@@ -87,7 +87,7 @@ def array_from_list(items: Sequence[Any], label: str) -> np.ndarray:
             refuse_sparse(item, f"A row of {label}")
             raise DataError(
                 f"{label} holds {item!r:.80}, but a field must be all numbers, all arrays of "
-                "numbers, or all text. Use NaN for a missing number."
+                "numbers, or all text. Use NaN for a missing number, and str() for a path."
             )
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     dtype = np.result_type(*dtypes)

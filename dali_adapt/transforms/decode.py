@@ -191,7 +191,10 @@ def _file_in(value: Any) -> memoryview:
     if isinstance(value, (bytes, bytearray, memoryview)):
         return memoryview(value).cast("B")
     if value is None:
-        raise ValueError("it is missing")
+        raise ValueError(
+            "it is missing (if a Hugging Face table holds only paths, they are in the member "
+            '"path", as in the field "image.path")'
+        )
     what = (
         f"{value.dtype} of shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value)
     )

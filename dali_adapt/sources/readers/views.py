@@ -182,7 +182,7 @@ class ReaderView(CompositeReader):
             )
             raise DataError(
                 f"The parts of the ConcatDataset disagree: {described}. "
-                "Join only data of one type and shape."
+                "Join only data of one type and shape. TableSource can convert with dtypes=."
             )
         return next(iter(holders), None)
 

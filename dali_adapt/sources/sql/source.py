@@ -70,7 +70,7 @@ class SQLSource(BuiltInSource):
             for PostgreSQL and MySQL, and `?` for SQLite. With any URL or engine, a dict also fills
             `:name`.
         fill: A dict from a column to the value that replaces its NULLs. Without it, NULL is NaN
-            among floats, None among strings, and a `DataError` elsewhere.
+            among floats, None among strings or bytes, and a `DataError` elsewhere.
         segment_by: A column whose runs of equal values are the segments, for `Clips` and
             `Segments`. It needs a key or an ORDER BY. With None, all rows are one segment.
 

@@ -43,8 +43,8 @@ class TableSource(BuiltInSource):
             `[range(784), 784]`. `"box.width"` is a member of the struct `"box"`. `"#row"` and
             `"#segment"` are the numbers of the row and its segment.
         fill: A dict from a column to the value for its missing cells. Without it, a missing cell is
-            NaN among floats, None among strings, and a `DataError` elsewhere. In a CSV file, a
-            column of integers with missing cells becomes float64.
+            NaN among floats, None among strings or bytes, and a `DataError` elsewhere. In a CSV
+            file, a column of integers with missing cells becomes float64.
         dtypes: A dict from a column to a NumPy type, `str`, or a date format such as `"%d/%m/%Y"`.
             A format with no day, such as `"%H:%M"`, gives microseconds since midnight. Other
             columns keep their stored type, which for CSV is judged from the cells.

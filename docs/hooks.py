@@ -10,6 +10,7 @@ import os
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
@@ -24,6 +25,9 @@ _ADDED = {
 }
 _ORIGINS = {name: path for path, name in _ADDED.items()}
 _LINK_TARGET = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
+
+# Or the API reference would show these properties as methods.
+griffe.stdlib_decorators["dali_adapt.sources.base._Default"] = {"property"}
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

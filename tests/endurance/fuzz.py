@@ -32,6 +32,8 @@ from dali_adapt.sources.hdf5.layout import _filters
 from ..helpers import ids, load, write
 from ..internals import without_kernels
 from ..transforms.images.pictures import encoded, noise
+from .damage import mutated, reshaped
+from .fuzz_sources import cache_entries, parquet, sparse, videos
 
 MEMORY_CAP, SECONDS_FOR_A_CASE = 2 << 30, 20
 X = (np.arange(24 * 10) % 37).astype("i4").reshape(24, 10)
@@ -65,21 +67,6 @@ CSV_PIECES = [
     *("true", "a", "b", "é", "2024-02-30", "2024-01-02T03:04:05+25:00", "01/02/03", "x" * 300),
 ]
 STATE_VALUES = [None, True, -1, 0, 1, 3, 2**24, 2**61, 2**64 - 1, 2**64, 1.5, "", "x", [], {}, [[]]]
-
-
-def mutated(data, chance, start=0, stop=None):
-    data = bytearray(data)
-    for _ in range(chance.choice([1, 1, 2, 8])):
-        at = chance.randrange(start, min(stop or len(data), len(data)))
-        data[at] = chance.choice(
-            [0, 255, 128, data[at] ^ 1 << chance.randrange(8), chance.randrange(256)]
-        )
-    return bytes(data)
-
-
-def reshaped(data, chance):
-    data, at = mutated(data, chance), chance.randrange(len(data))
-    return chance.choice([data, data, data[:at], data[:at] + data[at + 5 :], data + data[at:]])
 
 
 @cache
@@ -227,6 +214,7 @@ def images(chance, _):
 
 
 TARGETS = {f.__name__: f for f in (chunk_index, filters, chunks, heap, csv, sizes, states, images)}
+TARGETS |= {f.__name__: f for f in (sparse, videos, parquet, cache_entries)}
 _seed, _started, _in_libhdf5 = (multiprocessing.RawValue(kind) for kind in "qdb")
 
 

@@ -17,14 +17,17 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import psycopg
+import pyarrow as pa
+from torch.utils.data import StackDataset
 
 from benchmarks.cluster import throwaway_cluster
 from benchmarks.range_server import served_apart
-from dali_adapt import LoaderWarning
+from dali_adapt import ArraySource, LoaderWarning, Segments, TableSource, VideoSource
 from dali_adapt import transforms as T
 
 from ..contract.cases import ROWS, SOURCES, X
 from ..helpers import epoch, load
+from ..sources.video.films import decoded, film, pictures
 from ..transforms.images.pictures import Listed, encoded, noise
 
 IMAGES = np.stack([noise(3, 80, 80, seed=row) for row in range(ROWS)])
@@ -37,6 +40,10 @@ def every_dataset(folder, cluster, server):
         servers = {"cluster": cluster, "http": SimpleNamespace(url=f"{server}/{number}")}
         yield name, make(own, *map(servers.get, list(inspect.signature(make).parameters)[1:]))
     yield "ordinary", list(zip(X, range(ROWS), strict=True))
+    yield "video", VideoSource(film(folder / "a.mp4", pictures(ROWS, 32, 16)), ["frames", "#row"])
+    table = {"x": X.ravel(), "y": np.arange(ROWS).repeat(X[0].size)}
+    rows = Segments(TableSource(pa.table(table), "x", segment_by="y"))
+    yield "segments", StackDataset(rows, ArraySource(np.arange(ROWS)))
     yield "images", Listed(x=list(map(encoded, IMAGES)), y=list(range(ROWS)))
 
 
@@ -47,6 +54,12 @@ class Subject:
         steps, stored = [T.Normalize(1, 2)], X
         if name == "images":
             steps, stored = [T.DecodeImage(), T.RandomVerticalFlip(1), *steps], IMAGES[:, :, ::-1]
+        elif name == "video":
+            stored = decoded(*dataset.segment_names)[0]
+        elif name == "segments":
+            steps = [T.Pad(), *steps]
+        if chance.random() < 0.1 and name != "ordinary":
+            steps.insert(name == "images", T.PerSample(np.copy, processes=chance.choice([0, 0, 1])))
         self.expected = (stored.astype("f4") - 1) / 2
         self.options = {
             "batch_size": chance.choice([1, 4, 16, 64]),

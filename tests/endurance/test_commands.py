@@ -44,7 +44,7 @@ def test_each_ending_on_each_backend():
 def test_the_fuzzers_first_cases():
     require("hdf5plugin")
     code = "from tests.endurance.fuzz import *; print([fuzz(name, 99, 0, 110) for name in TARGETS])"
-    assert run_python(code, cwd=ROOT).endswith(f"{[[]] * 8}\n")
+    assert run_python(code, cwd=ROOT).endswith(f"{[[]] * 12}\n")
 
 
 def test_a_chunk_address_beyond_int64_is_damage(tmp_path):

@@ -111,7 +111,7 @@ def main() -> None:
     clients = {"dali_adapt": ours, "fsspec": with_fsspec}
     if is_installed("obstore"):
         clients["obstore"] = with_obstore
-    print("| Protocol | Client | A request | A MiB | MB/s a core, in requests of 512 KiB |")
+    print("| Protocol | Client | Per request | Per MiB | MB/s per core, in requests of 512 KiB |")
     print("|---|---|--:|--:|--:|")
     with served() as (data, places):
         for protocol, place in places.items():

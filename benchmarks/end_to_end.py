@@ -21,7 +21,7 @@ def rates(story: str, *options: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    print("| Story | DataLoader | DaliLoader | In memory | Gain | Share of in memory |")
+    print("| Example | DataLoader | DaliLoader | In memory | Gain | Share of in memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in STORIES:
         theirs, ours, in_memory = rates(name, *sys.argv[1:])

@@ -89,7 +89,7 @@ def calculated(costs: Costs, given: argparse.Namespace, limit: int) -> dict[str,
         "A block": describe_bytes(block),
         "An epoch": f"{total / rate / given.ranks:,.0f} s",
         "Requests in an epoch": f"{requests / 1e6:,.0f} million",
-        "Requests a second, of all ranks": f"{requests / total * rate * given.ranks:,.0f}",
+        "Requests per second, of all ranks": f"{requests / total * rate * given.ranks:,.0f}",
         "Bandwidth of all ranks": f"{rate * given.ranks / 1e9:,.0f} GB/s",
         "Cores that a rank needs for fetching": f"{cores:.2f}",
         "The most that the delay lets a rank fetch": f"{in_flight / delay / 1e6:,.0f} MB/s",
@@ -112,8 +112,8 @@ def main() -> None:
     costs = measured(given.ranks, given.rounds)
     request, byte = costs.transfer
     print(
-        f"Measured, in processor time and without TLS: {request * 1e3:.2f} ms a request, "
-        f"{byte * 2**20 * 1e3:.2f} ms a MiB, "
+        f"Measured, in processor time and without TLS: {request * 1e3:.2f} ms per request, "
+        f"{byte * 2**20 * 1e3:.2f} ms per MiB, "
         f"{costs.file_seconds * 1e3:.1f} ms to open a file and {costs.block_seconds * 1e6:.2f} µs "
         f"to order a block.\nAssumed: {given.ranks:,} ranks that take {given.rank_mb_s:g} MB/s "
         f"each, {given.terabytes:g} TB of contiguous rows and labels in files of "

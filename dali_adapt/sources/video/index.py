@@ -15,13 +15,13 @@ from av.video.frame import PictureType
 from ...rows.ranges import range_of
 from .colours import UPRIGHT, Orientation, orientation_of
 from .container import ENCODE_AGAIN, NEW_COPY, Unreadable, check_whole, damaged, open_video
+from .interlacing import may_hold_fields
 
 NO_ROW = -1
 _NO_STAMP = np.iinfo(np.int64).min
 # These give one frame for each packet. VP8, for one, has packets that are never shown.
 _FRAME_A_PACKET = ("av1", "h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vp9")
 _MPEG4_PLACEHOLDER_BYTES = 19  # a packet of up to this size may stand for no frame
-_PROGRESSIVE_ORDERS = (0, 1)  # otherwise a packet may be half a frame
 # What starts a picture, and then the bits that make it a B-frame.
 _MPEG_B_FRAME = re.compile(rb"\0+\0\x01\0.[\x18-\x1f\x58-\x5f\x98-\x9f\xd8-\xdf]", re.S)
 _B_FRAMES = {
@@ -172,7 +172,7 @@ def _shown_by_stamps(packets: np.ndarray, codec: Any, first: Any) -> np.ndarray 
         not packets["is_hidden"].any() and (np.diff(decoded_at) < 0).any(),  # joined recordings
         codec.has_b_frames and (np.diff(stamps) > 0).all(),  # AVI stamps in the order of decoding
         name == "mpeg4" and packets["size"].min() <= _MPEG4_PLACEHOLDER_BYTES,
-        name == "h264" and codec.field_order not in _PROGRESSIVE_ORDERS,
+        may_hold_fields(codec),
     )
     return None if any(doubts) else shown
 
@@ -183,6 +183,7 @@ def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]
     shown: list[int] = []
     codec = stream.codec_context
     first: Any = None
+    is_interlaced = False
     b_frame = _B_FRAMES.get(codec.codec.canonical_name)
     needs_no_earlier_gop = []  # of the first packets; known only of MPEG-1, 2 and 4
     with container:
@@ -194,12 +195,13 @@ def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]
                     needs_no_earlier_gop.append(number)
             for frame in stream.decode(packet):
                 first = first or frame
+                is_interlaced |= bool(frame.interlaced_frame)
                 if (frame.height, frame.width) != (first.height, first.width):
                     raise size_change(len(shown), frame, first.height, first.width)
                 if frame.is_corrupt:
                     raise Unreadable(f"is damaged or cut short at frame {len(shown):,}. {NEW_COPY}")
                 shown.append(NO_ROW if frame.pts is None else frame.pts)
-        owed = _packets_owed(packets, codec, shown, needs_no_earlier_gop)
+        owed = _packets_owed(packets, codec, shown, needs_no_earlier_gop, is_interlaced)
     if packets["is_corrupt"].any():
         raise Unreadable(
             f"has lost data near frame {packets['is_corrupt'].argmax():,}, or is joined there from "
@@ -216,14 +218,18 @@ def _shown_by_decoding(path: str, packets: np.ndarray) -> tuple[np.ndarray, Any]
 
 
 def _packets_owed(
-    packets: np.ndarray, codec: Any, shown: list[int], needs_no_earlier_gop: list[int]
+    packets: np.ndarray,
+    codec: Any,
+    shown: list[int],
+    needs_no_earlier_gop: list[int],
+    is_interlaced: bool,
 ) -> np.ndarray:
     """Those that must give a frame. Decoders pass over some damage without a word."""
     name = codec.codec.canonical_name
     owed = ~packets["is_hidden"] & (name in _FRAME_A_PACKET or codec.codec.intra_only)
     if name == "mpeg4":
         owed &= packets["size"] > _MPEG4_PLACEHOLDER_BYTES
-    if name == "h264" and codec.field_order not in _PROGRESSIVE_ORDERS:
+    if may_hold_fields(codec, is_interlaced):
         owed[:] = False
     # A file that was cut from another may start with frames that lean on what is gone.
     excused = np.arange(len(packets)) < max(sorted(shown)[:2], default=0)

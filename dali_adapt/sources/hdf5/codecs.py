@@ -32,7 +32,7 @@ _WITHIN_BITSHUFFLE = {
 # What kernels call: the extension that brings it, and the column of a filter's line that it fills.
 _C_FUNCTIONS = {
     GZIP: (
-        "deflate._deflate",
+        "deflate._deflate" if hasattr(deflate, "_deflate") else "deflate",  # 0.7 is no package
         {
             codes.DECODE: "libdeflate_zlib_decompress",
             codes.PREPARE: "libdeflate_alloc_decompressor",
@@ -162,7 +162,9 @@ def _unbitshuffle(data: Bytes, one: Filter, most: int) -> Bytes:
     if (inner := _WITHIN_BITSHUFFLE[compressor]) is not None:
         block_items = struct.unpack_from(">I", data, 8)[0] // item_bytes
         data = _unframe(data, _imagecodec(inner), most, item_bytes)
-    return _imagecodec(BITSHUFFLE)(bytes(data), itemsize=item_bytes, blocksize=block_items)
+    # As an array, since imagecodecs 2025.3 takes no ``itemsize`` but 1, 2, 4 and 8.
+    items = np.frombuffer(data, f"V{item_bytes}")
+    return _imagecodec(BITSHUFFLE)(items, blocksize=block_items).view(np.uint8).data
 
 
 def _unframe(data: Bytes, decode: Any, most: int, item_bytes: int = 0) -> np.ndarray:

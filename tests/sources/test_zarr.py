@@ -30,21 +30,30 @@ RELEASED_ROWS = [204, 189, 288, 238]
 @pytest.fixture
 def fetched(monkeypatch):
     """How often each chunk has been asked of its store."""
-    store, counts = require("zarr.storage").LocalStore, Counter()
-    original = store.get
+    storage, counts = require("zarr.storage"), Counter()
+    store, name = (
+        (storage.DirectoryStore, "__getitem__") if is_zarr_2() else (storage.LocalStore, "get")
+    )
+    original = getattr(store, name)
 
-    async def counting(self, key, *arguments, **options):
-        if "c/" in key:
-            counts[key] += 1
-        return await original(self, key, *arguments, **options)
+    def counting(self, key, *arguments, **options):
+        if key[-1].isdigit():  # "x/c/0/1", or "x/0.1" in Zarr 2
+            counts[key.removeprefix("x/").removeprefix("c/").replace(".", "/")] += 1
+        return original(self, key, *arguments, **options)
 
-    monkeypatch.setattr(store, "get", counting)
+    monkeypatch.setattr(store, name, counting)
     return counts
+
+
+def is_zarr_2():
+    """It is the last for Python 3.10."""
+    return require("zarr").__version__.startswith("2.")
 
 
 def as_zarr(folder, values, chunks, **options):
     zarr = require("zarr")
-    zarr.create_array(folder / "x.zarr", data=values, chunks=chunks, **options)
+    create = zarr.array if is_zarr_2() else zarr.create_array
+    create(store=str(folder / "x.zarr"), data=values, chunks=chunks, **options)
     return zarr.open_array(folder / "x.zarr", mode="r")
 
 
@@ -84,13 +93,12 @@ def test_a_patch_reads_only_the_chunks_under_it(tmp_path, fetched, opened):
     for read in lambda: patches[[1]], lambda: next(iter(load(patches, 1, sampler=[1]))):
         fetched.clear()
         assert places_of(read().numpy()) == [[0, 0, 0, 9]]
-        assert sorted(key.partition("c/")[2] for key in fetched.elements()) == [
-            "0/0/0/1",
-            "0/1/0/1",
-        ]
+        assert sorted(fetched.elements()) == ["0/0/0/1", "0/1/0/1"]
 
 
 def test_a_sharded_array_that_is_one_volume(tmp_path, fetched):
+    if is_zarr_2():
+        pytest.skip("Shards need Zarr 3.")
     volume = X.reshape(1, 35, 21, 34)
     slices = ArraySource(as_zarr(tmp_path, volume[0], (8, 8, 17), shards=(16, 16, 34)))
     patches = Patches(Clips(slices, len(slices)), (12, 8, 9), per_row=20)

@@ -15,5 +15,8 @@ def rebuilt_exception(kind: Any, args: tuple[Any, ...]) -> Any:
 def add_note(error: BaseException, note: str) -> None:
     if hasattr(error, "add_note"):
         error.add_note(note)
-    else:  # before Python 3.11
+    # Before Python 3.11 the note joins the message, which an OSError does not take from args.
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror} ({note})"
+    else:
         error.args = (f"{error}\n{note}",)

@@ -474,7 +474,7 @@ def test_spawned_or_forked_processes_and_the_death_of_their_parent():
             try:
                 print(next(iter(one))[0].tolist())
             except RuntimeError as error:
-                print(error)
+                print(str(error).splitlines()[0])  # before Python 3.11, a note follows
         print(*[child.pid for child in multiprocessing.active_children()], flush=True)
         os._exit(0)
     """

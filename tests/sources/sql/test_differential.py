@@ -67,6 +67,8 @@ KEYS = {
         *(("TIMESTAMP_NS", MOMENTS), ("TIMESTAMP_S", DAYS), ("TIMESTAMPTZ", ZONED)),
         *(("ENUM('sad', 'o%k')", texts("o%k", "sad")), ("BOOLEAN", ["true", "false"])),
         *(("INTERVAL", texts("1 year", "364 days", "-1 second")), ("INT[]", ["[1, 2]", "[1]"])),
+        ("INTERVAL", texts("1 day -1 second", "-1 day -1 second", "-36 hours", "36 hours")),
+        ("INTERVAL", texts("1 year", "364 days", "36 hours")),
     ],
     "mariadb": [
         *(("BIGINT", INTEGERS), ("BIGINT UNSIGNED", UNSIGNED), ("DECIMAL(30, 2)", DECIMALS)),

@@ -72,6 +72,9 @@ def _travel(written: str) -> Travel:
         microseconds = f"CASE WHEN NOT isfinite({{}}) THEN {INFINITE} ELSE {counted} END"
     elif written == "TIME":
         lossy, microseconds = "hour({}) = 24", "epoch_us({})"
+    elif written == "INTERVAL":
+        # Python holds -1 second as -1 day plus 23:59:59, which DuckDB 1.5 takes for another value.
+        lossy = "contains(CAST({} AS VARCHAR), '-')"
     elif written in ("FLOAT", "DOUBLE"):
         lossy = "isnan({})"  # it binds NaN as NULL
     return Travel(

@@ -1,5 +1,6 @@
 """The code in the README and the manual runs as it is written, and their links lead somewhere."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import re
@@ -55,6 +56,16 @@ def check_command(words):
             subprocess.run(words, check=True, capture_output=True)
 
 
+@pytest.fixture
+def no_garbage():
+    """A page's variables form a cycle, and may hold a DALI pipeline or a DuckDB connection of the
+    page's own. A forked worker lacks their threads, and crashes if it collects them."""
+    gc.collect()
+    yield
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_garbage")
 @pytest.mark.parametrize("page", [*filter(has_code, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     if page.name == "frameworks.md":

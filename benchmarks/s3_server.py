@@ -42,7 +42,10 @@ class S3Server:
             "AWS_SECRET_ACCESS_KEY": SECRET,
             **NO_LOOKUPS,
         }
-        config = botocore.config.Config(signature_version="s3v4", retries={"max_attempts": 0})
+        # SeaweedFS at times never answers an early write, so that is given up and sent again.
+        config = botocore.config.Config(
+            signature_version="s3v4", read_timeout=20, retries={"max_attempts": 3}
+        )
         self.client: Any = botocore.session.Session().create_client(
             "s3",
             "us-east-1",

@@ -282,7 +282,9 @@ def test_close_ends_threads_and_connections_even_in_a_stall(http, serve, monkeyp
         next(iter(loader))
     loader.close()
     assert eventually(lambda: set(reader_threads()) <= before)
-    ports = (one.raddr.port for one in psutil.Process().net_connections() if one.raddr)
+    process = psutil.Process()
+    listed = process.net_connections if psutil.version_info >= (6,) else process.connections
+    ports = (one.raddr.port for one in listed() if one.raddr)
     assert http.server_port not in ports
 
 

@@ -74,6 +74,11 @@ class Shuffling(IterableDataset):
             yield rows.pop(int(torch.randint(len(rows), ())))
 
 
+def require_hugging_face_states():
+    if not hasattr(require("datasets").IterableDataset, "state_dict"):
+        pytest.skip("the streams of this version of datasets have no state_dict")
+
+
 def hugging_face(shuffled=False):
     table = require("datasets").Dataset.from_dict({"n": list(range(20))})
     stream = table.to_iterable_dataset(num_shards=4).map(lambda row: {"n": row["n"] + 0})
@@ -203,6 +208,9 @@ def test_an_error_in_a_sharded_stream_takes_only_its_own_batch():
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 @pytest.mark.parametrize("kind", ["placed", "rewinding", "counting", "hf", "hf shuffled"])
 def test_a_stream_resumes_at_every_step(kind, workers):
+    if kind.startswith("hf"):
+        require_hugging_face_states()
+
     def make():
         own = {"placed": Placed, "rewinding": Rewinding, "counting": Counting}.get(kind)
         stream = own() if own else hugging_face(shuffled=kind != "hf")
@@ -263,6 +271,7 @@ def test_a_sharded_stream_resumes_on_other_ranks_from_any_ranks_state():
 
 
 def test_a_stream_that_splits_itself_notices_another_ranks_state(as_rank):
+    require_hugging_face_states()
     split = require("datasets.distributed").split_dataset_by_node
     states, rests = [], []
     for rank in range(2):

@@ -98,7 +98,8 @@ class ParquetFile(StoredFile):
                 pa.BufferReader(b""), metadata=metadata, **_OPTIONS
             )
             self.schema = opened.schema_arrow
-            self._selections = footers.selections.setdefault(self.schema, {})
+            # Older pyarrow cannot hash a schema that has metadata.
+            self._selections = footers.selections.setdefault(self.schema.remove_metadata(), {})
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
             self.lengths: list[int] = [group.num_rows for group in groups]
             self.group_count = len(groups)

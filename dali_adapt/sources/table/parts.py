@@ -72,7 +72,9 @@ class PartsTable(ArrowTable):
             for number in range(file.group_count)
         ]
         firsts: dict[Any, int] = {}
-        self._first_alike = [firsts.setdefault(f.schema, at) for at, f in enumerate(self.files)]
+        # Older pyarrow cannot hash a schema that has metadata.
+        schemas = (file.schema.remove_metadata() for file in self.files)
+        self._first_alike = [firsts.setdefault(schema, at) for at, schema in enumerate(schemas)]
         self._found: dict[Hashable, tuple[list[Member | None], tuple[Member, ...]]] = {}
         self._uses: Counter[int] = Counter()
         self._loaded: dict[int, list[Piece]] = {}

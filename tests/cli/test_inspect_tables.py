@@ -97,7 +97,9 @@ def test_numbers_between_spaces_are_columns(tmp_path, capsys):
 
 
 def test_the_members_of_a_struct_are_listed(tmp_path, capsys):
-    columns = {"box": [{"w": 1, "name": "a"}], "file": [{"bytes": b"b", "path": None}]}
+    # With its type given, since older pyarrow sorts the members that it infers.
+    box = pa.array([{"w": 1, "name": "a"}], pa.struct([("w", pa.int64()), ("name", pa.string())]))
+    columns = {"box": box, "file": [{"bytes": b"b", "path": None}]}
     parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
     printed = inspected(capsys, tmp_path / "a.parquet")
     assert "box.name" in printed and "stream" not in printed and not remarks(printed)

@@ -194,7 +194,8 @@ def test_large_parquet_files(recipe):
 
 
 def test_hugging_face_datasets(recipe):
-    require("datasets")
+    if require("datasets").__version__.startswith("2.14."):  # pip's choice for the oldest versions
+        pytest.skip("load_from_disk of datasets 2.14 takes a local folder for a URL")
     made = recipe.run()
     images = [np.transpose(row["image"].resize((64, 64)), (2, 0, 1)) for row in made.dataset]
     assert list(made.batch) == ["pixel_values", "labels"]

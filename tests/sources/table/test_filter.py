@@ -88,10 +88,12 @@ def test_an_error_names_the_row_as_it_is_stored(tmp_path, form):
 
 @pytest.mark.parametrize("form", ["parquet", "streamed", "feather", "arrow"])
 def test_members_and_encoded_columns(tmp_path, form):
+    # pyarrow writes string views to Parquet from version 21 on.
+    has_views = form in ("feather", "arrow") or pa.cpp_version_info.major >= 21
     columns = {
         "image": [{"bytes": b"%d" % n, "path": f"{n}.png"} for n in range(6)],
         "kind": pa.array(list("aabbcc")).dictionary_encode(),
-        "view": pa.array(list("uvwxyz"), pa.string_view()),
+        "view": pa.array(list("uvwxyz"), pa.string_view() if has_views else pa.string()),
     }
     options = {**saved(form, tmp_path, pa.table(columns)), "fields": ["image", "view"]}
     for path in (F("image", "path"), F("image.path")):

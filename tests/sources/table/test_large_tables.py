@@ -121,5 +121,7 @@ def test_the_memory_that_loading_parquet_takes(tmp_path, form, most):
         source = TableSource("a.parquet", {[list(columns)] if form == "stacked" else list(columns)})
         print(taken("VmHWM") - before, taken("VmRSS") - before)
     """
-    peak, kept = map(int, run_python(code, cwd=tmp_path).split())
+    # The allocator of older pyarrow keeps memory that the source has freed.
+    pool = {"ARROW_DEFAULT_MEMORY_POOL": "system"} if pa.cpp_version_info.major < 23 else {}
+    peak, kept = map(int, run_python(code, cwd=tmp_path, **pool).split())
     assert peak < most * values.nbytes and kept < 1.6 * values.nbytes

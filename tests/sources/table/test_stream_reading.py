@@ -272,7 +272,8 @@ def test_patterns_and_folders_in_a_bucket(tmp_path, s3, stream):
     for year, part, rows in ((2020, 2, N[:3]), (2020, 10, N[3:5]), (2021, 0, N[5:9])):
         s3.put(f"{stream}/year={year}/{part}.parquet", write(tmp_path / "a", rows))
     s3.put(f"{stream}/README.md", b"words")
-    folder = s3.put(f"{stream}/_SUCCESS", b"").removesuffix("/_SUCCESS")
+    # Not empty: with the oldest versions, the upload after an empty one hangs.
+    folder = s3.put(f"{stream}/_SUCCESS", b"{}").removesuffix("/_SUCCESS")
 
     def read(table, fields="n", **options):
         return TableSource(table, fields, stream=stream, storage_options=s3.options, **options)[:]

@@ -94,7 +94,7 @@ class BatchIterator:
             del unfinished  # an error that its own traceback refers to would keep the loader alive
 
     def __del__(self) -> None:
-        if self._begin is None:
+        if hasattr(self, "_progress"):  # it has begun; Ctrl-C may even have ended __init__
             self._progress.dropped = True
             if self._stream is not None and self._meter.epochs == self._number:
                 self._meter.last_seen = perf_counter()  # the step before a break counts too

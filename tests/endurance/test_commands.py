@@ -1,5 +1,6 @@
 """The long commands for a moment each, so that they keep working, and the fuzzer's findings."""
 
+import gc
 import subprocess
 import sys
 
@@ -79,3 +80,14 @@ def test_a_state_of_absurdly_many_ranks_is_refused_and_any_epoch_has_a_next():
     list(loader)
     loader.load_state_dict(loader.state_dict())
     assert ids(loader) == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_iterator_that_ctrl_c_left_half_made_is_collected_in_silence(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("dali_adapt.loader.iterator.BatchIterator.__init__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        iter(load(ArraySource(np.arange(4)), 2))
+    gc.collect()

@@ -74,7 +74,8 @@ def _travel(written: str) -> Travel:
         lossy, microseconds = "hour({}) = 24", "epoch_us({})"
     elif written == "INTERVAL":
         # Python holds -1 second as -1 day plus 23:59:59, which DuckDB 1.5 takes for another value.
-        lossy = "contains(CAST({} AS VARCHAR), '-')"
+        # Elsewhere the keys keep their form, since saved states depend on it.
+        lossy = "version() LIKE 'v1.5.%' AND regexp_matches(CAST({} AS VARCHAR), '-[0-9]+:')"
     elif written in ("FLOAT", "DOUBLE"):
         lossy = "isnan({})"  # it binds NaN as NULL
     return Travel(

@@ -38,15 +38,7 @@ TITLES = {
     "per-sample-python": "a Python function per sample",
 }
 _OURS = "DaliLoader, auto"
-_THREADED = (
-    "scans",
-    "features",
-    "thumbnails",
-    "tabular",
-    "scans-gzip",
-    "scans-auto",
-    "small-chunks",
-)
+_THREADED = ("scans", "features", "thumbnails", "tabular", "scans-gzip", "small-chunks")
 _THREADED_PEERS = ("Plain DALI", "NumPy by hand", "SPDL", "torchdata.nodes")
 _OTHER_PEERS = [
     ("cells", "scDataset", _OURS),
@@ -58,7 +50,6 @@ _OTHER_PEERS = [
 _FEATURES = [
     ("The PostgreSQL join under a host cache", "genomics", "DaliLoader, host cache, auto"),
     ("Labels in a second file", "two-files", "DaliLoader, two files"),
-    ("Labels in a second file, with gzip", "two-files-gzip", "DaliLoader, two files"),
     ("20 columns of a table, stacked", "columns", _OURS),
     ("Mixup as `batch_transform`", "mixup", _OURS),
     ("Epochs of five batches", "videos", "50 clips an epoch, auto"),
